@@ -1,0 +1,84 @@
+"""The check: S3's `Object Created` event, naming one version of one object."""
+
+import json
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Self
+
+from claimcheck.errors import Unprocessable
+from claimcheck.ids import MAX_KEY_BYTES
+
+
+@dataclass(frozen=True)
+class Check:
+    bucket: str
+    key: str
+    version_id: str
+    size: int
+    time: datetime
+    sequencer: str = ""
+
+    @classmethod
+    def parse(cls, body: str, bucket: str) -> Self:
+        try:
+            event = json.loads(body)
+        except (ValueError, RecursionError):
+            raise _malformed("the body is not JSON") from None
+        kind = (_field(event, "source", str), _field(event, "detail-type", str))
+        if kind != ("aws.s3", "Object Created"):
+            raise _malformed("the body is not an S3 Object Created event")
+        if _field(event, "detail.bucket.name", str) != bucket:
+            raise _malformed(f"the event is for a bucket other than {bucket}")
+        # EventBridge carries the key raw: decoding it would turn a+b into another claim.
+        key = _field(event, "detail.object.key", str)
+        version_id = _field(event, "detail.object.version-id", str)
+        for text in (key, version_id):
+            encoded = text.encode(errors="replace")
+            if len(encoded) > MAX_KEY_BYTES or encoded.decode() != text:
+                raise _malformed("the event's key or version id is not one that S3 could have")
+        if version_id == "null":
+            raise _malformed("the event has no version id: is versioning suspended?")
+        try:
+            time = datetime.fromisoformat(_field(event, "time", str))
+        except ValueError:
+            raise _malformed("the event's time is not a date") from None
+        size = _field(event, "detail.object.size", int)
+        sequencer = str(event["detail"]["object"].get("sequencer", ""))
+        return cls(
+            bucket, key, version_id, size, time.replace(tzinfo=time.tzinfo or UTC), sequencer
+        )
+
+    def to_body(self) -> str:
+        """The event that S3 would have sent, for a version whose own is gone."""
+        details = {"key": self.key, "size": self.size, "version-id": self.version_id}
+        return json.dumps(
+            {
+                "version": "0",
+                "source": "aws.s3",
+                "detail-type": "Object Created",
+                "time": self.time.isoformat(),
+                "detail": {"bucket": {"name": self.bucket}, "object": details},
+            }
+        )
+
+    @property
+    def uri(self) -> str:
+        return f"s3://{self.bucket}/{self.key}"
+
+    @property
+    def address(self) -> dict[str, str]:
+        """The arguments that pin an S3 call to this version."""
+        return {"Bucket": self.bucket, "Key": self.key, "VersionId": self.version_id}
+
+
+def _field(event: Any, path: str, kind: type) -> Any:
+    value = event
+    for name in path.split("."):
+        value = value.get(name) if isinstance(value, dict) else None
+    if not isinstance(value, kind) or value == "":
+        raise _malformed(f"the body is not an S3 event for an object version: it has no {path}")
+    return value
+
+
+def _malformed(detail: str) -> Unprocessable:
+    return Unprocessable("malformed_check", detail)

@@ -1,0 +1,134 @@
+"""What a handler is given."""
+
+import hashlib
+import json
+import shutil
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import IO, Any, Protocol
+
+from claimcheck.checks import Check
+from claimcheck.claim_types import declared_types
+from claimcheck.errors import Unprocessable
+
+MAX_RESULT_BYTES = 64 * 1024
+
+
+class Source(Protocol):
+    check: Check
+
+    def headers(self) -> dict[str, Any]: ...
+    def fetch(self, file: IO[bytes] | None) -> str: ...
+
+
+class Sink(Protocol):
+    def write(self, name: str, data: bytes | IO[bytes], content_type: str | None) -> str: ...
+    def copy(self, name: str, headers: dict[str, Any], tags: dict[str, str]) -> str: ...
+
+
+class Claim:
+    """One version of one object. Nothing is downloaded until the handler asks.
+
+    The consumer loop makes these; in a test, `claimcheck.testing.run` does.
+    """
+
+    def __init__(self, source: Source, sink: Sink, tags: dict[str, str]) -> None:
+        self.bucket = source.check.bucket
+        self.key = source.check.key
+        self.version_id = source.check.version_id
+        self.size = source.check.size
+        self.tags = tags
+        self._source = source
+        self._sink = sink
+        self._files = ExitStack()
+        self._integrity: str | None = None
+        self._fetch_failure: Exception | None = None
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return dict(self._source.headers()["Metadata"])
+
+    @property
+    def type(self) -> str | None:
+        """None only in a consumer that takes everything, for an object with no single type."""
+        declared = self._declared_types()
+        return declared.pop() if len(declared) == 1 else None
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same on every run for this version. Hand it to whatever the handler calls."""
+        identity = json.dumps([self.bucket, self.key, self.version_id])
+        return hashlib.sha256(identity.encode()).hexdigest()
+
+    def open(self) -> IO[bytes]:
+        """Downloads and verifies the payload, and returns it as a seekable file."""
+        if self.size > shutil.disk_usage(tempfile.gettempdir()).total:
+            raise Unprocessable("too_large", f"{self.size:,} bytes do not fit the function's /tmp")
+        # The file has no name, so even a killed invocation leaves nothing on the disk.
+        file = self._files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._fetch(file)
+        file.seek(0)
+        return file
+
+    def verify(self) -> None:
+        """Streams the payload through its checksum and keeps nothing."""
+        if self._integrity is None:
+            self._fetch(None)
+
+    def write_output(
+        self, name: str, data: bytes | str | IO[bytes], *, content_type: str | None = None
+    ) -> str:
+        """Stores `data` in the consumer's output bucket, under this version. Returns its key."""
+        return self._sink.write(
+            name, data.encode() if isinstance(data, str) else data, content_type
+        )
+
+    def copy_to_output(self, name: str) -> str:
+        """Verifies the payload, then copies it inside S3 with its metadata and tags, once."""
+        self.verify()
+        return self._sink.copy(name, self._source.headers(), self.tags)
+
+    def _declared_types(self) -> set[str]:
+        return declared_types(self.tags) or declared_types(self.metadata)
+
+    def _fetch(self, file: IO[bytes] | None) -> None:
+        try:
+            self._integrity = self._source.fetch(file)
+        except Exception as error:
+            self._fetch_failure = error
+            raise
+        self._fetch_failure = None
+
+
+Handler = Callable[[Claim], object]
+
+
+def run_handler(handler: Handler, claim: Claim) -> tuple[str, str | None]:
+    """Runs the handler and returns its result as JSON, with the check that the payload passed."""
+    with claim._files:
+        try:
+            result = handler(claim)
+        finally:
+            # A broad `except` in a handler must not turn a failed fetch into a result or a Reject.
+            if claim._fetch_failure is not None:
+                raise claim._fetch_failure
+    return _storable(result), claim._integrity
+
+
+def _storable(result: object) -> str:
+    try:
+        text = json.dumps(result, allow_nan=False, separators=(",", ":"))
+    except (TypeError, ValueError, RecursionError):
+        raise Unprocessable(
+            "rejected",
+            f"the handler's result (a {type(result).__name__}) is not JSON: "
+            "return only dicts, lists, strings, finite numbers, booleans and None",
+        ) from None
+    if len(text) > MAX_RESULT_BYTES:
+        raise Unprocessable(
+            "rejected",
+            f"the handler's result is too large, {len(text):,} bytes against a limit of "
+            f"{MAX_RESULT_BYTES:,}: store it with claim.write_output() and return its key",
+        )
+    return text

@@ -1,0 +1,58 @@
+"""AWS clients, wired in one place."""
+
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
+
+import botocore.session
+from botocore.config import Config
+
+Client: TypeAlias = Any  # botocore builds its client classes at run time
+
+
+def s3_client(session: botocore.session.Session, config: Config) -> Client:
+    ours = Config(
+        # Presigned URLs must use SigV4 and name the regional host, or new buckets redirect.
+        signature_version="s3v4",
+        s3={"addressing_style": "virtual", "us_east_1_regional_endpoint": "regional"},
+        response_checksum_validation="when_required",
+    )
+    client = session.create_client("s3", config=config.merge(ours))
+    client.meta.events.register("before-call.s3.GetObject", _ask_for_checksum)
+    return client
+
+
+def _ask_for_checksum(params: dict[str, Any], **_: object) -> None:
+    # Passing ChecksumMode instead would make botocore hash the body too, beside our own pass.
+    params["headers"]["x-amz-checksum-mode"] = "ENABLED"
+
+
+def fitted_config(timeout_seconds: int, *, longest_read: float) -> Config:
+    """Timeouts under which a call that hangs on every try uses a third of the invocation.
+
+    The rest is left to record the failure. Otherwise an outage would look like a crash.
+    """
+    tries = 3 if timeout_seconds >= 30 else 2 if timeout_seconds >= 10 else 1
+    each = timeout_seconds / (6 * tries)
+    return Config(
+        connect_timeout=min(each, 3),
+        read_timeout=min(each, longest_read),
+        retries={"mode": "standard", "total_max_attempts": tries},
+        tcp_keepalive=True,
+    )
+
+
+@dataclass(frozen=True)
+class Clients:
+    s3: Client
+    sqs: Client
+    dynamodb: Client
+
+    @classmethod
+    def for_function(cls, timeout_seconds: int) -> Self:
+        session = botocore.session.get_session()
+        quick = fitted_config(timeout_seconds, longest_read=5)
+        return cls(
+            s3_client(session, fitted_config(timeout_seconds, longest_read=60)),
+            session.create_client("sqs", config=quick),
+            session.create_client("dynamodb", config=quick),
+        )

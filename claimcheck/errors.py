@@ -1,0 +1,63 @@
+"""The errors this package raises, and how to describe any other without quoting it."""
+
+import traceback
+from pathlib import PurePath
+
+from botocore.exceptions import ClientError
+
+
+class Reject(Exception):
+    """Raise in a handler to dead-letter the claim at once.
+
+    The text goes into the letter and the logs, so keep the payload's contents out of it.
+    """
+
+
+class ClaimCheckError(Exception):
+    """A request that could not be met. Its text is one line for the person who made it."""
+
+
+class UsageError(ClaimCheckError, ValueError):
+    """A request that was wrong in itself, refused before it changed anything."""
+
+
+class StepFailed(ClaimCheckError):
+    """Another program failed, and its last lines say why."""
+
+    def __init__(self, step: str, lines: list[str]) -> None:
+        super().__init__(f"{step} failed")
+        self.lines = lines
+        self.add_note("\n".join(lines))
+
+
+class Unprocessable(Exception):
+    """A failure that no retry can cure, under the reason its dead letter will give."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(f"{reason}: {detail}")
+        self.reason = reason
+        self.detail = detail
+
+
+class FetchInterrupted(ClaimCheckError):
+    """The payload stopped arriving, or arrived too slowly to finish in time."""
+
+
+def aws_code(error: BaseException) -> str | None:
+    if isinstance(error, ClientError):
+        return str(error.response.get("Error", {}).get("Code"))
+    return None
+
+
+def describe(error: BaseException) -> str:
+    """Class, AWS code and frames. The text and the source lines may quote a payload."""
+    name = type(error).__name__
+    if isinstance(error, ClientError):
+        name += f" ({aws_code(error)} on {error.operation_name})"
+    frames = [
+        f"{PurePath(frame.f_code.co_filename).name}:{line} in {frame.f_code.co_name}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
+    # Both ends matter: the handler's own line is near the top, the fault at the bottom.
+    shown = frames if len(frames) <= 10 else [*frames[:5], "...", *frames[-4:]]
+    return f"{name} at {' > '.join(shown)}" if shown else name

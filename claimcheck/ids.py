@@ -1,0 +1,40 @@
+"""Claim ids, and the keys they stand for."""
+
+import os
+import unicodedata
+from pathlib import Path
+
+from claimcheck.errors import UsageError
+
+CLAIMS_PREFIX = "claims/"
+MAX_KEY_BYTES = 1024
+
+
+def spelled_out(claim_id: str) -> str:
+    return f"{CLAIMS_PREFIX}{claim_id.removesuffix('.zip')}.zip"
+
+
+def id_of(path: Path) -> str:
+    """A folder's name, or a file's without its extension."""
+    named = Path(os.path.abspath(path))  # noqa: PTH100 - resolve() would rename a link
+    return named.name if named.is_dir() else named.stem
+
+
+def key_for(claim_id: str) -> str:
+    """The key for a new claim, or a refusal that says what is wrong with its id."""
+    key = spelled_out(claim_id)
+    if claim_id.removesuffix(".zip") in ("", ".", ".."):
+        problem = "is empty or only dots"
+    elif claim_id != claim_id.strip():
+        problem = "starts or ends with a space"
+    elif "/" in claim_id or "\\" in claim_id:
+        problem = "holds a slash"
+    elif any(unicodedata.category(char) in ("Cc", "Cs") for char in claim_id):
+        problem = "holds a control character, or bytes that are not UTF-8"
+    elif "${filename}" in claim_id:
+        problem = "holds ${filename}, which S3 would replace in a form upload"
+    elif len(key.encode()) > MAX_KEY_BYTES:
+        problem = f"makes a key of more than {MAX_KEY_BYTES:,} bytes"
+    else:
+        return key
+    raise UsageError(f"the claim id {claim_id[:80]!r} {problem}")

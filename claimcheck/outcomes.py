@@ -1,0 +1,50 @@
+"""How a delivery can end, and when its check should come back."""
+
+import random
+from dataclasses import dataclass
+
+from claimcheck.config import TAG_POLL_SECONDS, ConsumerConfig
+from claimcheck.letters import MAX_DETAIL_CHARS
+from claimcheck.text import plain
+
+MAX_CRASHES = 3
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`done`, `skipped`, `dead`, `retry` or `waiting`; or, with nothing recorded,
+    `duplicate`, `ignored`, `busy`, `fenced` or `error`."""
+
+    name: str
+    reason: str | None = None
+    detail: str | None = None
+    result: str | None = None
+    integrity: str | None = None
+    come_back_in: float | None = None  # None acknowledges the check
+
+
+def dead(reason: str, detail: str) -> Outcome:
+    readable = plain(detail.strip()[:MAX_DETAIL_CHARS]) or "no cause was given"
+    return Outcome("dead", reason, readable)
+
+
+def backoff(config: ConsumerConfig, failures: int) -> float:
+    """Jitter only lengthens a wait, so the retries always outlast the outage they promise to."""
+    wait = min(config.retry_max_seconds, config.retry_base_seconds << min(failures - 1, 30))
+    return wait * random.uniform(1, 1.2)
+
+
+def after_failure(config: ConsumerConfig, failures: int, detail: str) -> Outcome:
+    if failures >= config.max_attempts:
+        return dead("retries_exhausted", f"failed {failures} times, last with {detail}")
+    return Outcome("retry", "failed", detail, come_back_in=backoff(config, failures))
+
+
+def without_type(config: ConsumerConfig, age: float) -> Outcome:
+    left = config.tag_wait_seconds - age
+    if left <= 0:
+        waited = config.tag_wait_seconds
+        return dead("untagged", f"no claim-type tag or metadata {waited} s after the upload")
+    # A late tag usually follows within seconds, so look often at first.
+    wait = min(TAG_POLL_SECONDS, max(2, age / 2), left)
+    return Outcome("waiting", "untagged", "waiting for a claim-type tag", come_back_in=wait)

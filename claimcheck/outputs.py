@@ -1,0 +1,129 @@
+"""A consumer's outputs, at keys derived from the version so that a rerun lands on the same."""
+
+import hashlib
+import mimetypes
+from email.header import Header
+from typing import IO, Any
+from urllib.parse import quote, urlencode
+
+from botocore.exceptions import ClientError
+
+from claimcheck.checks import Check
+from claimcheck.clients import Client
+from claimcheck.errors import Unprocessable, aws_code
+from claimcheck.multipart import upload_in_parts
+
+# When the payload was uploaded: "<epoch seconds> <sequencer>". Outputs outlive the bucket's
+# listing, and the order in which they were written says nothing about which version is newest.
+ORDER_METADATA = "claimcheck-uploaded"
+MAX_SINGLE_COPY_BYTES = 5 * 10**9
+COPY_PART_BYTES = 512 * 2**20
+_MAX_METADATA_BYTES = 2000
+_MAX_NAME_BYTES = 200
+_KEPT_HEADERS = (
+    "CacheControl",
+    "ContentDisposition",
+    "ContentEncoding",
+    "ContentLanguage",
+    "ContentType",
+)
+
+
+def output_prefix(key: str) -> str:
+    """Readable, yet short enough for a 1,024-byte key and never a prefix of another key's."""
+    readable = key.encode()[:640].decode(errors="ignore")
+    return f"{readable}~{hashlib.sha256(key.encode()).hexdigest()[:16]}/"
+
+
+def output_key(key: str, version_id: str, name: str) -> str:
+    if not 0 < len(name.encode()) <= _MAX_NAME_BYTES:
+        raise Unprocessable("rejected", f"an output's name must be 1 to {_MAX_NAME_BYTES} bytes")
+    return f"{output_prefix(key)}{quote(version_id, safe='')}/{name}"
+
+
+class Outputs:
+    def __init__(self, s3: Client, bucket: str | None, check: Check) -> None:
+        self._s3 = s3
+        self._bucket = bucket
+        self._check = check
+        self._order = {ORDER_METADATA: f"{check.time.timestamp()} {check.sequencer}".strip()}
+
+    def write(self, name: str, data: bytes | IO[bytes], content_type: str | None) -> str:
+        target = self._target(name)
+        kind = content_type or mimetypes.guess_type(name)[0] or "application/octet-stream"
+        self._s3.put_object(**target, Body=data, ContentType=kind, Metadata=self._order)
+        return target["Key"]
+
+    def copy(self, name: str, headers: dict[str, Any], tags: dict[str, str]) -> str:
+        target = self._target(name)
+        if self._exists(target):
+            return target["Key"]
+        request: dict[str, Any] = target | {h: headers[h] for h in _KEPT_HEADERS if h in headers}
+        request["Metadata"] = self._copied_metadata(headers["Metadata"])
+        if tags:
+            request["Tagging"] = urlencode(tags, quote_via=quote)
+        try:
+            if headers["ContentLength"] <= MAX_SINGLE_COPY_BYTES:
+                self._copy_whole(request)
+            else:
+                self._copy_in_parts(request, headers["ContentLength"])
+        except ClientError as error:
+            # Another worker made the copy between our look and our write.
+            if aws_code(error) != "PreconditionFailed":
+                raise
+        return target["Key"]
+
+    def _copy_whole(self, request: dict[str, Any]) -> None:
+        self._s3.copy_object(
+            **request,
+            CopySource=self._check.address,
+            MetadataDirective="REPLACE",
+            TaggingDirective="REPLACE",
+            AnnotationDirective="EXCLUDE",  # copying them needs permissions at both ends
+            IfNoneMatch="*",
+        )
+
+    def _copy_in_parts(self, request: dict[str, Any], size: int) -> None:
+        def copy_part(part: dict[str, Any], offset: int, length: int) -> dict[str, Any]:
+            response = self._s3.upload_part_copy(
+                **part,
+                CopySource=self._check.address,
+                CopySourceRange=f"bytes={offset}-{offset + length - 1}",
+            )
+            return {"ETag": response["CopyPartResult"]["ETag"]}
+
+        upload_in_parts(
+            self._s3,
+            request,
+            {"IfNoneMatch": "*"},
+            size=size,
+            part_bytes=COPY_PART_BYTES,
+            send_part=copy_part,
+        )
+
+    def _copied_metadata(self, metadata: dict[str, str]) -> dict[str, str]:
+        # botocore sends only ASCII; S3 takes the rest in RFC 2047 form.
+        copied = {
+            name: value if value.isascii() else Header(value, "utf-8").encode(maxlinelen=0)
+            for name, value in metadata.items()
+        }
+        stamped = copied | self._order
+        fits = sum(len(name) + len(value) for name, value in stamped.items()) <= _MAX_METADATA_BYTES
+        return stamped if fits else copied
+
+    def _exists(self, target: dict[str, str]) -> bool:
+        try:
+            self._s3.head_object(**target)
+        except ClientError as error:
+            if aws_code(error) == "404":
+                return False
+            raise
+        return True
+
+    def _target(self, name: str) -> dict[str, str]:
+        if self._bucket is None:
+            raise Unprocessable(
+                "rejected", "the handler wrote an output, but its Consumer lacks output=True"
+            )
+        key = output_key(self._check.key, self._check.version_id, name)
+        return {"Bucket": self._bucket, "Key": key}
