@@ -1,0 +1,1 @@
+"""The `claimcheck` command. It formats what the library returns."""

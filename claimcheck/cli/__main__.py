@@ -1,0 +1,3 @@
+from claimcheck.cli.main import main
+
+main()

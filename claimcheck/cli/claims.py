@@ -1,0 +1,128 @@
+"""Commands about single claims: status, get, tag, replay."""
+
+import json
+from pathlib import Path, PurePosixPath
+from typing import Annotated
+
+import typer
+
+from claimcheck.cli.options import CLAIM_HELP, ClaimArgument, Json, Type, VersionId, on_deployment
+from claimcheck.cli.output import notify, print_items, print_json, print_table, say
+from claimcheck.deployment import Deployment
+from claimcheck.errors import ClaimCheckError, UsageError
+from claimcheck.ops import downloads, reopen
+from claimcheck.ops import status as statuses
+from claimcheck.ops.versions import find_version
+from claimcheck.text import plain
+
+
+def show_statuses(found: list[statuses.Status]) -> None:
+    for key in dict.fromkeys(each.key for each in found):
+        say(key)
+        own = [each for each in found if each.key == key]
+        print_table(
+            ["Version", "Consumer", "State", "Attempts", "Integrity"],
+            [
+                (
+                    each.version_id + (" (latest)" if each.latest else ""),
+                    each.consumer,
+                    each.state + (f": {each.reason}" if each.reason else ""),
+                    each.attempts,
+                    each.integrity,
+                )
+                for each in own
+            ],
+        )
+        for each in own:
+            result = None if each.result is None else json.dumps(each.result, ensure_ascii=False)
+            notes = {"Result": result, "Why": each.detail, "Next": each.next_step}
+            if any(notes.values()):
+                say()
+                say(f"{each.consumer}, version {each.version_id}")
+            for label, note in notes.items():
+                if note:
+                    say(f"  {label}: {note}")
+
+
+@on_deployment
+def status(
+    deployment: Deployment,
+    claim: ClaimArgument,
+    version_id: Annotated[str | None, typer.Option(help="Only this version.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show each version of a claim with each consumer, and what to do. Exit 1 if any is dead."""
+    found = statuses.status(deployment, claim, version_id)
+    (print_items if as_json else show_statuses)(found)
+    if any(each.state == "dead" for each in found):
+        raise typer.Exit(1)
+
+
+@on_deployment
+def get(
+    deployment: Deployment,
+    claim: ClaimArgument,
+    consumer: Annotated[
+        str | None, typer.Option(help="Get this consumer's output instead of the payload.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The file or folder to write to.")
+    ] = None,
+    output_name: Annotated[
+        str | None, typer.Option(help="Which output, if the consumer wrote several.")
+    ] = None,
+    version_id: VersionId = None,
+    as_json: Json = False,
+) -> None:
+    """Download a claim's payload, or a consumer's output, and verify it."""
+    if consumer is None:
+        stored = find_version(deployment, claim, version_id).check
+        name = PurePosixPath(stored.key).name
+    else:
+        deployed = deployment.consumer(consumer)
+        found = downloads.find_output(deployment, deployed, claim, version_id, output_name)
+        stored, key = found.stored, PurePosixPath(found.claim_key)
+        named = PurePosixPath(found.name)
+        name = f"{key.stem}.{named.name}" if named.suffix else key.name
+    if output is None or output.is_dir():
+        # A producer chose this name, so it may not hide itself or replace one of our files.
+        output = (output or Path()) / (plain(name).replace("\\", "_").lstrip(".") or "claim")
+        if output.exists():
+            raise ClaimCheckError(f"{output} exists; name it with -o to replace it")
+    if not output.parent.is_dir():
+        raise UsageError(f"there is no folder {output.parent}")
+    if output.exists() and not output.is_file():
+        raise UsageError(f"{output} is not a regular file")
+    integrity = downloads.save(deployment.client("s3"), stored, output)
+    if as_json:
+        print_json({"path": str(output), "size": stored.size, "integrity": integrity})
+    else:
+        say(f"Saved {output}: {stored.size:,} bytes, checked by {integrity}")
+
+
+@on_deployment
+def tag(
+    deployment: Deployment, claim: ClaimArgument, type: Type, version_id: VersionId = None
+) -> None:
+    """Correct a version's type, and reopen it for the consumers that are not done."""
+    check = find_version(deployment, claim, version_id).check
+    reopened = reopen.retag(deployment, check, type, notify)
+    say(f"Tagged {check.key}, version {check.version_id}, as {type.strip().lower()}.")
+    say(f"Reopened for: {', '.join(reopened)}" if reopened else "Every consumer was already done.")
+
+
+@on_deployment
+def replay(
+    deployment: Deployment,
+    claims: Annotated[list[str], typer.Argument(metavar="CLAIM...", help=CLAIM_HELP)],
+    consumer: Annotated[str, typer.Option(help="The consumer to run again.")],
+    version_id: VersionId = None,
+) -> None:
+    """Run one consumer again on claims, even those that it finished."""
+    if version_id and len(claims) > 1:
+        raise UsageError("--version-id goes with one claim")
+    deployed = deployment.consumer(consumer)
+    checks = list(dict.fromkeys(find_version(deployment, c, version_id).check for c in claims))
+    reopen.replay(deployment, deployed, checks, notify)
+    for check in checks:
+        say(f"Sent {check.key}, version {check.version_id}, to {deployed.name}.")

@@ -1,0 +1,153 @@
+"""Commands that need no account: demo, local up, env and down, init."""
+
+import json
+import os
+import shlex
+import tempfile
+import time
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from claimcheck.cli.options import Name, Stage
+from claimcheck.cli.output import notify, print_table, say
+from claimcheck.errors import ClaimCheckError, UsageError
+from claimcheck.folders import files_in
+from claimcheck.local.environment import client_variables, is_aws_setting
+from claimcheck.scaffold import packaged_app, write_app
+from claimcheck.text import shell_word
+
+if TYPE_CHECKING:
+    from claimcheck.local.emulator import Emulator
+
+STATE = Path(".claimcheck", "local")
+_EXTRA = ("ministack", "trustme", "aws_cdk", "cdk_nag", "PIL")
+
+
+def _require_extra() -> None:
+    """Called before anything under claimcheck.local that needs the extra is imported."""
+    if not all(map(find_spec, _EXTRA)):
+        raise ClaimCheckError(
+            "this needs the `local` extra, claimcheck-aws[local]. Install it from where "
+            "you got this package; in a checkout: pip install '.[local]'"
+        )
+
+
+def _stopwatch() -> Callable[[str], None]:
+    started = time.monotonic()
+    return lambda step: notify(f"[{time.monotonic() - started:3.0f} s] {step}")
+
+
+def demo(
+    claim: Annotated[
+        Path | None, typer.Option(help="Your own zip or folder, in place of the sample.")
+    ] = None,
+) -> None:
+    """Start the emulator, deploy, upload claims, show what became of them, and stop."""
+    _require_extra()
+    from claimcheck.local.demo import run_demo
+    from claimcheck.local.deploy import require_node
+
+    if claim is not None:
+        claim = claim.expanduser()  # make passes CLAIM=~/... on unexpanded
+        if not claim.exists():
+            raise UsageError(f"there is no file or folder {claim}")
+        if claim.is_dir():
+            files_in(claim)
+    require_node()
+    with tempfile.TemporaryDirectory(prefix="claimcheck-demo-") as scratch:
+        lines = run_demo(packaged_app(), claim, Path(scratch), _stopwatch())
+    say()
+    print_table(
+        ["Claim", "Consumer", "Outcome", "Detail"],
+        [(line.claim, line.consumer, line.seen, line.note) for line in lines],
+    )
+    for line in lines:
+        if line.seen != line.expected:
+            raise ClaimCheckError(
+                f"{line.claim}: expected {line.expected} from {line.consumer}, not {line.seen}"
+            )
+
+
+def up(
+    context: Annotated[
+        list[str] | None,
+        typer.Option("--context", "-c", metavar="SETTING=VALUE", help="Override a setting."),
+    ] = None,
+    stage: Stage = "dev",
+    name: Name = None,
+) -> None:
+    """Deploy this folder's app to an emulator that stays up. Run it again to update."""
+    _require_extra()
+    from claimcheck.local.deploy import deploy, require_node
+    from claimcheck.local.emulator import Emulator
+
+    overrides = dict(map(_setting, context or []))
+    chosen = {"stage": overrides.pop("stage", stage), "name": overrides.pop("name", name)}
+    app = Path.cwd()
+    if not ((app / "cdk.json").exists() and (app / "app.py").exists()):
+        raise ClaimCheckError("there is no CDK app here: write one with `claimcheck init DIR`")
+    require_node()
+    running = Emulator.find(app / STATE)
+    emulator = running or Emulator.start(app / STATE, tied=False)
+    try:
+        given = {key: value for key, value in chosen.items() if value}
+        deploy(emulator, app, given | {"claimcheck:local": overrides}, _stopwatch())
+    except BaseException:
+        if not running:
+            emulator.stop()
+        raise
+    say(f"Stage {chosen['stage']} is up at https://127.0.0.1:{emulator.port}. To use it:")
+    say('  eval "$(claimcheck local env)"')
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise UsageError(f"-c takes SETTING=VALUE, not {text!r}")
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        return name, [word.strip() for word in value.split(",")] if name == "types" else value
+
+
+def _running() -> "Emulator | None":
+    _require_extra()
+    from claimcheck.local.emulator import Emulator
+
+    found = (Emulator.find(folder / STATE) for folder in (Path.cwd(), *Path.cwd().parents))
+    return next(filter(None, found), None)
+
+
+def env(stage: Stage = "dev", name: Name = None) -> None:
+    """Print shell lines that point any AWS client at the emulator, whichever stages it holds."""
+    if (emulator := _running()) is None:
+        raise ClaimCheckError("no emulator is running here: start one with `claimcheck local up`")
+    variables = client_variables(emulator.folder, emulator.port)
+    for variable in sorted(filter(is_aws_setting, os.environ.keys() - variables.keys())):
+        print(f"unset {shlex.quote(variable)}")
+    for variable, value in variables.items():
+        print(f"export {variable}={shlex.quote(value)}")
+
+
+def down(stage: Stage = "dev", name: Name = None) -> None:
+    """Stop the emulator. Every stage in it, and all their data, is gone."""
+    if emulator := _running():
+        emulator.stop()
+        say("Stopped. A shell that ran `local env` still points at it: open a new one.")
+    else:
+        say("No emulator is running here.")
+
+
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write the app.")],
+    name: Annotated[str | None, typer.Option(help="The app's name. Default: the folder's.")] = None,
+) -> None:
+    """Write a copy of the CDK app to build on. It overwrites nothing."""
+    say(f"Wrote the app {write_app(folder, name)!r}. Next:")
+    say(f"  cd {shell_word(str(folder))}")
+    say("  pip install -r requirements.txt")
+    say("  claimcheck local up    # or, with AWS credentials: npm install && npx cdk deploy --all")

@@ -1,0 +1,57 @@
+"""The options that several commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from claimcheck.deployment import Deployment, default_name, new_session
+
+_WHERE = "Which deployment"
+Stage = Annotated[str, typer.Option("--stage", help="The stage.", rich_help_panel=_WHERE)]
+Name = Annotated[
+    str | None,
+    typer.Option(
+        "--name",
+        help="The app's name. Default: from cdk.json, else claimcheck.",
+        rich_help_panel=_WHERE,
+    ),
+]
+Profile = Annotated[
+    str | None, typer.Option("--profile", help="The AWS profile.", rich_help_panel=_WHERE)
+]
+Region = Annotated[
+    str | None, typer.Option("--region", help="The AWS region.", rich_help_panel=_WHERE)
+]
+
+CLAIM_HELP = "An id, an exact key or an s3:// URI."
+ClaimArgument = Annotated[str, typer.Argument(metavar="CLAIM", help=CLAIM_HELP)]
+VersionId = Annotated[
+    str | None, typer.Option("--version-id", help="A version other than the current one.")
+]
+Type = Annotated[str, typer.Option("--type", help="The claim type, one of the stage's types.")]
+OneConsumer = Annotated[str | None, typer.Option("--consumer", help="Only this consumer.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _locate(
+    stage: Stage = "dev", name: Name = None, profile: Profile = None, region: Region = None
+) -> Deployment:
+    return Deployment(name or default_name(), stage, new_session(profile, region))
+
+
+def on_deployment(command: Callable[..., None]) -> Callable[..., None]:
+    """Swaps a command's first parameter, a `Deployment`, for the options that find one."""
+    shared = inspect.signature(_locate).parameters
+    own = list(inspect.signature(command).parameters.values())[1:]
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        command(_locate(**{name: given.pop(name) for name in shared}), **given)
+
+    parameters = [*own, *shared.values()]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run

@@ -1,0 +1,45 @@
+"""One clear line for each failure that a user can meet."""
+
+from botocore import exceptions
+
+from claimcheck.errors import ClaimCheckError, Unprocessable, aws_code
+
+EXPECTED = (
+    ClaimCheckError,
+    Unprocessable,
+    exceptions.BotoCoreError,
+    exceptions.ClientError,
+    OSError,
+)
+_DENIED = {"AccessDenied", "AccessDeniedException", "403"}
+_BAD_CREDENTIALS = {
+    "ExpiredToken",
+    "ExpiredTokenException",
+    "InvalidAccessKeyId",
+    "InvalidClientTokenId",
+    "SignatureDoesNotMatch",
+    "UnrecognizedClientException",
+}
+_LOCALLY = 'For the emulator, run: eval "$(claimcheck local env)"'
+
+
+def one_line(error: Exception) -> str:
+    match error:
+        case exceptions.NoCredentialsError():
+            text = f"no AWS credentials: sign in, or set AWS_PROFILE or --profile. {_LOCALLY}"
+        case exceptions.NoRegionError():
+            text = (
+                "no AWS region: set AWS_REGION or --region, or use a profile that has a region "
+                f"and credentials. {_LOCALLY}"
+            )
+        case exceptions.ClientError() if aws_code(error) in _DENIED:
+            said = error.response["Error"].get("Message", "")
+            text = (
+                f"access denied to {error.operation_name} ({said}). Uploading needs the stage's "
+                "producer policy; everything else, --wait included, its operator policy"
+            )
+        case exceptions.ClientError() if aws_code(error) in _BAD_CREDENTIALS:
+            text = f"AWS refused your credentials ({aws_code(error)}): sign in again"
+        case _:
+            text = str(error)
+    return " ".join(text.splitlines())

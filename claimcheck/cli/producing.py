@@ -1,0 +1,179 @@
+"""Commands for getting claims in and out: upload, upload-url, share."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from claimcheck import uploads, valet
+from claimcheck.claim_types import requested_type
+from claimcheck.cli.claims import show_statuses
+from claimcheck.cli.options import ClaimArgument, Json, Type, VersionId, on_deployment
+from claimcheck.cli.output import notify, print_json, progress_bar, say
+from claimcheck.cli.problems import EXPECTED, one_line
+from claimcheck.deployment import Deployment
+from claimcheck.errors import UsageError
+from claimcheck.folders import files_in
+from claimcheck.ids import id_of, key_for
+from claimcheck.ledger import FINAL
+from claimcheck.ops.status import Status, wait_for
+from claimcheck.ops.versions import find_version
+from claimcheck.text import plain
+
+FILES_AT_ONCE = 4
+STDIN = Path("-")
+ExpiresIn = Annotated[int, typer.Option("--expires-in", help="Seconds that the URL lasts.")]
+
+
+@on_deployment
+def upload(
+    deployment: Deployment,
+    paths: Annotated[
+        list[Path],
+        typer.Argument(metavar="PATH...", help="Files, folders (sent as zips), or - for stdin."),
+    ],
+    type: Type,
+    id: Annotated[
+        str | None, typer.Option("--id", help="The claim id. Default: the file's name.")
+    ] = None,
+    if_absent: Annotated[
+        bool, typer.Option("--if-absent", help="Leave a claim that exists alone.")
+    ] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait for every consumer.")] = False,
+    timeout: Annotated[int, typer.Option(min=0, help="Seconds that --wait waits.")] = 600,
+    as_json: Json = False,
+) -> None:
+    """Upload claims to claims/ID.zip, with their type and SHA-256."""
+    planned = _plan(paths, id)
+    type = requested_type(type, deployment.types)
+    if wait:
+        _ = deployment.consumers  # a producer may not read them: find that out before uploading
+    sent = _send(deployment, planned, type, if_absent)
+    items: list[dict[str, Any]] = [asdict(each) | {"created": each.created} for each in sent]
+    if not as_json:
+        for each in sent:
+            version = f"version {each.version_id}" if each.created else "exists, left as it is"
+            say(f"{each.key}: {version} ({each.size:,} bytes)")
+    found = _wait(deployment, sent, timeout) if wait else []
+    if as_json:
+        for item in items if wait else []:
+            item["consumers"] = [asdict(each) for each in found if each.key == item["key"]]
+        print_json({"items": items})
+    else:
+        show_statuses(found)
+    if len(sent) < len(planned) or any(each.state not in FINAL for each in found):
+        raise typer.Exit(1)
+
+
+def _plan(paths: list[Path], id: str | None) -> dict[str, Path]:
+    """Every refusal comes here, before the first byte is sent."""
+    if id is not None and len(paths) > 1:
+        raise UsageError("--id goes with one path")
+    planned: dict[str, Path] = {}
+    for path in paths:
+        if path == STDIN and id is None:
+            raise UsageError("standard input has no name, so give --id")
+        if path != STDIN and not path.exists():
+            raise UsageError(f"there is no file or folder {path}")
+        if path.is_dir():
+            files_in(path)
+        key = key_for(id_of(path) if id is None else id)
+        if planned.setdefault(key, path) != path:
+            raise UsageError(f"{planned[key]} and {path} would both be {key}")
+    return planned
+
+
+def _send(
+    deployment: Deployment, planned: dict[str, Path], type: str, if_absent: bool
+) -> list[uploads.Upload]:
+    s3, bucket = deployment.client("s3"), deployment.bucket
+    stopping = False
+
+    def send(key: str) -> uploads.Upload | None:
+        def progress(sent: int, size: int) -> None:
+            if stopping and sent < size:
+                raise KeyboardInterrupt  # aborts this thread's multipart upload too
+            bar.update(task, completed=sent, total=size)
+
+        task = bar.add_task(plain(key), total=None)
+        source = sys.stdin.buffer if planned[key] == STDIN else planned[key]
+        try:
+            return uploads.upload(
+                s3,
+                source,
+                bucket=bucket,
+                key=key,
+                type=type,
+                if_absent=if_absent,
+                progress=progress,
+            )
+        except EXPECTED as error:
+            # One failure must not hide which of the others arrived.
+            notify(f"Error: {planned[key]} was not uploaded: {one_line(error)}")
+            return None
+        finally:
+            bar.remove_task(task)
+
+    with progress_bar(of_bytes=True) as bar, ThreadPoolExecutor(FILES_AT_ONCE) as pool:
+        try:
+            return [each for each in pool.map(send, planned) if each]
+        finally:
+            stopping = True
+
+
+def _wait(deployment: Deployment, sent: list[uploads.Upload], timeout: int) -> list[Status]:
+    identities = [
+        (each.key, each.version_id or find_version(deployment, each.key).check.version_id)
+        for each in sent
+    ]
+    return wait_for(deployment, identities, timeout)
+
+
+@on_deployment
+def upload_url(
+    deployment: Deployment,
+    id: Annotated[str, typer.Argument(metavar="ID", help="The claim id.")],
+    type: Type,
+    max_bytes: Annotated[int, typer.Option(help="The largest upload.")] = valet.DEFAULT_MAX_BYTES,
+    sha256: Annotated[str | None, typer.Option(help="Accept only bytes with this digest.")] = None,
+    expires_in: ExpiresIn = valet.UPLOAD_SECONDS,
+    file: Annotated[
+        str | None, typer.Option(help="The file that the curl line sends. Default: ID.zip.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Print a curl line with which someone without credentials can upload one claim."""
+    key = key_for(id)
+    form = valet.upload_form(
+        deployment.client("s3"),
+        bucket=deployment.bucket,
+        key=key,
+        type=requested_type(type, deployment.types),
+        max_bytes=max_bytes,
+        sha256=sha256,
+        expires_in=expires_in,
+    )
+    if as_json:
+        print_json(asdict(form))
+    else:
+        say(form.curl(file or f"./{key.partition('/')[2]}"))
+
+
+@on_deployment
+def share(
+    deployment: Deployment,
+    claim: ClaimArgument,
+    version_id: VersionId = None,
+    expires_in: ExpiresIn = valet.READ_SECONDS,
+    as_json: Json = False,
+) -> None:
+    """Print a short-lived, read-only URL for one version."""
+    check = find_version(deployment, claim, version_id).check
+    url = valet.read_url(deployment.client("s3"), check, expires_in)
+    if as_json:
+        print_json({"url": url})
+    else:
+        say(url)

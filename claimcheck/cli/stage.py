@@ -1,0 +1,155 @@
+"""Commands about a whole stage: info, reconcile, pause, resume, smoke."""
+
+import json
+from collections import Counter
+from typing import Annotated
+
+import typer
+
+from claimcheck.claim_types import requested_type
+from claimcheck.cli.options import Json, OneConsumer, on_deployment
+from claimcheck.cli.output import counted, notify, print_items, print_json, print_table, say
+from claimcheck.deployment import Deployment
+from claimcheck.ops import queues
+from claimcheck.ops.reconcile import DEFAULT_AGE_SECONDS, Fixer, unfinished
+from claimcheck.ops.smoke import WARM_UP_SECONDS, Smoke
+
+ConsumerArgument = Annotated[str, typer.Argument(metavar="CONSUMER", help="The consumer's name.")]
+
+
+@on_deployment
+def info(deployment: Deployment, as_json: Json = False) -> None:
+    """Show the stage's resources, backlog and dead letters, with console links."""
+    overview = queues.overview(deployment)
+    if as_json:
+        print_json(overview)
+        return
+    say(f"Bucket:    {overview['bucket']}")
+    say(f"           {overview['bucket_console_url']}")
+    say(f"Types:     {', '.join(overview['types'])}")
+    say(f"Dashboard: {overview['dashboard_url']}")
+    say()
+    print_table(
+        ["Consumer", "Takes", "Polling", "Backlog", "In flight or waiting", "Dead letters"],
+        [
+            (
+                name,
+                ", ".join(each["types"] or ["everything"]),
+                "paused" if each["paused"] else "on",
+                *(each[count] for count in ("backlog", "in_flight", "dead_letters")),
+            )
+            for name, each in overview["consumers"].items()
+        ],
+    )
+    for name, each in overview["consumers"].items():
+        say()
+        say(name)
+        say(f"  Queue:  {each['queue_url']}")
+        say(f"  DLQ:    {each['dlq_console_url']}")
+        say(f"  Logs:   {each['log_group']}")
+        say(f"  Output: {each['output_bucket'] or 'none'}")
+
+
+@on_deployment
+def reconcile(
+    deployment: Deployment,
+    older_than: Annotated[
+        int, typer.Option(min=0, metavar="SECONDS", help="Leave out newer versions.")
+    ] = DEFAULT_AGE_SECONDS,
+    fix: Annotated[bool, typer.Option("--fix", help="Send the missing checks.")] = False,
+    consumer: OneConsumer = None,
+    as_json: Json = False,
+) -> None:
+    """List the bucket's versions that have no final state. Exit 1 if any is left unsent."""
+    consumers, sqs = deployment.select(consumer), deployment.client("sqs")
+    depths = {
+        each.name: {
+            "queue": queues.depth(sqs, each.config.queue_url).total,
+            "dlq": queues.depth(sqs, each.config.dlq_url).total,
+        }
+        for each in consumers
+    }
+    fixer = Fixer(deployment, notify)
+    listed: Counter[str] = Counter()
+    sent: Counter[str] = Counter()
+    # Printed as they are found: a large bucket's list need not fit in memory.
+    if as_json:
+        print(f'{{"queues": {json.dumps(depths)}, "items": [', end="")
+    for found in unfinished(deployment, consumers, older_than):
+        for each, fixed in zip(
+            found, fixer.fix(found) if fix else [False] * len(found), strict=True
+        ):
+            name, check = each.consumer.name, each.check
+            if as_json:
+                item = {"consumer": name, "key": check.key, "version_id": check.version_id}
+                line = json.dumps(item | {"state": each.state, "sent": fixed})
+                print(f"{',' if listed else ''}\n  {line}", end="")
+            else:
+                state = each.state + (", sent" if fixed else "")
+                say(f"{name}  {state:<13}  {check.version_id}  {check.key}")
+            listed[name] += 1
+            sent[name] += fixed
+    if as_json:
+        print("\n]}")
+    else:
+        print_table(
+            ["Consumer", "Unfinished", "Checks sent", "In its queue", "In its DLQ"],
+            [(n, listed[n], sent[n], d["queue"], d["dlq"]) for n, d in depths.items()],
+        )
+        say(_advice(deployment, listed.total(), sent.total(), older_than, fix))
+    if listed.total() > sent.total():
+        raise typer.Exit(1)
+
+
+def _advice(deployment: Deployment, listed: int, sent: int, older_than: int, fix: bool) -> str:
+    if not listed:
+        age = f" older than {older_than:,} s" if older_than else ""
+        return f"Every version{age} has a final state."
+    letters = f"For those that are dead: {deployment.command('dlq list')}"
+    if fix:
+        return f"Sent {counted(sent, 'check')}." + (f" {letters}" if listed > sent else "")
+    return f"A backlog looks the same, so compare the queues. --fix sends the checks. {letters}"
+
+
+@on_deployment
+def pause(deployment: Deployment, consumer: ConsumerArgument) -> None:
+    """Stop a consumer's polling. Its checks wait in its queue."""
+    queues.set_polling(deployment, deployment.consumer(consumer), enabled=False)
+    say(f"Paused {consumer}; Lambda can take a minute to stop. To go on:")
+    say(f"  {deployment.command(f'resume {consumer}')}")
+
+
+@on_deployment
+def resume(deployment: Deployment, consumer: ConsumerArgument) -> None:
+    """Start a paused consumer's polling again."""
+    queues.set_polling(deployment, deployment.consumer(consumer), enabled=True)
+    say(f"Resumed {consumer}. If it was paused for days, find checks that expired with:")
+    say(f"  {deployment.command('reconcile')}")
+
+
+@on_deployment
+def smoke(
+    deployment: Deployment,
+    type: Annotated[
+        str | None, typer.Option("--type", help="The test claims' type. Default: the first.")
+    ] = None,
+    timeout: Annotated[int, typer.Option(min=1, help="Seconds in all.")] = WARM_UP_SECONDS,
+    alarm: Annotated[
+        bool, typer.Option("--alarm", help="Also set off an alarm. Its subscribers are paged.")
+    ] = False,
+    purged: Annotated[
+        bool, typer.Option("--purged", help="Also purge a test claim, making brief dead letters.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Test a deployed stage with marked claims, which its consumers really process."""
+    chosen = requested_type(type or deployment.types[0], deployment.types)
+    points = []
+    for point in Smoke(deployment, chosen, timeout, notify).points(alarm=alarm, purged=purged):
+        points.append(point)
+        if not as_json:
+            say(f"{'ok' if point.passed else 'FAILED':<6}  {point.point} ({point.detail})")
+    if as_json:
+        print_items(points)
+    if not all(point.passed for point in points):
+        raise typer.Exit(1)

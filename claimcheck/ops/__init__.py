@@ -1,0 +1,1 @@
+"""What an operator does to a deployed stage. The commands format what these return."""

@@ -1,0 +1,92 @@
+"""Finding a consumer's output with no help from the ledger, and saving a verified object."""
+
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
+
+from claimcheck.checks import Check
+from claimcheck.clients import Client
+from claimcheck.deployment import Deployed, Deployment
+from claimcheck.errors import ClaimCheckError, UsageError
+from claimcheck.ops.versions import check_for, listing, possible_keys, versions_of
+from claimcheck.outputs import ORDER_METADATA, output_prefix
+from claimcheck.payloads import Payload
+
+
+@dataclass(frozen=True)
+class Output:
+    claim_key: str
+    name: str
+    stored: Check
+
+
+def find_output(
+    deployment: Deployment, consumer: Deployed, claim: str, version_id: str | None, name: str | None
+) -> Output:
+    s3, bucket = deployment.client("s3"), consumer.config.output_bucket
+    if bucket is None:
+        raise ClaimCheckError(f"{consumer.name} has no output bucket; its result is in `status`")
+    for key in possible_keys(deployment, claim):
+        outputs = _outputs_by_version(s3, bucket, key)
+        live = [each.check.version_id for each in versions_of(s3, deployment.bucket, key)]
+        if not outputs and not live:
+            continue
+        chosen = version_id or (live[0] if live else _newest(s3, outputs))
+        if chosen not in outputs:
+            others = f" It has output for: {', '.join(outputs)}" if outputs else ""
+            raise ClaimCheckError(
+                f"{consumer.name} has no output for version {chosen} of {key}; "
+                f"`claimcheck status` says why.{others}"
+            )
+        named = outputs[chosen]
+        if name is None and len(named) == 1:
+            name = next(iter(named))
+        if name not in named:
+            raise UsageError(f"pick an output with --output-name: {', '.join(named)}")
+        return Output(key, name, named[name])
+    raise ClaimCheckError(f"no claim {claim!r}, in the bucket or in the output of {consumer.name}")
+
+
+def save(s3: Client, check: Check, destination: Path) -> str:
+    """Names the check that the bytes passed. The file appears only once they have."""
+    draft = destination.with_name(f".claimcheck-{secrets.token_hex(8)}.part")
+    try:
+        with draft.open("xb") as file:
+            integrity = Payload(s3, check).fetch(file)
+        draft.replace(destination)
+    finally:
+        draft.unlink(missing_ok=True)
+    return integrity
+
+
+def _outputs_by_version(s3: Client, bucket: str, key: str) -> dict[str, dict[str, Check]]:
+    prefix = output_prefix(key)
+    found: dict[str, dict[str, Check]] = {}
+    for page in listing(s3, bucket, prefix):
+        for entry in page.get("Versions", []):
+            if entry["IsLatest"]:
+                version_id, _, name = entry["Key"].removeprefix(prefix).partition("/")
+                found.setdefault(unquote(version_id), {})[name] = check_for(bucket, entry)
+    return found
+
+
+def _newest(s3: Client, outputs: dict[str, dict[str, Check]]) -> str:
+    """By when the payloads were uploaded, never by when their outputs were written."""
+    if len(outputs) == 1:
+        return next(iter(outputs))
+    stamps = {}
+    for version_id, named in outputs.items():
+        metadata = Payload(s3, next(iter(named.values()))).headers()["Metadata"]
+        stamps[version_id] = metadata.get(ORDER_METADATA, "").split()
+    if all(stamps.values()):
+        # S3's sequencer is exact, but a check sent by `reconcile` has only the time.
+        last = max(int(float(stamp[0])) for stamp in stamps.values())
+        tied = {v: stamp for v, stamp in stamps.items() if int(float(stamp[0])) == last}
+        if len(tied) == 1:
+            return next(iter(tied))
+        if all(len(stamp) == 2 for stamp in tied.values()):
+            return max(tied, key=lambda version_id: int(tied[version_id][1], 16))
+    raise ClaimCheckError(
+        f"cannot tell which version was the last; pick one with --version-id: {', '.join(outputs)}"
+    )

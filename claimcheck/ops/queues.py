@@ -1,0 +1,81 @@
+"""A consumer's queues and polling, seen from outside."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from claimcheck.clients import Client
+from claimcheck.deployment import Deployed, Deployment
+from claimcheck.errors import ClaimCheckError
+from claimcheck.links import bucket_link, queue_link
+
+BATCH = 10
+
+
+@dataclass(frozen=True)
+class Depth:
+    """SQS's approximate counts. `in_flight` includes checks that wait for a retry."""
+
+    visible: int
+    in_flight: int
+
+    @property
+    def total(self) -> int:
+        return self.visible + self.in_flight
+
+
+def depth(sqs: Client, queue_url: str) -> Depth:
+    names = ["ApproximateNumberOfMessages", "ApproximateNumberOfMessagesNotVisible"]
+    attributes = sqs.get_queue_attributes(QueueUrl=queue_url, AttributeNames=names)["Attributes"]
+    return Depth(*(int(attributes[name]) for name in names))
+
+
+def in_batches(operation: Any, queue_url: str, entries: Sequence[dict[str, Any]]) -> list[str]:
+    """Returns the error codes of entries that failed: a batch can do that under HTTP 200."""
+    failures = []
+    for start in range(0, len(entries), BATCH):
+        batch = [{"Id": str(n), **each} for n, each in enumerate(entries[start : start + BATCH])]
+        failed = operation(QueueUrl=queue_url, Entries=batch).get("Failed", [])
+        failures += [each["Code"] for each in failed]
+    return failures
+
+
+def send_checks(sqs: Client, consumer: Deployed, bodies: Sequence[str]) -> None:
+    entries = [{"MessageBody": body} for body in bodies]
+    if failures := in_batches(sqs.send_message_batch, consumer.config.queue_url, entries):
+        raise ClaimCheckError(
+            f"the queue of {consumer.name} refused a check ({failures[0]}). "
+            "Nothing is lost: run this again"
+        )
+
+
+def set_polling(deployment: Deployment, consumer: Deployed, *, enabled: bool) -> None:
+    deployment.client("lambda").update_event_source_mapping(UUID=consumer.poller, Enabled=enabled)
+
+
+def overview(deployment: Deployment) -> dict[str, Any]:
+    return {
+        "bucket": deployment.bucket,
+        "bucket_console_url": bucket_link(deployment.region, deployment.bucket),
+        "types": deployment.types,
+        "dashboard_url": deployment.consumer_outputs["DashboardUrl"],
+        "consumers": {each.name: _describe(deployment, each) for each in deployment.consumers},
+    }
+
+
+def _describe(deployment: Deployment, consumer: Deployed) -> dict[str, Any]:
+    config, sqs = consumer.config, deployment.client("sqs")
+    backlog = depth(sqs, config.queue_url)
+    polling = deployment.client("lambda").get_event_source_mapping(UUID=consumer.poller)["State"]
+    return {
+        "types": config.types,
+        "queue_url": config.queue_url,
+        "dlq_url": config.dlq_url,
+        "output_bucket": config.output_bucket,
+        "log_group": consumer.log_group,
+        "paused": polling in ("Disabled", "Disabling"),
+        "backlog": backlog.visible,
+        "in_flight": backlog.in_flight,
+        "dead_letters": depth(sqs, config.dlq_url).total,
+        "dlq_console_url": queue_link(deployment.region, config.dlq_url),
+    }

@@ -1,0 +1,62 @@
+"""Having consumers take a version again: after its type is corrected, or on request."""
+
+from collections.abc import Sequence
+
+from claimcheck.checks import Check
+from claimcheck.claim_types import TYPE_TAG, names_the_type, requested_type
+from claimcheck.deployment import Deployed, Deployment
+from claimcheck.errors import ClaimCheckError
+from claimcheck.ops.queues import send_checks
+from claimcheck.ops.scan import Notify, scan
+from claimcheck.payloads import Payload
+
+MAX_TAGS = 10
+
+
+def retag(deployment: Deployment, check: Check, type: str, notify: Notify) -> list[str]:
+    """Sets the version's type, and names the consumers that will now take it again."""
+    wanted = requested_type(type, deployment.types)
+    s3 = deployment.client("s3")
+    tags = {k: v for k, v in Payload(s3, check).read_tags().items() if not names_the_type(k)}
+    if len(tags) >= MAX_TAGS:
+        raise ClaimCheckError(f"{check.uri} has S3's limit of {MAX_TAGS} tags: remove one first")
+    tag_set = [{"Key": name, "Value": value} for name, value in (tags | {TYPE_TAG: wanted}).items()]
+    s3.put_object_tagging(**check.address, Tagging={"TagSet": tag_set})
+    return [
+        consumer.name
+        for consumer in deployment.consumers
+        if consumer.config.covers(check.key)
+        and _reopen(deployment, consumer, [check], notify, even_if_done=False)
+    ]
+
+
+def replay(
+    deployment: Deployment, consumer: Deployed, checks: Sequence[Check], notify: Notify
+) -> None:
+    for check in checks:
+        if not consumer.config.covers(check.key):
+            raise ClaimCheckError(f"{consumer.name} does not take {check.key}")
+    _reopen(deployment, consumer, checks, notify, even_if_done=True)
+
+
+def _reopen(
+    deployment: Deployment,
+    consumer: Deployed,
+    checks: Sequence[Check],
+    notify: Notify,
+    *,
+    even_if_done: bool,
+) -> bool:
+    sqs = deployment.client("sqs")
+    identities = {(check.key, check.version_id) for check in checks}
+    # Collect first and delete last: a letter written after the reset is news, and must stay.
+    with scan(sqs, consumer.config, notify) as hand:
+        stale = [
+            letter
+            for letter in hand.letters.values()
+            if letter.check and (letter.check.key, letter.check.version_id) in identities
+        ]
+        reopened = [c for c in checks if consumer.ledger.reopen(c, even_if_done=even_if_done)]
+        send_checks(sqs, consumer, [check.to_body() for check in reopened])
+        hand.delete(stale)
+    return bool(reopened)

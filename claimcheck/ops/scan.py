@@ -1,0 +1,141 @@
+"""Reading a whole DLQ. SQS only deals samples, so each letter is hidden until all are seen."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from claimcheck.checks import Check
+from claimcheck.clients import Client
+from claimcheck.config import ConsumerConfig
+from claimcheck.errors import Unprocessable
+from claimcheck.ops.queues import BATCH, depth, in_batches
+
+Notify = Callable[[str], None]
+MIN_HOLD_SECONDS = 30
+_LETTERS_PER_SECOND = 50  # a slow link's pace
+_CLOCK_SKEW_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Letter:
+    message_id: str
+    receipt: str
+    body: str
+    sent_at: float
+    check: Check | None
+    reason: str
+    detail: str
+
+
+def read_letter(message: dict[str, Any], bucket: str) -> Letter:
+    try:
+        check = Check.parse(message["Body"], bucket)
+    except Unprocessable:
+        check = None
+    system = message["Attributes"]
+    said = {
+        name: value.get("StringValue", "")
+        for name, value in message.get("MessageAttributes", {}).items()
+    }
+    # A letter redriven in the console keeps its old attributes, so SQS's own mark comes first.
+    if "DeadLetterQueueSourceArn" in system or not said.keys() & {"reason", "ERROR_CODE"}:
+        reason = "receives_exhausted"
+        detail = "the queue's redrive policy moved it: no delivery ever acknowledged it"
+    elif "reason" in said:
+        reason, detail = said["reason"], said.get("detail", "")
+    else:
+        reason = "undeliverable"
+        cause = f"{said['ERROR_CODE']}: {said.get('ERROR_MESSAGE', '')}"
+        detail = f"EventBridge could not reach the queue. {cause}"
+    sent_at = int(system["SentTimestamp"]) / 1000
+    return Letter(
+        message["MessageId"],
+        message["ReceiptHandle"],
+        message["Body"],
+        sent_at,
+        check,
+        reason,
+        detail,
+    )
+
+
+class Hand:
+    """The letters that a scan is holding."""
+
+    def __init__(self, sqs: Client, config: ConsumerConfig, notify: Notify) -> None:
+        self.letters: dict[str, Letter] = {}
+        self._sqs = sqs
+        self._config = config
+        self._notify = notify
+
+    def delete(self, letters: Sequence[Letter]) -> None:
+        entries = [{"ReceiptHandle": letter.receipt} for letter in letters]
+        if failed := in_batches(self._sqs.delete_message_batch, self._config.dlq_url, entries):
+            self._notify(f"{len(failed)} letters could not be deleted ({failed[0]}) and remain")
+        for letter in letters:
+            del self.letters[letter.message_id]
+
+    def keep_only(self, letters: Sequence[Letter]) -> None:
+        """Makes every other letter visible again."""
+        kept = {letter.message_id: letter for letter in letters}
+        entries = [
+            {"ReceiptHandle": letter.receipt, "VisibilityTimeout": 0}
+            for message_id, letter in self.letters.items()
+            if message_id not in kept
+        ]
+        # One that fails here has outlasted its hold, or soon will, and is visible anyway.
+        in_batches(self._sqs.change_message_visibility_batch, self._config.dlq_url, entries)
+        self.letters = kept
+
+    def collect(self) -> None:
+        url = self._config.dlq_url
+        expected = depth(self._sqs, url).total
+        hold = MIN_HOLD_SECONDS + expected // _LETTERS_PER_SECOND
+        # Later arrivals are kept too, but do not prolong the scan, or a steady flow would.
+        cutoff = time.time() + _CLOCK_SKEW_SECONDS
+        earlier, last_news, told = 0, time.monotonic(), False
+        while True:
+            dealt = self._receive(hold)
+            news = sum(1 for x in dealt if x.message_id not in self.letters and x.sent_at <= cutoff)
+            self.letters |= {letter.message_id: letter for letter in dealt}
+            if news:
+                earlier, last_news = earlier + news, time.monotonic()
+                continue
+            if earlier >= expected:
+                return
+            hidden = depth(self._sqs, url).total - len(self.letters)
+            if hidden <= 0:
+                return
+            if time.monotonic() - last_news > hold + MIN_HOLD_SECONDS:
+                self._notify(f"About {hidden} letters of {self._config.name} stayed hidden.")
+                return
+            if not dealt and not told:
+                told = True
+                self._notify(
+                    f"Waiting for about {hidden} letters of {self._config.name} that are hidden "
+                    "by another reader, such as the console or an interrupted command."
+                )
+
+    def _receive(self, hold: int) -> list[Letter]:
+        response = self._sqs.receive_message(
+            QueueUrl=self._config.dlq_url,
+            MaxNumberOfMessages=BATCH,
+            VisibilityTimeout=hold,
+            WaitTimeSeconds=1,  # a long poll asks every server, a short one only some
+            MessageAttributeNames=["All"],
+            MessageSystemAttributeNames=["All"],
+        )
+        return [read_letter(each, self._config.bucket) for each in response.get("Messages", [])]
+
+
+@contextmanager
+def scan(sqs: Client, config: ConsumerConfig, notify: Notify) -> Iterator[Hand]:
+    """Holds every letter in the DLQ. Those not deleted are visible again afterwards."""
+    hand = Hand(sqs, config, notify)
+    try:
+        hand.collect()
+        yield hand
+    finally:
+        hand.keep_only([])

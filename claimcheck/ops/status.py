@@ -1,0 +1,107 @@
+"""Where each version of a claim stands with each consumer, and what to do about it."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from claimcheck.checks import Check
+from claimcheck.deployment import Deployed, Deployment
+from claimcheck.ledger import FINAL, Identity, Row
+from claimcheck.letters import remedy
+from claimcheck.ops.versions import no_such_claim, possible_keys, versions_of
+
+
+@dataclass(frozen=True)
+class Status:
+    key: str
+    version_id: str
+    latest: bool
+    consumer: str
+    state: str
+    reason: str | None
+    detail: str | None
+    attempts: int
+    integrity: str | None
+    result: Any
+    next_step: str | None
+
+
+def status(deployment: Deployment, claim: str, version_id: str | None = None) -> list[Status]:
+    for key in possible_keys(deployment, claim):
+        if found := _status_of_key(deployment, key):
+            if chosen := [each for each in found if version_id in (None, each.version_id)]:
+                return chosen
+            break
+    raise no_such_claim(deployment, claim, version_id)
+
+
+def wait_for(
+    deployment: Deployment, identities: Sequence[Identity], timeout: float
+) -> list[Status]:
+    """Returns once every consumer has ended or dead-lettered each version, or time is up."""
+    deadline = time.monotonic() + timeout
+    pause = 0.2
+    for consumer in deployment.consumers:
+        waiting = [each for each in identities if consumer.config.covers(each[0])]
+        while waiting and time.monotonic() < deadline:
+            rows = consumer.ledger.rows(waiting)
+            if waiting := [each for each in waiting if rows[each].state not in (*FINAL, "dead")]:
+                time.sleep(pause)
+                pause = min(2, pause * 1.1)
+    return [
+        each
+        for key, version_id in identities
+        for each in _status_of_key(deployment, key)
+        if each.version_id == version_id
+    ]
+
+
+def _status_of_key(deployment: Deployment, key: str) -> list[Status]:
+    versions = versions_of(deployment.client("s3"), deployment.bucket, key)
+    stored = [version.check.version_id for version in versions]
+    consumers = [each for each in deployment.consumers if each.config.covers(key)]
+    rows = {c.name: {row.version_id: row for row in c.ledger.rows_for_key(key)} for c in consumers}
+    # Rows outlast their versions.
+    expired = sorted({each for found in rows.values() for each in found} - set(stored))
+    return [
+        _status(deployment, consumer, row, latest=stored[:1] == [version_id])
+        for version_id in stored + expired
+        for consumer in consumers
+        for row in [rows[consumer.name].get(version_id, Row(key, version_id))]
+        if version_id in stored or version_id in rows[consumer.name]
+    ]
+
+
+def _status(deployment: Deployment, consumer: Deployed, row: Row, *, latest: bool) -> Status:
+    return Status(
+        key=row.key,
+        version_id=row.version_id,
+        latest=latest,
+        consumer=consumer.name,
+        state=row.state,
+        reason=row.reason,
+        detail=row.detail,
+        attempts=row.attempts,
+        integrity=row.integrity,
+        result=row.result,
+        next_step=_next_step(deployment, consumer, row),
+    )
+
+
+def _next_step(deployment: Deployment, consumer: Deployed, row: Row) -> str | None:
+    if row.state in FINAL:
+        return None
+    check = Check(deployment.bucket, row.key, row.version_id, 0, datetime.now(UTC))
+    if row.state == "dead" or row.reason == "untagged":
+        return remedy(consumer.config, check, str(row.reason))
+    if (left := row.lease_until - time.time()) > 0:
+        if row.state == "retrying":
+            return f"Wait: the next attempt is due in {left:.0f} s."
+        return f"Wait: a worker holds it for up to {left:.0f} s more."
+    fix = deployment.command(f"reconcile --older-than 0 --consumer {consumer.name} --fix")
+    return (
+        f"Its check should be queued. See whether {consumer.name} is paused or behind: "
+        f"{deployment.command('info')} | If its queue is empty: {fix}"
+    )

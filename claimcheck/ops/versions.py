@@ -1,0 +1,74 @@
+"""The bucket's own listing, and finding in it the claim that someone named."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from claimcheck.checks import Check
+from claimcheck.clients import Client
+from claimcheck.deployment import Deployment
+from claimcheck.errors import ClaimCheckError, UsageError
+from claimcheck.ids import MAX_KEY_BYTES, spelled_out
+
+
+@dataclass(frozen=True)
+class Version:
+    check: Check
+    replaced_at: datetime | None  # when it stopped being current, at the earliest
+
+
+def listing(s3: Client, bucket: str, prefix: str = "") -> Iterator[dict[str, Any]]:
+    pages = s3.get_paginator("list_object_versions").paginate(Bucket=bucket, Prefix=prefix)
+    yield from pages
+
+
+def check_for(bucket: str, entry: dict[str, Any]) -> Check:
+    return Check(bucket, entry["Key"], entry["VersionId"], entry["Size"], entry["LastModified"])
+
+
+def versions_of(s3: Client, bucket: str, key: str) -> list[Version]:
+    """Newest first. S3's order decides that; timestamps are too coarse to."""
+    entries: list[dict[str, Any]] = []
+    deletions: list[datetime] = []
+    for page in listing(s3, bucket, key):
+        entries += [each for each in page.get("Versions", []) if each["Key"] == key]
+        deletions += [m["LastModified"] for m in page.get("DeleteMarkers", []) if m["Key"] == key]
+        if page.get("NextKeyMarker") != key:  # the rest only start with this key
+            break
+    versions = []
+    for index, entry in enumerate(entries):
+        later = [time for time in deletions if time >= entry["LastModified"]]
+        later += [entries[index - 1]["LastModified"]] if index else []
+        replaced_at = None if entry["IsLatest"] else min(later, default=entry["LastModified"])
+        versions.append(Version(check_for(bucket, entry), replaced_at))
+    return versions
+
+
+def possible_keys(deployment: Deployment, claim: str) -> list[str]:
+    """What a CLAIM may mean, in order: an s3:// URI, an exact key, an id."""
+    keys = [claim, spelled_out(claim)]
+    if claim.startswith("s3://"):
+        bucket, _, key = claim.removeprefix("s3://").partition("/")
+        if bucket != deployment.bucket:
+            raise ClaimCheckError(
+                f"stage {deployment.stage} uses the bucket {deployment.bucket}, not {bucket}"
+            )
+        keys = [key]
+    if not keys[0] or claim.encode(errors="replace").decode() != claim:
+        raise UsageError("name a claim by its id, its key or its s3:// URI, in UTF-8")
+    return [key for key in keys if len(key.encode()) <= MAX_KEY_BYTES]
+
+
+def no_such_claim(deployment: Deployment, claim: str, version_id: str | None) -> ClaimCheckError:
+    what = f"version {version_id!r} of claim" if version_id else "claim"
+    return ClaimCheckError(f"no {what} {claim!r} in s3://{deployment.bucket}")
+
+
+def find_version(deployment: Deployment, claim: str, version_id: str | None = None) -> Version:
+    """The version with this id, or the newest one."""
+    for key in possible_keys(deployment, claim):
+        for version in versions_of(deployment.client("s3"), deployment.bucket, key):
+            if version_id in (None, version.check.version_id):
+                return version
+    raise no_such_claim(deployment, claim, version_id)

@@ -1,0 +1,121 @@
+"""Putting one payload in the bucket, with its type and SHA-256 in the creating request."""
+
+import hashlib
+import io
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+from urllib.parse import urlencode
+
+from botocore.exceptions import ClientError
+
+from claimcheck.claim_types import TYPE_TAG
+from claimcheck.clients import Client
+from claimcheck.errors import aws_code
+from claimcheck.folders import zip_folder
+from claimcheck.multipart import upload_in_parts
+
+PART_BYTES = 8 * 2**20
+Source = str | os.PathLike[str] | bytes | IO[bytes]
+Progress = Callable[[int, int], None]  # bytes sent, bytes in all
+
+
+@dataclass(frozen=True)
+class Upload:
+    key: str
+    version_id: str | None  # None when `if_absent` found the key taken
+    size: int
+    sha256: str
+
+    @property
+    def created(self) -> bool:
+        return self.version_id is not None
+
+
+def upload(
+    s3: Client,
+    source: Source,
+    *,
+    bucket: str,
+    key: str,
+    type: str,
+    if_absent: bool,
+    progress: Progress,
+) -> Upload:
+    with _rereadable(source) as file:
+        digest = hashlib.sha256()
+        while chunk := file.read(2**20):
+            digest.update(chunk)
+        size = file.tell()
+        request = {
+            "Bucket": bucket,
+            "Key": key,
+            "Tagging": urlencode({TYPE_TAG: type}),
+            "Metadata": {"sha256": digest.hexdigest()},
+            "ChecksumAlgorithm": "CRC32",
+        }
+        condition = {"IfNoneMatch": "*"} if if_absent else {}
+        progress(0, size)
+        try:
+            if size <= PART_BYTES:
+                file.seek(0)
+                response = s3.put_object(**request, **condition, Body=file.read(size))
+            else:
+                sender = _PartSender(s3, file, size, progress)
+                response = upload_in_parts(
+                    s3, request, condition, size=size, part_bytes=PART_BYTES, send_part=sender.send
+                )
+            version_id = response.get("VersionId", "null")
+        except ClientError as error:
+            if not (if_absent and aws_code(error) == "PreconditionFailed"):
+                raise
+            version_id = None
+        progress(size, size)
+    return Upload(key, version_id, size, digest.hexdigest())
+
+
+class _PartSender:
+    def __init__(self, s3: Client, file: IO[bytes], size: int, progress: Progress) -> None:
+        self._s3 = s3
+        self._file = file
+        self._size = size
+        self._progress = progress
+        self._sent = 0
+        self._lock = threading.Lock()
+
+    def send(self, part: dict[str, Any], offset: int, length: int) -> dict[str, Any]:
+        with self._lock:
+            self._file.seek(offset)
+            data = self._file.read(length)
+        response = self._s3.upload_part(**part, Body=data, ChecksumAlgorithm="CRC32")
+        with self._lock:
+            self._sent += length
+            self._progress(self._sent, self._size)
+        return {name: response[name] for name in ("ETag", "ChecksumCRC32") if name in response}
+
+
+@contextmanager
+def _rereadable(source: Source) -> Iterator[IO[bytes]]:
+    """The digest goes in the first request, so every source has to be read twice."""
+    if isinstance(source, bytes):
+        yield io.BytesIO(source)
+    elif isinstance(source, str | os.PathLike) and Path(source).is_file():
+        with Path(source).open("rb") as file:
+            yield file
+    else:
+        with tempfile.TemporaryFile() as spool:
+            if not isinstance(source, str | os.PathLike):
+                shutil.copyfileobj(source, spool)
+            elif Path(source).is_dir():
+                zip_folder(Path(source), spool)
+            else:  # a named pipe, or nothing at all, which `open` reports
+                with Path(source).open("rb") as pipe:
+                    shutil.copyfileobj(pipe, spool)
+            spool.seek(0)
+            yield spool
