@@ -1,0 +1,1 @@
+"""Judges whether a motor claim holds the evidence that an adjuster needs."""

@@ -1,0 +1,100 @@
+"""What makes a photo usable as evidence."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import date
+
+from functions.damage_assessment.findings import Finding
+from functions.damage_assessment.photos import Photo
+
+MIN_USABLE_PHOTOS = 3
+MIN_SHORT_SIDE = 480
+MIN_SHARPNESS = 50
+MIN_BRIGHTNESS = 30
+MAX_BRIGHTNESS = 235
+MIN_CONTRAST = 3
+DUPLICATE_BITS = 6
+LATE_DAYS = 90
+
+
+@dataclass
+class Judged:
+    photo: Photo
+    quality: int = 0
+    faults: list[Finding] = field(default_factory=list)  # any of these makes it unusable
+    duplicate_of: str | None = None
+
+    @property
+    def usable(self) -> bool:
+        return not self.faults
+
+
+def judge(photos: Sequence[Photo]) -> list[Judged]:
+    judged = [Judged(photo, _quality(photo), list(_faults(photo))) for photo in photos]
+    # Of near-duplicates the best stays. Unusable ones take no part: all blank frames look alike.
+    kept: list[tuple[str, int]] = []
+    for each in sorted(judged, key=lambda x: (-x.quality, -x.photo.width * x.photo.height)):
+        if each.photo.measures and each.usable:
+            own = each.photo.measures.fingerprint
+            twins = (name for name, other in kept if (own ^ other).bit_count() <= DUPLICATE_BITS)
+            if (twin := next(twins, None)) is None:
+                kept.append((each.photo.name, own))
+            else:
+                each.duplicate_of = twin
+                message = f"It is nearly the same as {twin}."
+                each.faults.append(Finding("photo_duplicate", message, each.photo.name))
+    return judged
+
+
+def timing(photo: Photo, loss_date: date | None) -> Iterator[Finding]:
+    if photo.taken_at and loss_date:
+        taken = photo.taken_at.date()
+        days = (taken - loss_date).days
+        # A day's grace, since neither date carries a time zone that can be trusted.
+        if days < -1:
+            message = f"It was taken on {taken}, before the loss on {loss_date}."
+            yield Finding("photo_before_loss", message, photo.name)
+        elif days > LATE_DAYS:
+            message = f"It was taken on {taken}, {days} days after the loss."
+            yield Finding("photo_long_after_loss", message, photo.name)
+
+
+def _faults(photo: Photo) -> Iterator[Finding]:
+    if photo.failure:
+        yield photo.failure
+    if (measures := photo.measures) is None:
+        return
+    if min(photo.width, photo.height) < MIN_SHORT_SIDE:
+        message = f"It is {photo.width}x{photo.height}; the short side needs {MIN_SHORT_SIDE} px."
+        yield Finding("photo_low_resolution", message, photo.name)
+    level = f"Its mean brightness is {measures.brightness:.0f} of 255"
+    if measures.brightness < MIN_BRIGHTNESS:
+        yield Finding("photo_too_dark", f"{level}, under {MIN_BRIGHTNESS}.", photo.name)
+    elif measures.brightness > MAX_BRIGHTNESS:
+        yield Finding("photo_too_bright", f"{level}, over {MAX_BRIGHTNESS}.", photo.name)
+    elif measures.contrast < MIN_CONTRAST:
+        yield Finding("photo_blank", "It is one flat tone.", photo.name)
+    elif measures.sharpness < MIN_SHARPNESS:
+        message = f"Its sharpness is {measures.sharpness:.0f}, under {MIN_SHARPNESS}."
+        yield Finding("photo_blurred", message, photo.name)
+
+
+def _quality(photo: Photo) -> int:
+    """The weakest of its checks. Each scores 50 at its threshold and 100 when well clear of it."""
+    if (measures := photo.measures) is None:
+        return 0
+    return int(
+        min(
+            _score(min(photo.width, photo.height), MIN_SHORT_SIDE, 1080),
+            _score(measures.sharpness, MIN_SHARPNESS, 400),
+            _score(measures.brightness, MIN_BRIGHTNESS, 80),
+            _score(255 - measures.brightness, 255 - MAX_BRIGHTNESS, 65),
+            _score(measures.contrast, MIN_CONTRAST, 20),
+        )
+    )
+
+
+def _score(value: float, threshold: float, ample: float) -> float:
+    if value < threshold:
+        return 50 * value / threshold
+    return min(100, 50 + 50 * (value - threshold) / (ample - threshold))

@@ -1,0 +1,1 @@
+"""Reports, daily, the versions that some consumer has not finished."""
