@@ -1,0 +1,119 @@
+"""The alarm topic, and alarms whose text says what to run."""
+
+from aws_cdk import Aws, Duration
+from aws_cdk import aws_cloudwatch as cloudwatch
+from aws_cdk import aws_cloudwatch_actions as actions
+from aws_cdk import aws_iam as iam
+from aws_cdk import aws_kms as kms
+from aws_cdk import aws_sns as sns
+from constructs import Construct
+
+from claimcheck.config import command
+from stacks.permissions import allow
+from stacks.pipeline import Pipeline
+from stacks.settings import Settings
+
+PERIOD = Duration.minutes(5)
+
+
+def rule_failures(rule_name: str) -> cloudwatch.Metric:
+    return cloudwatch.Metric(
+        namespace="AWS/Events",
+        metric_name="FailedInvocations",
+        dimensions_map={"RuleName": rule_name},
+        statistic="Sum",
+        period=PERIOD,
+    )
+
+
+class Alarms(Construct):
+    def __init__(self, scope: Construct, *, settings: Settings, key: kms.IKey | None) -> None:
+        super().__init__(scope, "Alarms")
+        self._settings = settings
+        # Never the AWS-managed key: CloudWatch cannot publish under it.
+        self.topic = sns.Topic(self, "Topic", master_key=key, enforce_ssl=True)
+        # `enforce_ssl` leaves a policy that only denies, and an alarm's action adds no Allow.
+        self.topic.add_to_resource_policy(
+            allow(
+                "sns:Publish",
+                self.topic.topic_arn,
+                principals=[iam.ServicePrincipal("cloudwatch.amazonaws.com")],
+                conditions={"StringEquals": {"aws:SourceAccount": Aws.ACCOUNT_ID}},
+            )
+        )
+        if settings.alarm_email:
+            sns.Subscription(
+                self,
+                "Email",
+                topic=self.topic,
+                protocol=sns.SubscriptionProtocol.EMAIL,
+                endpoint=settings.alarm_email,
+            )
+
+    def add(
+        self,
+        scope: Construct,
+        id: str,
+        metric: cloudwatch.IMetric,
+        *,
+        trouble: str,
+        run: str,
+        threshold: int = 1,
+        missing: cloudwatch.TreatMissingData = cloudwatch.TreatMissingData.NOT_BREACHING,
+    ) -> cloudwatch.Alarm:
+        line = command(run, self._settings.name, self._settings.stage)
+        alarm = cloudwatch.Alarm(
+            scope,
+            id,
+            metric=metric,
+            threshold=threshold,
+            evaluation_periods=1,
+            comparison_operator=cloudwatch.ComparisonOperator.GREATER_THAN_OR_EQUAL_TO_THRESHOLD,
+            treat_missing_data=missing,
+            alarm_description=f"{trouble} Run: {line}",
+        )
+        alarm.add_alarm_action(actions.SnsAction(self.topic))
+        return alarm
+
+    def watch(self, pipeline: Pipeline) -> None:
+        consumer, inbox = pipeline.consumer, pipeline.inbox
+        name = consumer.name
+        # Depth, because the redrive policy's moves are not counted as messages sent.
+        self.add(
+            pipeline,
+            "DlqNotEmpty",
+            inbox.dlq.metric_approximate_number_of_messages_visible(period=PERIOD),
+            trouble=f"{name} has dead letters, which expire after "
+            f"{self._settings.dlq_retention_days} days.",
+            run=f"dlq list --consumer {name}",
+        )
+        # Half an hour, or longer where one crash or a late tag can hold a healthy check that long.
+        age = max(1800, 2 * consumer.visibility_seconds + self._settings.tag_wait_seconds)
+        self.add(
+            pipeline,
+            "OldestMessage",
+            inbox.queue.metric_approximate_age_of_oldest_message(period=PERIOD),
+            threshold=age,
+            trouble=f"A check has waited over {age // 60} minutes for {name}: it is paused, "
+            "behind or failing.",
+            run="info",
+        )
+        self.add(
+            pipeline,
+            "RuleFailing",
+            rule_failures(inbox.rule.ref),
+            trouble=f"EventBridge could not put checks on the queue of {name}. They are in "
+            "its DLQ or, if that failed too, missing.",
+            run=f"reconcile --older-than 0 --consumer {name}",
+        )
+        # The loop lets no exception out, so an error is a crash or a function that cannot start.
+        # The age alarm misses those: it ignores a message that has been received three times.
+        self.add(
+            pipeline,
+            "Crashing",
+            pipeline.function.function.metric_errors(period=Duration.hours(1)),
+            threshold=3,
+            trouble=f"The function of {name} is timing out, out of memory or failing to start. "
+            "Its log says which.",
+            run=f"reconcile --older-than 0 --consumer {name}",
+        )

@@ -1,0 +1,60 @@
+"""The private, TLS-only buckets that both stacks use."""
+
+from collections.abc import Sequence
+from typing import cast
+
+from aws_cdk import CfnResource, Duration, Stack
+from aws_cdk import aws_kms as kms
+from aws_cdk import aws_s3 as s3
+from constructs import Construct
+
+from stacks.permissions import acknowledge
+from stacks.settings import Settings
+
+
+def access_log_bucket(scope: Construct, settings: Settings) -> s3.Bucket | None:
+    if not settings.access_logs:
+        return None
+    expiry = s3.LifecycleRule(expiration=Duration.days(settings.log_retention_days))
+    # S3 delivers access logs only under its own encryption.
+    return private_bucket(scope, "AccessLogs", settings, versioned=False, rules=[expiry])
+
+
+def private_bucket(
+    scope: Construct,
+    id: str,
+    settings: Settings,
+    *,
+    key: kms.IKey | None = None,
+    logs: s3.IBucket | None = None,
+    versioned: bool = True,
+    rules: Sequence[s3.LifecycleRule] = (),
+) -> s3.Bucket:
+    stale_uploads = s3.LifecycleRule(abort_incomplete_multipart_upload_after=Duration.days(3))
+    bucket = s3.Bucket(
+        scope,
+        id,
+        versioned=versioned,
+        block_public_access=s3.BlockPublicAccess.BLOCK_ALL,
+        object_ownership=s3.ObjectOwnership.BUCKET_OWNER_ENFORCED,
+        enforce_ssl=True,
+        encryption=s3.BucketEncryption.KMS if key else s3.BucketEncryption.S3_MANAGED,
+        encryption_key=key,
+        bucket_key_enabled=True if key else None,
+        server_access_logs_bucket=logs,
+        server_access_logs_prefix=f"{scope.node.id}/{id}/" if logs else None,
+        lifecycle_rules=[*rules, stale_uploads],
+        removal_policy=settings.removal_policy,
+        auto_delete_objects=settings.ephemeral,
+    )
+    if settings.ephemeral:
+        # CDK's bucket emptier depends on its role twice over, which cfn-lint objects to.
+        emptier = Stack.of(scope).node.find_child(
+            "Custom::S3AutoDeleteObjectsCustomResourceProvider"
+        )
+        cast(CfnResource, emptier.node.find_child("Handler")).add_deletion_override("DependsOn")
+    assert bucket.policy
+    bucket.policy.apply_removal_policy(settings.removal_policy)  # a kept bucket stays TLS-only
+    if not settings.access_logs:
+        acknowledge(bucket, "AwsSolutions-S1", "This stage sets access_logs to false.")
+    return bucket

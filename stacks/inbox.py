@@ -1,0 +1,90 @@
+"""How checks reach one consumer: a rule, a queue, and the DLQ behind both."""
+
+from aws_cdk import Aws, Duration
+from aws_cdk import aws_events as events
+from aws_cdk import aws_iam as iam
+from aws_cdk import aws_kms as kms
+from aws_cdk import aws_s3 as s3
+from aws_cdk import aws_sqs as sqs
+from constructs import Construct
+
+from stacks.consumer import Consumer
+from stacks.permissions import allow
+from stacks.settings import EVENTBRIDGE_RETRY_DAYS, Settings
+
+
+class Inbox:
+    def __init__(
+        self,
+        scope: Construct,
+        *,
+        settings: Settings,
+        consumer: Consumer,
+        bucket: s3.IBucket,
+        key: kms.IKey | None,
+    ) -> None:
+        def queue(id: str, days: int, dead_letters: sqs.DeadLetterQueue | None) -> sqs.Queue:
+            return sqs.Queue(
+                scope,
+                id,
+                retention_period=Duration.days(days),
+                visibility_timeout=Duration.seconds(
+                    consumer.visibility_seconds if dead_letters else 30
+                ),
+                dead_letter_queue=dead_letters,
+                # Never the AWS-managed key: EventBridge cannot deliver under it.
+                encryption=sqs.QueueEncryption.KMS if key else sqs.QueueEncryption.SQS_MANAGED,
+                encryption_master_key=key,
+                enforce_ssl=True,
+                removal_policy=settings.removal_policy,
+            )
+
+        self.dlq = queue("Dlq", settings.dlq_retention_days, None)
+        backstop = sqs.DeadLetterQueue(
+            queue=self.dlq, max_receive_count=consumer.max_receives(settings)
+        )
+        self.queue = queue("Queue", settings.queue_retention_days, backstop)
+
+        # Entries of one array are ORed, so a prefix cannot also leave out folder markers;
+        # the consumer loop drops those.
+        keys = {"prefix": consumer.prefix} if consumer.prefix else {"anything-but": {"suffix": "/"}}
+        # Written out, because CDK's target drops the rule's condition under a customer key.
+        self.rule = events.CfnRule(
+            scope,
+            "Rule",
+            description=f"{settings.name} {settings.stage}: checks for {consumer.name}",
+            state="ENABLED",
+            event_pattern={
+                "source": ["aws.s3"],
+                "detail-type": ["Object Created"],
+                "detail": {"bucket": {"name": [bucket.bucket_name]}, "object": {"key": [keys]}},
+            },
+            targets=[
+                events.CfnRule.TargetProperty(
+                    id="Queue",
+                    arn=self.queue.queue_arn,
+                    dead_letter_config=events.CfnRule.DeadLetterConfigProperty(
+                        arn=self.dlq.queue_arn
+                    ),
+                    retry_policy=events.CfnRule.RetryPolicyProperty(
+                        maximum_event_age_in_seconds=EVENTBRIDGE_RETRY_DAYS * 86_400,
+                        maximum_retry_attempts=185,
+                    ),
+                )
+            ],
+        )
+        for target in (self.queue, self.dlq):
+            target.add_to_resource_policy(
+                allow(
+                    "sqs:SendMessage",
+                    target.queue_arn,
+                    principals=[iam.ServicePrincipal("events.amazonaws.com")],
+                    conditions={"ArnEquals": {"aws:SourceArn": self.rule.attr_arn}},
+                )
+            )
+
+    @property
+    def dlq_console_url(self) -> str:
+        queue = f"sqs.{Aws.REGION}.{Aws.URL_SUFFIX}%2F{Aws.ACCOUNT_ID}%2F{self.dlq.queue_name}"
+        console = f"https://{Aws.REGION}.console.aws.amazon.com/sqs/v3/home?region={Aws.REGION}"
+        return f"{console}#/queues/https%3A%2F%2F{queue}"
