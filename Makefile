@@ -1,0 +1,48 @@
+PYTHON ?= python3
+STAGE ?= dev
+BIN := $(CURDIR)/.venv/bin
+CDK := PATH="$(BIN):$$PATH" npx cdk
+# Passed through the environment, so that no character in the path means anything to make or sh.
+unexport CLAIM
+export DEMO_CLAIM := $(value CLAIM)
+
+.PHONY: demo test lint deploy chaos bench
+
+demo: .venv/.app
+	@.venv/bin/claimcheck demo $${DEMO_CLAIM:+--claim "$$DEMO_CLAIM"}
+
+test: .venv/.dev
+	.venv/bin/python -m pytest -n 4
+
+lint: .venv/.dev
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+deploy: .venv/.app node_modules
+	$(CDK) bootstrap -c stage=$(STAGE)
+	$(CDK) deploy --all -c stage=$(STAGE)
+
+chaos: .venv/.dev
+	.venv/bin/python -m benchmarks.chaos
+
+bench: .venv/.dev
+	.venv/bin/python -m benchmarks
+
+.venv/bin/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=/path/to/it")'
+	$(PYTHON) -m venv .venv
+
+.venv/.app: requirements.txt pyproject.toml | .venv/bin/pip
+	@echo "Installing into .venv. The first time takes a minute or two."
+	.venv/bin/pip install --quiet -r requirements.txt
+	@touch $@
+
+.venv/.dev: requirements-dev.txt .venv/.app
+	.venv/bin/pip install --quiet -r requirements-dev.txt
+	@touch $@
+
+node_modules: package.json
+	@command -v npm >/dev/null || { echo "Node.js is missing: install it from https://nodejs.org"; exit 1; }
+	npm install --no-package-lock --no-audit --no-fund
+	@touch $@

@@ -1,0 +1,142 @@
+"""The demo's story. Every line of it is read back from the deployed system."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from claimcheck.deployment import Deployed, Deployment, new_session
+from claimcheck.errors import ClaimCheckError
+from claimcheck.local.deploy import Report, deploy, run
+from claimcheck.local.emulator import Emulator
+from claimcheck.local.environment import without_aws
+from claimcheck.ops import dlq
+from claimcheck.ops.queues import send_checks
+from claimcheck.ops.reopen import retag
+from claimcheck.ops.status import Status, wait_for
+from claimcheck.ops.versions import find_version
+from claimcheck.producer import Producer
+
+ASSESSOR, ARCHIVE = "damage-assessment", "archive"
+NAME, STAGE = "claimcheck", "demo"
+PATIENCE_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Line:
+    claim: str
+    consumer: str
+    expected: str
+    seen: str
+    note: str
+
+
+def run_demo(app: Path, claim: Path | None, scratch: Path, report: Report) -> list[Line]:
+    report("Making the sample claims")
+    sample = [sys.executable, "-m", "functions.damage_assessment.sample"]
+    small = scratch / "small.zip"
+    run("making a claim", [*sample, str(small), "--small"], app, without_aws(os.environ))
+    if claim is None:
+        claim = scratch / "auto.zip"
+        run("making a claim", [*sample, str(claim)], app, without_aws(os.environ))
+    report("Starting the emulator")
+    emulator = Emulator.start(scratch / "emulator", tied=True)
+    try:
+        deploy(emulator, app, {"name": NAME, "stage": STAGE, "stages": {STAGE: {}}}, report)
+        with emulator.as_aws():
+            return list(_Story(report).tell(claim, small))
+    finally:
+        emulator.stop()
+
+
+class _Story:
+    def __init__(self, report: Report) -> None:
+        self._report = report
+        self._deployment = Deployment(NAME, STAGE, new_session())
+
+    def tell(self, claim: Path, small: Path) -> Iterator[Line]:
+        self._report("Uploading three claims and waiting for both consumers")
+        producer = Producer(STAGE, name=NAME)
+        auto = producer.upload(claim, type="auto", id="auto-1")
+        producer.upload(small, type="home", id="home-1")
+        # The producer API would refuse this type; any other S3 client lets it through.
+        self._deployment.client("s3").put_object(
+            Bucket=self._deployment.bucket,
+            Key="claims/typo-1.zip",
+            Body=small.read_bytes(),
+            Tagging="claim-type=atuo",
+        )
+        label = f"auto-1 (auto, {auto.size / 1e6:.1f} MB)"
+        yield from self._outcomes("auto-1", label, {ASSESSOR: "done", ARCHIVE: "done"})
+        yield from self._outcomes("home-1", "home-1 (home)", {ASSESSOR: "skipped", ARCHIVE: "done"})
+
+        self._report("Sending the first claim's event again")
+        yield from map(self._repeat, map(self._deployment.consumer, (ASSESSOR, ARCHIVE)))
+
+        self._report("Reading the dead letter, then correcting its tag")
+        label = "typo-1 (tagged atuo)"
+        self._wait("typo-1")
+        letters = self._letters()
+        seen = ", ".join(f"dead: {letter.reason}" for letter in letters) or "no letter"
+        note = "; ".join(letter.detail for letter in letters)
+        yield Line(label, ASSESSOR, "dead: unknown_type", seen, note)
+        retag(
+            self._deployment, find_version(self._deployment, "typo-1").check, "auto", self._report
+        )
+        label = "claimcheck tag typo-1 --type auto"
+        yield from self._outcomes("typo-1", label, {ASSESSOR: "done"})
+        yield Line(label, ASSESSOR, "0 letters left", f"{len(self._letters())} letters left", "")
+
+    def _wait(self, claim: str) -> dict[str, Status]:
+        check = find_version(self._deployment, claim).check
+        found = wait_for(self._deployment, [(check.key, check.version_id)], PATIENCE_SECONDS)
+        return {each.consumer: each for each in found}
+
+    def _outcomes(self, claim: str, label: str, expected: dict[str, str]) -> Iterator[Line]:
+        found = self._wait(claim)
+        for consumer, state in expected.items():
+            yield Line(label, consumer, state, found[consumer].state, _note(found[consumer]))
+
+    def _repeat(self, consumer: Deployed) -> Line:
+        check = find_version(self._deployment, "auto-1").check
+        before = self._deliveries(consumer, check.version_id, at_least=1)
+        send_checks(self._deployment.client("sqs"), consumer, [check.to_body()])
+        after = self._deliveries(consumer, check.version_id, at_least=len(before) + 1)
+        seen = "ignored" if after[-1] == "duplicate" else after[-1]
+        note = f"its log: {', then '.join(after)}"
+        return Line("auto-1, event repeated", consumer.name, "ignored", seen, note)
+
+    def _deliveries(self, consumer: Deployed, version_id: str, at_least: int) -> list[str]:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while time.monotonic() < deadline:
+            events = self._deployment.client("logs").filter_log_events(
+                logGroupName=consumer.log_group, filterPattern=f'"{version_id}"'
+            )["events"]
+            lines: list[dict[str, Any]] = [json.loads(event["message"]) for event in events]
+            outcomes = [line["outcome"] for line in lines if "outcome" in line]
+            if len(outcomes) >= at_least:
+                return outcomes
+            time.sleep(0.2)
+        raise ClaimCheckError(f"{consumer.name} logged no delivery of version {version_id}")
+
+    def _letters(self) -> list[dlq.Explained]:
+        consumer = self._deployment.consumer(ASSESSOR)
+        selection = dlq.Selection(claim="typo-1")
+        with dlq.hold(self._deployment, consumer, selection, self._report) as held:
+            return dlq.explain(self._deployment, consumer, held.cases)
+
+
+def _note(status: Status) -> str:
+    if status.state == "skipped":
+        return "not its type"
+    if status.state != "done":
+        return f"{status.reason}: {status.detail}"
+    if "verdict" in status.result:
+        return (
+            f"assessed: {status.result['verdict']}, {status.result['usable_photos']} usable photos"
+        )
+    return f"archived, verified by {status.integrity}"
