@@ -1,0 +1,150 @@
+import io
+import json
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from claimcheck import Reject
+from claimcheck.testing import run
+from functions.damage_assessment.handler import handler
+from tests.support.claims import clean_files, codes, form, photo, zipped
+
+
+def renamed(rename):
+    return {rename(name): content for name, content in clean_files().items()}
+
+
+def with_directory_field(offset, value):
+    """The clean zip, with a field of its last entry overwritten."""
+    data = bytearray(zipped())
+    at = data.rindex(b"PK\x01\x02") + offset
+    data[at : at + len(value)] = value
+    return bytes(data)
+
+
+def test_a_clean_claim():
+    handled = run(handler, zipped(), "auto")
+    document = json.loads(handled.outputs["assessment.json"])
+    assert handled.result.pop("output_key").endswith("/test-version/assessment.json")
+    assert handled.result == {"verdict": "ready_for_adjuster", "usable_photos": 3}
+    assert (document["schema_version"], document["findings"]) == (1, [])
+    assert (document["damage"], document["damaged_parts"]) == ("not_assessed", [])
+    assert document["form"]["loss_date"] == "2025-03-14"
+
+
+CLUTTER = ["__MACOSX/._0.jpg", "__MACOSX/x/claim.json", "._claim.json", "Thumbs.db", ".DS_Store"]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        renamed(lambda name: f"My claim/{name}") | {"My claim/": b""},
+        renamed(lambda name: f"outer\\inner\\{name}"),
+        renamed(lambda name: f"เคลม/{name}") | dict.fromkeys(CLUTTER, b"\0\5\26\7"),
+        dict(reversed(clean_files().items())),
+        renamed(lambda name: name.replace("claim.json", "CLAIM.JSON")),
+        renamed(lambda name: name.replace("claim.json", "claim.json.txt")),
+        renamed(lambda name: name.replace("claim.json", "claim")),
+        clean_files() | {"copy/claim.json": form(), "claim.txt": b"notes"},
+        renamed(lambda name: f"../../{name}"),
+    ],
+    ids=range(9),
+)
+def test_bundles_as_people_make_them_give_the_same_document(assess, files):
+    assert assess(files) == assess()
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_compression(assess, method):
+    assert assess(zipped(compression=method)) == assess()
+
+
+def test_zip64(assess, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(zipfile, "ZIP64_LIMIT", 1)
+        payload = zipped()
+    assert b"PK\x06\x06" in payload
+    assert assess(payload) == assess()
+
+
+def test_contents_decide_what_a_file_is_not_its_name(assess):
+    files = {"claim.json": form(), "a.PNG": photo(0), "b": photo(1), "cXXXX.txt": photo(2)}
+    files |= {"estimate.pdf": b"%PDF-1.7", "scan.jpg": b"%PDF-1.4"}
+    document = assess(zipped(files).replace(b"cXXXX", b"c" + "写真".encode("cp932")))
+    assert (document["verdict"], document["findings"]) == ("ready_for_adjuster", [])
+    assert (document["usable_photos"], document["other_files"]) == (3, ["estimate.pdf", "scan.jpg"])
+
+
+def test_a_lone_photo_is_a_finding(assess):
+    document = assess(photo(0))
+    assert codes(document) == ["not_a_zip", "form_missing", "too_few_photos"]
+    assert (document["verdict"], document["usable_photos"]) == ("needs_review", 1)
+
+
+@pytest.mark.parametrize(
+    "payload",
+    [
+        zipped(clean_files() | {"bad.jpg": photo(3)[:-9000]}),
+        zipped(clean_files() | {"bad.jpg": b""}),
+        zipped(clean_files() | {"bad.jpg": photo(3)}).replace(photo(3)[-900:-890], bytes(10)),
+    ],
+    ids=["truncated", "empty", "bad-crc"],
+)
+def test_one_corrupt_photo_is_a_finding(assess, payload):
+    document = assess(payload)
+    assert [(x["code"], x["photo"]) for x in document["findings"]] == [
+        ("photo_unreadable", "bad.jpg")
+    ]
+    assert document["verdict"] == "ready_for_adjuster"
+
+
+@pytest.mark.parametrize(
+    ("payload", "cause"),
+    [
+        (b"", "empty"),
+        (zipped({}), "empty"),
+        (zipped({"folder/": b"", ".DS_Store": b"x"}), "empty"),
+        (zipped()[:-30], "truncated"),
+        (zipped()[5000:], "truncated"),
+        (b"%PDF-1.7 and so on", "neither a zip nor a photo"),
+        (with_directory_field(8, b"\1"), "encrypted"),
+        (with_directory_field(10, b"\x09"), "Deflate64"),
+        (with_directory_field(24, (2**30).to_bytes(4, "little")), "1 GiB"),
+        (zipped({f"{n}.txt": b"" for n in range(501)}), "500 entries"),
+        (zipped({f"{n}.jpg": b"\xff\xd8\xff" for n in range(101)}), "limit is 100"),
+        (zipped({"claim.json": b" " * (2**20 + 1)}), "1 MiB"),
+    ],
+    ids=range(12),
+)
+def test_rejections_name_their_cause(assess, payload, cause):
+    with pytest.raises(Reject, match=cause):
+        assess(payload)
+
+
+def test_the_limits_themselves_are_allowed(assess):
+    files = {f"{n}.txt": b"" for n in range(399)} | {f"{n}.jpg": b"" for n in range(100)}
+    assert len(assess(files | {"claim.json": form().ljust(2**20)})["photos"]) == 100
+
+
+def test_damage_anywhere_in_a_zip_gives_a_verdict_or_a_rejection(assess):
+    small = io.BytesIO()
+    with zipfile.ZipFile(small, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("claim.json", form())
+        archive.writestr("é.jpg", photo(0, (16, 16)))
+    endings = set()
+    for at in range(len(small.getvalue())):
+        damaged = bytearray(small.getvalue())
+        damaged[at] ^= 0xFF
+        try:
+            endings.add(assess(bytes(damaged))["verdict"])
+        except Reject:
+            endings.add("rejected")
+    assert endings == {"needs_more_photos", "needs_review", "rejected"}
+
+
+def test_the_module_prints_the_same_document(assess, tmp_path):
+    (tmp_path / "claim.zip").write_bytes(zipped())
+    command = [sys.executable, "-m", "functions.damage_assessment", tmp_path / "claim.zip"]
+    assert json.loads(subprocess.check_output(command)) == assess()

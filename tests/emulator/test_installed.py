@@ -1,0 +1,101 @@
+"""The package as pip installs it, used far from the checkout."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from importlib.metadata import Distribution
+from pathlib import Path
+
+import pytest
+
+from tests.support.stage import CLAIMCHECK, eventually, processes_using, shell
+
+ROOT = Path(__file__).parents[2]
+SHIPPED = ["claimcheck", "stacks", "functions"]
+FILES = ["app.py", "cdk.json", "package.json", "requirements.txt", "pyproject.toml", "README.md"]
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """From a git URL, which builds the wheel. The dependencies are this environment's."""
+    repository, site = tmp_path_factory.mktemp("repository"), tmp_path_factory.mktemp("site")
+    for name in SHIPPED:
+        shutil.copytree(ROOT / name, repository / name)
+    for name in [*FILES, ".gitignore"]:
+        shutil.copy(ROOT / name, repository)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for command in (["init", "-q"], ["add", "."], ["commit", "-q", "--no-gpg-sign", "-m", "Copy"]):
+        subprocess.run([*git, *command], cwd=repository, check=True)
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation"]
+    subprocess.run(
+        [*pip, "--no-index", f"--target={site}", f"git+{repository.as_uri()}"], check=True
+    )
+    return site
+
+
+@pytest.fixture
+def elsewhere(installed, tmp_path):
+    """An empty folder, and an environment whose temporary files go beside it."""
+    for name in ("empty", "tmp"):
+        (tmp_path / name).mkdir()
+    more = {"PYTHONPATH": str(installed), "TMPDIR": str(tmp_path / "tmp"), "AWS_PROFILE": "prod"}
+    return {"cwd": tmp_path / "empty", "env": os.environ | more}
+
+
+def test_it_is_one_typed_package_with_light_dependencies(installed):
+    (info,) = installed.glob("*.dist-info")
+    assert {path.name for path in installed.iterdir()} == {"claimcheck", "bin", info.name}
+    assert (installed / "claimcheck" / "py.typed").exists()
+    plain = [each for each in Distribution.at(info).requires if "extra ==" not in each]
+    assert [each.split(">")[0].split("<")[0] for each in plain] == [
+        *("aws-lambda-powertools", "boto3[crt]", "rich", "typer"),
+    ]
+
+
+def test_the_demo_runs_from_an_empty_folder_and_leaves_nothing(elsewhere):
+    demo = shell("demo", **elsewhere)
+    assert demo.code == 0, demo.err
+    for shown in ("25.", "12 usable photos", "skipped", "ignored", "dead: unknown_type"):
+        assert shown in demo.out
+    assert list(elsewhere["cwd"].iterdir()) == []
+    assert processes_using(Path(elsewhere["env"]["TMPDIR"])) == []
+
+
+@pytest.mark.parametrize("interrupt", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_demo_leaves_no_process(elsewhere, interrupt):
+    command = [*CLAIMCHECK, "demo", "--claim", ROOT / "cdk.json"]
+    scratch = Path(elsewhere["env"]["TMPDIR"])
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **elsewhere) as demo:
+        assert any("Bundling" in line for line in demo.stderr)
+        demo.send_signal(interrupt)
+        assert "Traceback" not in demo.stderr.read()
+    assert demo.returncode != 0
+    eventually(lambda: not processes_using(scratch), seconds=20)
+    assert list(scratch.glob("claimcheck-*")) == []
+
+
+def test_a_missing_node_is_named(elsewhere):
+    elsewhere["env"]["PATH"] = os.devnull
+    demo = shell("demo", **elsewhere)
+    assert (demo.code, demo.err.startswith("Error: Node.js is missing")) == (1, True)
+
+
+def test_a_missing_extra_is_named(elsewhere):
+    absent = "dict.fromkeys(['ministack', 'trustme', 'aws_cdk', 'cdk_nag', 'PIL'])"
+    code = f"import sys; sys.modules.update({absent}); import claimcheck.cli.__main__"
+    demo = subprocess.run([sys.executable, "-c", code, "demo"], capture_output=True, **elsewhere)
+    assert (demo.returncode, b"claimcheck-aws[local]" in demo.stderr) == (1, True)
+
+
+def test_init_names_its_source_and_overwrites_nothing(elsewhere):
+    app = elsewhere["cwd"] / "intake"
+    assert shell("init", "intake", **elsewhere).code == 0
+    assert "claimcheck-aws @ git+file://" in (app / "requirements.txt").read_text()
+    assert '"name": "intake"' in (app / "cdk.json").read_text()
+    shutil.rmtree(app / "stacks")
+    (app / "app.py").write_text("mine")
+    again = shell("init", "intake", **elsewhere)
+    assert (again.code, "nothing was written" in again.err) == (1, True)
+    assert ((app / "app.py").read_text(), (app / "stacks").exists()) == ("mine", False)

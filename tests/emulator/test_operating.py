@@ -1,0 +1,214 @@
+"""From an alarm to a recovered claim, under the operator's policy."""
+
+import json
+import subprocess
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from claimcheck.checks import Check
+from tests.support.claims import zipped
+from tests.support.stage import CLAIMCHECK, eventually
+
+ASSESSOR = "damage-assessment"
+
+
+@pytest.fixture
+def probe(stage):
+    """The probe consumer, left polling and with empty queues."""
+    config = stage.config("probe")
+    stage.sqs.purge_queue(QueueUrl=config.dlq_url)
+    yield config
+    for url in (config.queue_url, config.dlq_url):
+        stage.sqs.purge_queue(QueueUrl=url)
+    stage.cli("resume", "probe")
+
+
+def unfinished(stage, under, *flags):
+    ran = stage.cli(
+        "reconcile", "--older-than=0", "--consumer=probe", "--json", *flags, expect=None
+    )
+    return {
+        (x["key"], x["version_id"], x["state"]) for x in ran.items if x["key"].startswith(under)
+    }
+
+
+def test_a_mistyped_tag_is_explained_fixed_and_leaves_no_letter(stage):
+    stage.put("claims/typo.zip", zipped(), None, Tagging="ClaimType=atuo&team=north")
+    stage.settled("typo", ASSESSOR)
+    stage.settled("typo", "archive")
+    (letter,) = stage.letters("typo", "--consumer", ASSESSOR)
+    assert (letter["reason"], letter["letters"]) == ("unknown_type", 1)
+    assert letter["readable_until"] >= str(datetime.now(UTC).date() + timedelta(18))
+    assert "claimcheck tag s3://" in stage.cli("status", "typo", expect=1).out
+    assert "is not one of" in stage.cli("tag", "typo", "--type", "atuo", expect=2).err
+
+    assert f"Reopened for: {ASSESSOR}\n" in stage.cli("tag", "typo", "--type", "Auto").out
+    assert stage.settled("typo", ASSESSOR)[0].result["verdict"] == "ready_for_adjuster"
+    assert stage.letters("typo", "--consumer", ASSESSOR) == []
+    tags = stage.s3.get_object_tagging(Bucket=stage.bucket, Key="claims/typo.zip")["TagSet"]
+    assert {tag["Key"]: tag["Value"] for tag in tags} == {"claim-type": "auto", "team": "north"}
+
+
+def test_tag_reopens_a_skipped_version_even_behind_a_delete_marker(stage):
+    stage.put("claims/misfiled.zip", zipped(), "home")
+    assert stage.settled("misfiled", ASSESSOR)[0].state == "skipped"
+    stage.s3.delete_object(Bucket=stage.bucket, Key="claims/misfiled.zip")
+    stage.cli("tag", "misfiled", "--type", "auto")
+    assert stage.settled("misfiled", ASSESSOR)[0].state == "done"
+
+
+def test_replay_runs_one_consumer_again(stage):
+    version = stage.put("probe/again", b"fine")
+    stage.settled("probe/again", "probe")
+    stage.cli("replay", "probe/again", "--consumer", "probe")
+    done = ("probe/again", version, "done")
+    eventually(lambda: stage.outcomes("probe").count(done) == 2)
+    eventually(lambda: stage.outcomes("archive").count(done) == 1)
+
+
+def test_a_redrive_ends_even_if_its_letters_fail_again_at_once(stage, probe):
+    keys = [f"probe/hopeless-{n}" for n in range(12)]
+    for key in keys:
+        stage.put(key, b"reject")
+    eventually(lambda: stage.depth(probe.dlq_url) == 12)
+    assert len(stage.cli("dlq", "redrive", "--consumer=probe", "--json").items) == 12
+    eventually(lambda: stage.depth(probe.dlq_url) == 12 and not stage.depth(probe.queue_url))
+    assert {x["key"] for x in stage.letters("--consumer=probe")} == set(keys)
+
+    discard = ["dlq", "discard", "--consumer=probe"]
+    assert "--yes" in stage.cli(*discard, expect=1).err
+    stage.cli(*discard, keys[0], stdin="y\n")
+    assert stage.depth(probe.dlq_url) == 11
+    stage.cli(*discard, "--yes")
+    assert stage.depth(probe.dlq_url) == 0
+    assert {stage.settled(key, "probe")[0].state for key in keys} == {"discarded"}
+
+
+def test_discarding_a_stale_letter_leaves_done_alone(stage, probe):
+    version = stage.put("probe/finished", b"fine")
+    stage.settled("probe/finished", "probe")
+    body = Check(stage.bucket, "probe/finished", version, 4, datetime.now(UTC)).to_body()
+    for _ in range(2):
+        stage.sqs.send_message(QueueUrl=probe.dlq_url, MessageBody=body)
+    assert [(x["state"], x["letters"]) for x in stage.letters("--consumer=probe")] == [("done", 2)]
+    stage.cli("dlq", "discard", "--consumer=probe", "--yes")
+    assert stage.settled("probe/finished", "probe")[0].state == "done"
+
+
+def test_reconcile_recovers_a_purged_queue(stage, probe):
+    stage.cli("pause", "probe")
+    keys = ["probe/lost/a", "probe/lost/a", "probe/lost/b"]
+    lost = {(key, stage.put(key, b"fine"), "pending") for key in keys}
+    eventually(lambda: stage.depth(probe.queue_url) == 3)
+    shown = stage.cli("info", "--json").json["consumers"]["probe"]
+    assert (shown["paused"], shown["backlog"]) == (True, 3)
+    assert "paused or behind" in stage.cli("status", "probe/lost/b").out
+    assert stage.cli("reconcile", "--consumer=probe", "--json").json == {
+        "items": [],  # too young
+        "queues": {"probe": {"queue": 3, "dlq": 0}},
+    }
+    stage.sqs.purge_queue(QueueUrl=probe.queue_url)
+    stage.cli("resume", "probe")
+
+    assert unfinished(stage, "probe/lost/") == lost
+    sweep = stage.client("lambda").invoke(
+        FunctionName=stage.deployment.consumer_outputs["SweepFunction"],
+        Payload=json.dumps({"older_than": 0}),
+    )
+    everything = stage.cli("reconcile", "--older-than=0", "--consumer=probe", "--json", expect=1)
+    assert json.load(sweep["Payload"])["unfinished"]["probe"] == len(everything.items)
+    assert stage.depth(probe.queue_url) == 0  # the sweep only reports
+
+    assert unfinished(stage, "probe/lost/", "--fix") == lost
+    assert [len(stage.settled(key, "probe", ["done"])) for key in keys] == [2, 2, 1]
+    assert unfinished(stage, "probe/lost/") == set()
+
+
+def test_reconcile_leaves_a_dead_version_to_redrive_until_its_letter_is_gone(stage, probe):
+    dead = {("probe/gone/a", stage.put("probe/gone/a", b"reject"), "dead")}
+    stage.settled("probe/gone/a", "probe")
+    fix = ["reconcile", "--older-than=0", "--consumer=probe", "--fix", "--json"]
+
+    def sent():
+        return [x["sent"] for x in stage.cli(*fix, expect=None).items if "gone/" in x["key"]]
+
+    assert sent() == [False]
+    stage.sqs.purge_queue(QueueUrl=probe.dlq_url)
+    assert unfinished(stage, "probe/gone/") == dead
+    assert sent() == [True]
+    eventually(lambda: stage.letters("probe/gone/a", "--consumer=probe"))
+
+
+def test_reconcile_recovers_a_purged_dlq(stage):
+    version = stage.put("claims/forgotten.zip", zipped(), "atuo")
+    stage.settled("forgotten", ASSESSOR)
+    stage.sqs.purge_queue(QueueUrl=stage.config(ASSESSOR).dlq_url)
+    tag_set = {"TagSet": [{"Key": "claim-type", "Value": "auto"}]}
+    stage.s3.put_object_tagging(Bucket=stage.bucket, Key="claims/forgotten.zip", Tagging=tag_set)
+    reconcile = ["reconcile", "--older-than=0", "--consumer", ASSESSOR]
+    assert f"dead, sent     {version}" in stage.cli(*reconcile, "--fix").out
+    stage.settled("forgotten", ASSESSOR, ["done"])
+    assert version not in stage.cli(*reconcile, expect=None).out
+
+
+def test_keys_print_as_plain_text(stage):
+    key = "claims/[bold red]x[/] :smile: \u202e\x9b31m.zip"
+    stage.put(key, type="atuo")
+    stage.settled(key, ASSESSOR)
+    for command in (["status", key], ["dlq", "list", key], ["reconcile", "--older-than=0"]):
+        out = stage.cli(*command, expect=1).out
+        assert "claims/[bold red]x[/] :smile: \\u202e\\x9b31m.zip" in out
+        assert out.replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "who", "says"),
+    [
+        (["status", "nothing"], "operator", "no claim 'nothing'"),
+        (["status", "s3://other/a"], "operator", "uses the bucket"),
+        (["dlq", "redrive", "nothing", "--consumer=probe"], "operator", "no claim 'nothing'"),
+        (["pause", "archiv"], "operator", "no consumer 'archiv'; it has: archive"),
+        (["info", "--stage", "qa"], "nobody", "access denied"),
+        (["info"], "producer", "operator policy"),
+        (["info", "--profile", "absent"], "operator", "could not be found"),
+    ],
+)
+def test_a_problem_is_one_line(stage, arguments, who, says):
+    ran = stage.cli(*arguments, who=who, expect=1)
+    assert (ran.out, ran.err.count("\n")) == ("", 1)
+    assert says in ran.err
+
+
+@pytest.mark.parametrize(
+    ("without", "stage_name", "says"),
+    [
+        ("", "qa", "stage 'qa' is not deployed"),
+        ("_ACCESS_KEY", "dev", "no AWS credentials"),
+        ("_REGION", "dev", "no AWS region"),
+    ],
+)
+def test_a_missing_stage_credentials_or_region_is_one_line(stage, without, stage_name, says):
+    environment = {
+        name: value
+        for name, value in stage.emulator.environment.items()
+        if not (without and without in name)
+    }
+    command = [*CLAIMCHECK, "info", "--name", stage.name, "--stage", stage_name]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert says in done.stderr
+
+
+def test_smoke(stage):
+    points = stage.cli("smoke", "--purged", "--json").items
+    assert [point["passed"] for point in points] == [True] * 4
+    assert not [x for x in stage.letters() if "claimcheck-smoke" in str(x["key"])]
+
+
+def test_smoke_fails_when_a_consumer_does_not_answer(stage):
+    stage.cli("pause", "archive")
+    try:
+        assert "archive: pending" in stage.cli("smoke", "--timeout=2", expect=1).out
+    finally:
+        stage.cli("resume", "archive")

@@ -1,0 +1,115 @@
+"""The operator's side, where it takes a fault or a size that the emulator cannot stage."""
+
+import json
+import time
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from claimcheck import ClaimCheckError, Reject, consumer
+from claimcheck.deployment import Deployment, new_session
+from claimcheck.ops import dlq, smoke
+from claimcheck.ops.status import status
+from claimcheck.testing import run
+from functions.sweep import handler as sweep
+from tests.support.rig import lambda_context
+
+
+@pytest.fixture
+def deployment(rig, monkeypatch):
+    described = json.loads(rig.config.to_json()) | dict.fromkeys(
+        ["function", "log_group", "poller"]
+    )
+    outputs = {"BucketName": "payloads", "ConsumerConfigReader": json.dumps(described)}
+    monkeypatch.setattr(
+        Deployment, "_outputs", lambda self, part: outputs | {"SweepFailedAlarm": "a"}
+    )
+    monkeypatch.setenv("CLAIMCHECK_NAME", "app")
+    monkeypatch.setenv("CLAIMCHECK_STAGE", "test")
+    return Deployment("app", "test", new_session())
+
+
+def test_a_letter_stays_when_its_entry_fails_in_a_batch(rig, deployment, reader, monkeypatch):
+    rig.deliver(reader, rig.put(tags="claim-type=atuo"))
+    refused = {"Failed": [{"Id": "0", "Code": "InternalError"}]}
+    monkeypatch.setattr(deployment.client("sqs"), "send_message_batch", lambda **_: refused)
+    with (
+        pytest.raises(ClaimCheckError, match="InternalError"),
+        dlq.hold(deployment, deployment.consumers[0], dlq.Selection(), print) as held,
+    ):
+        held.redrive(10, print)
+    assert rig.reasons() == ["unknown_type"]
+
+
+def test_keys_that_dynamodb_skips_are_asked_for_again(rig, reader, monkeypatch):
+    event, real = rig.put(), rig.dynamodb.batch_get_item
+    rig.deliver(reader, event)
+    replies = [real, lambda RequestItems: {"Responses": {}, "UnprocessedKeys": RequestItems}]
+    monkeypatch.setattr(rig.dynamodb, "batch_get_item", lambda **request: replies.pop()(**request))
+    assert rig.row(event).state == "done"
+
+
+def test_reopening_keeps_a_live_leases_end_but_not_a_backoff(rig):
+    running, waiting = rig.put(), rig.put()
+    rig.ledger.lease(rig.check(running), "token", time.time() + 500)
+    rig.deliver(consumer(lambda claim: 1 / 0), waiting)
+    for event in (running, running, waiting):
+        assert rig.ledger.reopen(rig.check(event), even_if_done=False)
+    assert rig.row(running).lease_until > time.time() > rig.row(waiting).lease_until
+    assert not rig.ledger.record(rig.check(running), "token", state="done")
+
+
+def test_the_current_version_is_the_newest_not_the_last_finished(rig, deployment, reader):
+    old, new = rig.put(), rig.put()
+    rig.put(key="claims/a.zip.bak")
+    rig.deliver(reader, old)
+    assert [(x.version_id, x.latest, x.state) for x in status(deployment, "a")] == [
+        (rig.check(new).version_id, True, "pending"),
+        (rig.check(old).version_id, False, "done"),
+    ]
+
+
+def test_the_sweep_counts_unfinished_versions_and_not_folder_markers(
+    rig, deployment, reader, capsys
+):
+    rig.deliver(reader, rig.put())
+    rig.put(key="lost")
+    rig.put(key="folder/")
+    assert sweep.handler({}, lambda_context(900)) == {"unfinished": {}}
+    assert sweep.handler({"older_than": 0}, lambda_context(900)) == {"unfinished": {"reader": 1}}
+    metric = json.loads(capsys.readouterr().out.splitlines()[-1])
+    assert (metric["Unfinished"], metric["service"]) == ([1], "app-test-sweep")
+
+
+def test_a_sweep_that_cannot_finish_fails(rig, deployment):
+    rig.put()
+    with pytest.raises(TimeoutError, match="claimcheck reconcile"):
+        sweep.handler({}, lambda_context(5))
+
+
+@pytest.mark.parametrize(
+    ("summaries", "passed"),
+    [(["Successfully executed action"], True), (["Failed to execute action"], False), ([], False)],
+)
+def test_smoke_judges_the_alarm_by_its_action_history(deployment, monkeypatch, summaries, passed):
+    history = {"AlarmHistoryItems": [{"HistorySummary": each} for each in summaries]}
+    cloudwatch = mock.Mock(**{"describe_alarm_history.return_value": history})
+    deployment._clients["cloudwatch"] = cloudwatch
+    monkeypatch.setattr(smoke, "time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
+    *_, point = smoke.Smoke(deployment, "auto", 0, print).points(alarm=True, purged=False)
+    assert (point.point, point.passed) == ("an alarm reaches its topic", passed)
+    states = [call.kwargs["StateValue"] for call in cloudwatch.set_alarm_state.call_args_list]
+    assert states == ["ALARM", "OK"]
+
+
+def test_the_testing_helper_gives_results_outputs_and_rejections():
+    @consumer
+    def handler(claim):
+        claim.write_output("upper.txt", claim.open().read().upper())
+        return (claim.type, claim.size) if claim.type else {claim.size}
+
+    handled = run(handler, b"abc", "home")
+    assert (handled.result, handled.outputs) == (["home", 3], {"upper.txt": b"ABC"})
+    with pytest.raises(Reject, match="not JSON"):
+        run(handler, b"abc")

@@ -1,0 +1,56 @@
+import pytest
+
+pytestmark = pytest.mark.usefixtures("synth")  # loading the CDK once is enough
+
+
+@pytest.mark.parametrize(
+    ("settings", "says"),
+    [
+        ({"alarm_emial": "a@example.com"}, "'alarm_emial'.*did you mean 'alarm_email'"),
+        ({"kms": "true"}, "kms is 'true'"),
+        ({"types": "auto"}, "types is 'auto'"),
+        ({"types": ["Auto"]}, "types is"),
+        ({"alarm_email": "ops"}, "alarm_email is"),
+        ({"model_id": "*"}, "model_id is"),
+        ({"retention_days": True}, "retention_days is"),
+        ({"noncurrent_days": 18}, "noncurrent_days is 18.*outlive its payload"),
+        ({"ledger_ttl_days": 51}, "ledger_ttl_days is 51"),
+        ({"queue_retention_days": 3}, "queue_retention_days is 3"),
+        ({"queue_retention_days": 14}, "queue_retention_days is 14"),
+        ({"dlq_retention_days": 4}, "dlq_retention_days is 4"),
+        ({"log_retention_days": 45}, "log_retention_days is 45"),
+        ({"context": {"stage": "prdo"}}, "stage is 'prdo'"),
+        ({"context": {"name": "My App"}}, "name is 'My App'"),
+        ({"context": {"kms": "true"}}, "kms belongs in cdk.json"),
+        ({"context": {"stages": "{dev"}}, "context.stages"),
+        ({"types": ["home"]}, "damage-assessment.*a type is 'auto'"),
+        ({"tag_wait_seconds": 3600}, "damage-assessment.*receives"),
+    ],
+)
+def test_a_wrong_setting_is_refused_by_name(synth, settings, says):
+    with pytest.raises(ValueError, match=says):
+        synth(**settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "says"),
+    [
+        ("archiv", {}, "no functions/archiv/handler.py.*did you mean 'archive'"),
+        ("archive", {"types": ["atuo"]}, "'atuo'.*did you mean 'auto'"),
+        ("archive", {"types": "auto"}, "types is 'auto'"),
+        ("archive", {"types": []}, r"types is \[\]"),
+        ("archive", {"prefix": "/claims"}, "prefix is"),
+        ("archive", {"timeout_seconds": 6}, "timeout_seconds is 6.*from 7"),
+        ("archive", {"timeout_seconds": 901}, "timeout_seconds is 901"),
+        ("archive", {"max_concurrency": 1}, "max_concurrency is 1"),
+        ("archive", {"environment": {"N": 1}}, r"environment\['N'\]"),
+        ("archive", {"output_cold_after_days": 30}, "output is False"),
+        ("sweep", {}, "name is 'sweep'"),
+        ("damage-assessment", {}, "unique"),
+    ],
+)
+def test_a_wrong_consumer_is_refused_by_name(synth, name, options, says):
+    from stacks import Consumer
+
+    with pytest.raises(ValueError, match=says):
+        synth(consumers=lambda usual: [usual[0], Consumer(name, **options)])

@@ -1,0 +1,201 @@
+"""A consumer on moto, driven through its Lambda entry point."""
+
+import hashlib
+import json
+import logging
+import os
+import time
+import uuid
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
+from unittest import mock
+
+import boto3
+from botocore.client import BaseClient
+from botocore.exceptions import ClientError
+from moto import mock_aws
+
+from claimcheck.checks import Check
+from claimcheck.config import CONFIG_VARIABLE, ConsumerConfig
+from claimcheck.ledger import Ledger
+
+QUEUE_ARN = "arn:aws:sqs:us-east-1:123456789012:queue"
+TYPES = ["auto", "home", "health", "travel"]
+
+
+@contextmanager
+def on_moto():
+    # moto intercepts by AWS's own host names, before anything is sent.
+    with mock.patch.dict(os.environ), mock_aws():
+        del os.environ["AWS_ENDPOINT_URL"]
+        yield
+
+
+def s3_event(bucket, key, version_id, size, age=0):
+    """To AWS's schema, with fields that the consumer has no use for."""
+    sent = datetime.now(UTC) - timedelta(seconds=age)
+    return {
+        "version": "0",
+        "id": str(uuid.uuid4()),
+        "detail-type": "Object Created",
+        "source": "aws.s3",
+        "account": "123456789012",
+        "time": sent.strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "region": "us-east-1",
+        "resources": [f"arn:aws:s3:::{bucket}"],
+        "detail": {
+            "version": "0",
+            "bucket": {"name": bucket},
+            "object": {
+                "key": key,
+                "size": size,
+                "etag": "b1946ac92492d2347c6235b4d2611184",
+                "version-id": version_id,
+                "sequencer": f"{time.time_ns():018X}",
+            },
+            "requester": "123456789012",
+            "source-ip-address": "192.0.2.1",
+            "reason": "PutObject",
+        },
+    }
+
+
+def sqs_record(body, receipt="receipt", receives=1):
+    return {
+        "messageId": str(uuid.uuid4()),
+        "receiptHandle": receipt,
+        "body": body,
+        "attributes": {"ApproximateReceiveCount": str(receives)},
+        "eventSourceARN": QUEUE_ARN,
+    }
+
+
+def lambda_context(seconds=60):
+    return SimpleNamespace(get_remaining_time_in_millis=lambda: seconds * 1000)
+
+
+def aws_error(code, operation="Operation"):
+    return ClientError({"Error": {"Code": code, "Message": "from a test"}}, operation)
+
+
+def create_ledger(dynamodb, name):
+    dynamodb.create_table(
+        TableName=name,
+        KeySchema=[
+            {"AttributeName": "key", "KeyType": "HASH"},
+            {"AttributeName": "version_id", "KeyType": "RANGE"},
+        ],
+        AttributeDefinitions=[
+            {"AttributeName": name, "AttributeType": "S"} for name in ("key", "version_id")
+        ],
+        BillingMode="PAY_PER_REQUEST",
+    )
+
+
+class Rig:
+    def __init__(self, monkeypatch):
+        self._monkeypatch = monkeypatch
+        self.s3, self.sqs, self.dynamodb = map(boto3.client, ("s3", "sqs", "dynamodb"))
+        for bucket in ("payloads", "outputs"):
+            self.s3.create_bucket(Bucket=bucket)
+            self.s3.put_bucket_versioning(
+                Bucket=bucket, VersioningConfiguration={"Status": "Enabled"}
+            )
+        create_ledger(self.dynamodb, "ledger")
+        self.config = ConsumerConfig(
+            app="app",
+            stage="test",
+            name="reader",
+            bucket="payloads",
+            queue_url=self.sqs.create_queue(QueueName="queue")["QueueUrl"],
+            dlq_url=self.sqs.create_queue(QueueName="dlq")["QueueUrl"],
+            table="ledger",
+            known_types=TYPES,
+            types=["auto"],
+            output_bucket="outputs",
+        )
+        self.configure()
+        self.ledger = Ledger(self.dynamodb, self.config)
+        self.calls = []  # of the last delivery
+        self.waits = []  # every visibility timeout that a delivery set
+        self.intercepts = {}  # operation -> function(make_the_call, parameters)
+        # Powertools would keep writing to an earlier test's stdout.
+        logging.root.manager.loggerDict.pop(self.config.service, None)
+
+    def configure(self, **changes):
+        self.config = replace(self.config, **changes)
+        self._monkeypatch.setenv(CONFIG_VARIABLE, self.config.to_json())
+
+    def put(self, body=b"payload", key="claims/a.zip", tags="claim-type=auto", age=0, **more):
+        more.setdefault("Metadata", {"sha256": hashlib.sha256(body).hexdigest()})
+        more |= {"Tagging": tags} if tags else {}
+        version = self.s3.put_object(Bucket="payloads", Key=key, Body=body, **more)["VersionId"]
+        return s3_event("payloads", key, version, len(body), age)
+
+    def deliver(self, handler, event, seconds=60, receives=1):
+        """Whether the check was acknowledged."""
+        body = event if isinstance(event, str) else json.dumps(event)
+        real = BaseClient._make_api_call
+        self.calls = []
+
+        def watched(client, operation, parameters):
+            self.calls.append(operation)
+            if operation in self.intercepts:
+                return self.intercepts[operation](
+                    lambda: real(client, operation, parameters), parameters
+                )
+            if operation == "ChangeMessageVisibility":
+                return self.waits.append(parameters["VisibilityTimeout"])
+            return real(client, operation, parameters)
+
+        with mock.patch.object(BaseClient, "_make_api_call", watched):
+            records = [sqs_record(body, receives=receives)]
+            reply = handler({"Records": records}, lambda_context(seconds))
+        return not reply["batchItemFailures"]
+
+    def fail(self, operation, code="InternalError", times=None):
+        left = [times]
+
+        def intercept(call, parameters):
+            if left[0] == 0:
+                return call()
+            left[0] = left[0] and left[0] - 1
+            raise aws_error(code, operation)
+
+        self.intercepts[operation] = intercept
+
+    def check(self, event):
+        return Check.parse(json.dumps(event), "payloads")
+
+    def row(self, event):
+        check = self.check(event)
+        identity = (check.key, check.version_id)
+        return self.ledger.rows([identity])[identity]
+
+    def end_lease(self, event):
+        """Stands for time passing."""
+        check = self.check(event)
+        self.dynamodb.update_item(
+            TableName="ledger",
+            Key={"key": {"S": check.key}, "version_id": {"S": check.version_id}},
+            UpdateExpression="SET lease_until = :past",
+            ExpressionAttributeValues={":past": {"N": "1"}},
+        )
+
+    def letters(self):
+        messages = self.sqs.receive_message(
+            QueueUrl=self.config.dlq_url,
+            MaxNumberOfMessages=10,
+            MessageAttributeNames=["All"],
+            VisibilityTimeout=0,
+        ).get("Messages", [])
+        return [
+            {name: value["StringValue"] for name, value in each["MessageAttributes"].items()}
+            | {"body": each["Body"]}
+            for each in {message["MessageId"]: message for message in messages}.values()
+        ]
+
+    def reasons(self):
+        return [letter["reason"] for letter in self.letters()]

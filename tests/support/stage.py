@@ -1,0 +1,179 @@
+"""A stage on the emulator, reached as its users reach it."""
+
+import io
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import redirect_stderr, redirect_stdout, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import boto3
+import requests
+
+from claimcheck.cli.main import run
+from claimcheck.deployment import Deployment, new_session
+from claimcheck.ledger import FINAL
+from claimcheck.ops.queues import depth
+from claimcheck.ops.status import status
+
+CLAIMCHECK = [sys.executable, "-m", "claimcheck.cli"]
+
+
+@dataclass
+class Ran:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.out, self.err
+        return json.loads(self.out)
+
+    @property
+    def items(self):
+        return self.json["items"]
+
+
+def invoke(*arguments, stdin=""):
+    out, err, code = io.StringIO(), io.StringIO(), None
+    typed = io.TextIOWrapper(io.BytesIO(stdin.encode()))
+    with redirect_stdout(out), redirect_stderr(err), mock.patch("sys.stdin", typed):
+        try:
+            run([str(each) for each in arguments])
+        except SystemExit as exit:
+            code = exit.code
+    return Ran(code, out.getvalue(), err.getvalue())
+
+
+def shell(*arguments, cwd, env=None):
+    done = subprocess.run(
+        [*CLAIMCHECK, *map(str, arguments)], cwd=cwd, env=env, capture_output=True, text=True
+    )
+    return Ran(done.returncode, done.stdout, done.stderr)
+
+
+def eventually(look, seconds=120):
+    """The limit is only there so that a failure ends."""
+    deadline = time.monotonic() + seconds
+    while not (seen := look()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.1)
+    return seen
+
+
+def add_consumer(app, line, handler=None, trim=True):
+    source = (app / "app.py").read_text()
+    assert source.count("    return [\n") == 1
+    (app / "app.py").write_text(
+        source.replace("    return [\n", f"    return [\n        {line},\n")
+    )
+    if handler:
+        folder = app / "functions" / line.split('"')[1].replace("-", "_")
+        folder.mkdir()
+        (folder / "handler.py").write_text(handler)
+        if trim:
+            (folder / "aws-services.txt").write_text("s3")  # unpacks faster
+
+
+class Stage:
+    """Its own clients are the account's administrator. Commands run under a managed policy."""
+
+    def __init__(self, emulator, name):
+        self.emulator = emulator
+        self.name = name
+        with emulator.as_aws():
+            self._session = boto3.Session()
+            self.deployment = Deployment(name, "dev", new_session())
+            self.s3, self.sqs = self._session.client("s3"), self._session.client("sqs")
+            self.bucket = self.deployment.bucket
+            self.deployment.client("s3"), self.deployment.consumers
+            outputs = self.deployment.consumer_outputs
+            operator = [v for k, v in outputs.items() if k.startswith("OperatorPolicyArn")]
+            self.credentials = {
+                "operator": self._user(operator),
+                "producer": self._user([self.deployment.storage_outputs["ProducerPolicyArn"]]),
+                "nobody": self._user([]),
+            }
+
+    def _user(self, policies):
+        iam, user = self.client("iam"), f"user-{time.time_ns()}"
+        iam.create_user(UserName=user)
+        for policy in policies:
+            iam.attach_user_policy(UserName=user, PolicyArn=policy)
+        key = iam.create_access_key(UserName=user)["AccessKey"]
+        return {
+            "AWS_ACCESS_KEY_ID": key["AccessKeyId"],
+            "AWS_SECRET_ACCESS_KEY": key["SecretAccessKey"],
+        }
+
+    def client(self, service):
+        with self.emulator.as_aws():
+            return self._session.client(service)
+
+    def environment(self, who="operator"):
+        return self.emulator.environment | self.credentials[who]
+
+    def acting_as(self, who):
+        return mock.patch.dict(os.environ, self.environment(who), clear=True)
+
+    def cli(self, *arguments, who="operator", expect=0, stdin=""):
+        with self.acting_as(who):
+            ran = invoke(*arguments, "--name", self.name, stdin=stdin)
+        assert expect in (None, ran.code), ran
+        return ran
+
+    def http(self):
+        session = requests.Session()
+        session.trust_env, session.verify = False, self.environment()["AWS_CA_BUNDLE"]
+        return session
+
+    def config(self, consumer):
+        return self.deployment.consumer(consumer).config
+
+    def put(self, key, body=b"payload", type="home", **more):
+        more |= {"Tagging": f"claim-type={type}"} if type else {}
+        return self.s3.put_object(Bucket=self.bucket, Key=key, Body=body, **more)["VersionId"]
+
+    def settled(self, claim, consumer, states=(*FINAL, "dead")):
+        """That consumer's status for each version, newest first, once all have ended."""
+
+        def look():
+            own = [each for each in status(self.deployment, claim) if each.consumer == consumer]
+            return all(each.state in states for each in own) and own
+
+        return eventually(look)
+
+    def output(self, consumer, state):
+        bucket = self.config(consumer).output_bucket
+        return self.s3.get_object(Bucket=bucket, Key=state.result["output_key"])["Body"].read()
+
+    def depth(self, url):
+        return depth(self.sqs, url).total
+
+    def letters(self, *filters):
+        return self.cli("dlq", "list", *filters, "--json", expect=None).items
+
+    def log(self, consumer):
+        pages = self.client("logs").get_paginator("filter_log_events")
+        pages = pages.paginate(logGroupName=self.deployment.consumer(consumer).log_group)
+        return [event["message"] for page in pages for event in page["events"]]
+
+    def outcomes(self, consumer):
+        """(key, version id, outcome) for each delivery."""
+        lines = [json.loads(line) for line in self.log(consumer) if '"outcome"' in line]
+        return [(line.get("key"), line.get("version_id"), line["outcome"]) for line in lines]
+
+
+def processes_using(folder):
+    """Live processes whose environment names the folder. Where there is no /proc, none."""
+    found = []
+    for environment in Path("/proc").glob("[0-9]*/environ"):
+        with suppress(OSError):
+            if bytes(folder) in environment.read_bytes():
+                found.append(environment.parent.name)
+    return found
