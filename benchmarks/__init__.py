@@ -1,0 +1,1 @@
+"""The chaos run and the benchmarks. They talk only to loopback."""

@@ -1,0 +1,139 @@
+"""Sends uploads through the emulator under faults, then audits them from the bucket's listing."""
+
+import argparse
+import hashlib
+import json
+import random
+import sys
+import time
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from typing import Any
+
+from benchmarks.faulty_server import JOURNAL, SWITCH
+from benchmarks.staging import staged
+from claimcheck.checks import Check
+from claimcheck.deployment import Deployment
+from claimcheck.ops.queues import depth, send_checks
+from claimcheck.ops.scan import scan
+from claimcheck.ops.versions import listing
+from tests.support.isolation import isolate
+
+LIMITS = "timeout_seconds=5, max_payload_bytes=1000, max_concurrency=3"
+CONSUMERS = [
+    f'Consumer("worker", types=["auto"], {LIMITS})',
+    f'Consumer("archive", output=True, {LIMITS})',
+]
+SETTINGS = {"retry_base_seconds": 1, "retry_max_seconds": 2, "tag_wait_seconds": 5}
+# In every 50 uploads. The last five kinds are poison.
+MIX = {"healthy": 36, "home": 8, "killed": 1}
+MIX |= dict.fromkeys(["rejected", "failing", "corrupt", "mistyped", "untagged"], 1)
+TAGS = {"home": "claim-type=home", "mistyped": "claim-type=atuo", "untagged": ""}
+FAULTS = (
+    "lost",
+    "committed twice",
+    "healthy but dead-lettered",
+    "letters without a reason",
+    "wrong",
+)
+
+
+def expected(consumer: str, kind: str) -> str:
+    if consumer == "archive":
+        return "dead" if kind == "corrupt" else "done"
+    return {"healthy": "done", "killed": "done", "home": "skipped"}.get(kind, "dead")
+
+
+def send(deployment: Deployment, uploads: int, seed: int) -> dict[str, str]:
+    """Returns each version's payload. One upload in ten overwrites, and one in five repeats."""
+    chance = random.Random(seed)
+    pattern = [kind for kind, share in MIX.items() for _ in range(share)]
+    kinds = [pattern[-1 - number % len(pattern)] for number in range(uploads)]
+    chance.shuffle(kinds)
+    repeated = set(chance.sample(range(uploads), uploads // 5))
+    s3, sqs, consumers = deployment.client("s3"), deployment.client("sqs"), deployment.consumers
+    bucket = deployment.bucket
+
+    def upload(number: int) -> tuple[str, str]:
+        kind, key = kinds[number], f"claims/{number - (number % 10 == 1)}.zip"
+        text = f"{kind} {number}"
+        digest = hashlib.sha256(b"other" if kind == "corrupt" else text.encode()).hexdigest()
+        version = s3.put_object(
+            Bucket=bucket,
+            Key=key,
+            Body=text.encode(),
+            Tagging=TAGS.get(kind, "claim-type=auto"),
+            Metadata={"sha256": digest},
+        )["VersionId"]
+        for consumer in consumers if number in repeated else []:
+            check = Check(bucket, key, version, len(text), datetime.now(UTC))
+            send_checks(sqs, consumer, [check.to_body()])
+        return version, text
+
+    with ThreadPoolExecutor(2) as pool:
+        return dict(pool.map(upload, range(uploads)))
+
+
+def drain(deployment: Deployment, patience: float) -> None:
+    deadline, quiet = time.monotonic() + patience, 0
+    while quiet < 3 and time.monotonic() < deadline:
+        queues = (each.config.queue_url for each in deployment.consumers)
+        left = sum(depth(deployment.client("sqs"), url).total for url in queues)
+        quiet = 0 if left else quiet + 1
+        time.sleep(0.5)
+
+
+def audit(deployment: Deployment, payloads: dict[str, str], journal: list[Any]) -> Counter[str]:
+    pages = listing(deployment.client("s3"), deployment.bucket)
+    stored = [(each["Key"], each["VersionId"]) for page in pages for each in page["Versions"]]
+    tokens = defaultdict(set)
+    for entry in journal:
+        if "commit" in entry:
+            tokens[tuple(entry["commit"])].add(entry["token"])
+    found = Counter(dict.fromkeys(FAULTS, 0) | {"versions": len(stored)})
+    found["lost"] += len(payloads.keys() - {version for _, version in stored})
+    for consumer in deployment.consumers:
+        with scan(deployment.client("sqs"), consumer.config, print) as hand:
+            letters = list(hand.letters.values())
+        lettered = {letter.check.version_id for letter in letters if letter.check}
+        found["letters"] += len(letters)
+        # With no `reason` attribute, a letter is read as the redrive policy's.
+        found["letters without a reason"] += sum(x.reason == "receives_exhausted" for x in letters)
+        for (_, version), row in consumer.ledger.rows(stored).items():
+            wanted = expected(consumer.name, payloads[version].split()[0])
+            commits = len(tokens[consumer.config.table, version])
+            final = row.state in ("done", "skipped")
+            found[row.state] += 1
+            found["lost"] += not final and version not in lettered
+            found["committed twice"] += commits > 1
+            found["healthy but dead-lettered"] += wanted != "dead" and version in lettered
+            mixed_up = isinstance(row.result, str) and row.result != payloads[version]
+            found["wrong"] += final and (row.state != wanted or mixed_up or commits == 0)
+    return found
+
+
+def run(uploads: int, seed: int) -> dict[str, int]:
+    with staged(CONSUMERS, SETTINGS, "benchmarks.faulty_server") as (emulator, deployment):
+        started = time.monotonic()
+        (emulator.folder / SWITCH).touch()
+        payloads = send(deployment, uploads, seed)
+        drain(deployment, patience=300 + uploads)
+        journal = [json.loads(x) for x in (emulator.folder / JOURNAL).read_text().splitlines()]
+        found = audit(deployment, payloads, journal)
+        found["workers killed"] = len(list((emulator.folder / "tmp").glob("?" * 64)))
+        found.update(f"{x['service']} calls failed" for x in journal if "fault" in x)
+        return dict(found) | {"seconds": round(time.monotonic() - started)}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m benchmarks.chaos", description=__doc__)
+    parser.add_argument("--uploads", type=int, default=2000)
+    parser.add_argument("--seed", type=int, default=1, help="fixes the uploads, not the timing")
+    arguments = parser.parse_args()
+    isolate()
+    print(f"Deploying, then sending {arguments.uploads:,} uploads under faults.", flush=True)
+    figures = run(arguments.uploads, arguments.seed)
+    for name, figure in figures.items():
+        print(f"{figure:>7,}  {name}")
+    sys.exit(any(figures[name] for name in FAULTS))

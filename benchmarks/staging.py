@@ -1,0 +1,43 @@
+"""A stage on the emulator with consumers of the caller's choosing."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from claimcheck.deployment import Deployment, new_session
+from claimcheck.local.deploy import deploy
+from claimcheck.local.emulator import Emulator
+from claimcheck.scaffold import write_app
+
+ROOT = Path(__file__).resolve().parents[1]
+NAME = "bench"
+
+
+@contextmanager
+def staged(
+    lines: Sequence[str], settings: Mapping[str, Any], server: str
+) -> Iterator[tuple[Emulator, Deployment]]:
+    """`lines` replace app.py's consumers. One named `worker` runs benchmarks/worker.py."""
+    with tempfile.TemporaryDirectory(prefix="claimcheck-bench-") as scratch:
+        app = Path(scratch, "app")
+        write_app(app, NAME)
+        listed = f"return [{', '.join(lines)}]\n"
+        source = (app / "app.py").read_text()
+        (app / "app.py").write_text(re.sub(r"return \[\n.*?\n    \]\n", listed, source, flags=re.S))
+        worker = app / "functions" / "worker"
+        worker.mkdir()
+        (worker / "handler.py").write_text((ROOT / "benchmarks" / "worker.py").read_text())
+        (worker / "aws-services.txt").write_text("s3")
+        with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT)):
+            emulator = Emulator.start(Path(scratch, "emulator"), tied=True, module=server)
+        try:
+            deploy(emulator, app, {"claimcheck:local": dict(settings)})
+            with emulator.as_aws():
+                yield emulator, Deployment(NAME, "dev", new_session())
+        finally:
+            emulator.stop()

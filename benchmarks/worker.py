@@ -1,0 +1,23 @@
+"""A consumer that behaves as the first word of its payload says."""
+
+import os
+import signal
+import tempfile
+from pathlib import Path
+
+from claimcheck import Claim, Reject, consumer
+
+
+@consumer
+def handler(claim: Claim) -> str:
+    text = claim.open().read().decode()
+    kind = text.split()[0]
+    if kind == "rejected":
+        raise Reject("poison")
+    if kind == "failing":
+        raise RuntimeError("poison")
+    killed_before = Path(tempfile.gettempdir(), claim.idempotency_key)
+    if kind == "killed" and not killed_before.exists():
+        killed_before.touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    return text
