@@ -50,15 +50,17 @@ def list_letters(
     """List every dead letter, by reason, and leave them all in place. Exit 1 if there are any."""
     selection = _selection(claim, reason, version_id)
     found: list[dlq.Explained] = []
+    complete = True
     for each in deployment.select(consumer):
         with dlq.hold(deployment, each, selection, notify) as held:
             cases = held.cases
+        complete &= held.complete
         found += dlq.explain(deployment, each, cases)
     if as_json:
         print_items(found)
     else:
         _show(deployment, found)
-    if found:
+    if found or not complete:
         raise typer.Exit(1)
 
 
@@ -145,7 +147,7 @@ def _act(
     *,
     ask: bool = False,
 ) -> None:
-    items = []
+    items, complete = [], True
     for each in deployment.select(consumer):
         with dlq.hold(deployment, each, selection, notify) as held:
             if ask and held.cases:
@@ -163,6 +165,7 @@ def _act(
             for case in held.cases
         ]
         items += own
+        complete &= held.complete
         if own and not as_json:
             if action is None:
                 columns = ["key", "version_id", "reason"]
@@ -172,6 +175,8 @@ def _act(
         print_json({"items": items, "dry_run": action is None})
     elif not items:
         say("No dead letters match.")
+    if not complete:
+        raise typer.Exit(1)
 
 
 def _with_progress(held: dlq.Held, action: Action, rate: float) -> None:

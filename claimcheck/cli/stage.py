@@ -54,7 +54,7 @@ def info(deployment: Deployment, as_json: Json = False) -> None:
 def reconcile(
     deployment: Deployment,
     older_than: Annotated[
-        int, typer.Option(min=0, metavar="SECONDS", help="Leave out newer versions.")
+        int, typer.Option(min=0, max=10**9, metavar="SECONDS", help="Leave out newer versions.")
     ] = DEFAULT_AGE_SECONDS,
     fix: Annotated[bool, typer.Option("--fix", help="Send the missing checks.")] = False,
     consumer: OneConsumer = None,

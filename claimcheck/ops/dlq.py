@@ -59,6 +59,7 @@ class Held:
     ) -> None:
         self.consumer = consumer
         self.cases = cases
+        self.complete = hand.complete
         self._deployment = deployment
         self._hand = hand
 
@@ -82,6 +83,7 @@ class Held:
 
     def delete(self, cases: Iterable[Case]) -> None:
         self._hand.delete([letter for case in cases for letter in case.letters])
+        self._hand.renew()
 
 
 @contextmanager
@@ -167,7 +169,7 @@ def _paced(cases: list[Case], rate: float) -> Iterator[list[Case]]:
     started, start = time.monotonic(), 0
     while start < len(cases):
         time.sleep(max(0, started + start / rate - time.monotonic()))
-        batch = cases[start : start + max(1, min(BATCH, int(rate)))]
+        batch = cases[start : start + max(1, int(min(BATCH, rate)))]
         # A malformed check can be any size, and a batch is no larger than one message.
         if sum(len(case.newest.body) for case in batch) > 60_000:
             batch = batch[:1]

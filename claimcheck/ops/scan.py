@@ -1,7 +1,7 @@
 """Reading a whole DLQ. SQS only deals samples, so each letter is hidden until all are seen."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ from claimcheck.ops.queues import BATCH, depth, in_batches
 
 Notify = Callable[[str], None]
 MIN_HOLD_SECONDS = 30
-_LETTERS_PER_SECOND = 50  # a slow link's pace
+_LETTERS_PER_SECOND = 50  # well under the pace of renewing their holds
 _CLOCK_SKEW_SECONDS = 5
 
 
@@ -66,9 +66,18 @@ class Hand:
 
     def __init__(self, sqs: Client, config: ConsumerConfig, notify: Notify) -> None:
         self.letters: dict[str, Letter] = {}
+        self.complete = True  # False if some letters stayed hidden from the scan
         self._sqs = sqs
         self._config = config
         self._notify = notify
+        self._hold = MIN_HOLD_SECONDS
+        self._held_at = time.monotonic()
+
+    def renew(self) -> None:
+        """Call often. A letter whose hold ran out would be dealt again, in place of a new one."""
+        if time.monotonic() - self._held_at > self._hold / 2:
+            self._held_at = time.monotonic()
+            self._hide(self.letters.values(), self._hold)
 
     def delete(self, letters: Sequence[Letter]) -> None:
         entries = [{"ReceiptHandle": letter.receipt} for letter in letters]
@@ -80,24 +89,19 @@ class Hand:
     def keep_only(self, letters: Sequence[Letter]) -> None:
         """Makes every other letter visible again."""
         kept = {letter.message_id: letter for letter in letters}
-        entries = [
-            {"ReceiptHandle": letter.receipt, "VisibilityTimeout": 0}
-            for message_id, letter in self.letters.items()
-            if message_id not in kept
-        ]
-        # One that fails here has outlasted its hold, or soon will, and is visible anyway.
-        in_batches(self._sqs.change_message_visibility_batch, self._config.dlq_url, entries)
+        self._hide((x for x in self.letters.values() if x.message_id not in kept), 0)
         self.letters = kept
 
     def collect(self) -> None:
         url = self._config.dlq_url
         expected = depth(self._sqs, url).total
-        hold = MIN_HOLD_SECONDS + expected // _LETTERS_PER_SECOND
+        self._hold = MIN_HOLD_SECONDS + expected // _LETTERS_PER_SECOND
         # Later arrivals are kept too, but do not prolong the scan, or a steady flow would.
         cutoff = time.time() + _CLOCK_SKEW_SECONDS
         earlier, last_news, told = 0, time.monotonic(), False
         while True:
-            dealt = self._receive(hold)
+            self.renew()
+            dealt = self._receive()
             news = sum(1 for x in dealt if x.message_id not in self.letters and x.sent_at <= cutoff)
             self.letters |= {letter.message_id: letter for letter in dealt}
             if news:
@@ -108,7 +112,8 @@ class Hand:
             hidden = depth(self._sqs, url).total - len(self.letters)
             if hidden <= 0:
                 return
-            if time.monotonic() - last_news > hold + MIN_HOLD_SECONDS:
+            if time.monotonic() - last_news > self._hold + MIN_HOLD_SECONDS:
+                self.complete = False
                 self._notify(f"About {hidden} letters of {self._config.name} stayed hidden.")
                 return
             if not dealt and not told:
@@ -118,11 +123,16 @@ class Hand:
                     "by another reader, such as the console or an interrupted command."
                 )
 
-    def _receive(self, hold: int) -> list[Letter]:
+    def _hide(self, letters: Iterable[Letter], seconds: int) -> None:
+        entries = [{"ReceiptHandle": x.receipt, "VisibilityTimeout": seconds} for x in letters]
+        # One that fails here becomes visible when its present hold ends, which loses nothing.
+        in_batches(self._sqs.change_message_visibility_batch, self._config.dlq_url, entries)
+
+    def _receive(self) -> list[Letter]:
         response = self._sqs.receive_message(
             QueueUrl=self._config.dlq_url,
             MaxNumberOfMessages=BATCH,
-            VisibilityTimeout=hold,
+            VisibilityTimeout=self._hold,
             WaitTimeSeconds=1,  # a long poll asks every server, a short one only some
             MessageAttributeNames=["All"],
             MessageSystemAttributeNames=["All"],
