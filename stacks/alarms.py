@@ -8,7 +8,7 @@ from aws_cdk import aws_kms as kms
 from aws_cdk import aws_sns as sns
 from constructs import Construct
 
-from claimcheck.config import command
+from claimcheck.config import METRIC_NAMESPACE, command
 from stacks.permissions import allow
 from stacks.pipeline import Pipeline
 from stacks.settings import Settings
@@ -23,6 +23,15 @@ def rule_failures(rule_name: str) -> cloudwatch.Metric:
         dimensions_map={"RuleName": rule_name},
         statistic="Sum",
         period=PERIOD,
+    )
+
+
+def outcomes(pipeline: Pipeline, outcome: str) -> cloudwatch.Metric:
+    return cloudwatch.Metric(
+        namespace=METRIC_NAMESPACE,
+        metric_name=outcome,
+        dimensions_map={"service": pipeline.config.service},
+        statistic="Sum",
     )
 
 
@@ -115,5 +124,14 @@ class Alarms(Construct):
             threshold=3,
             trouble=f"The function of {name} is timing out, out of memory or failing to start. "
             "Its log says which.",
+            run=f"reconcile --older-than 0 --consumer {name}",
+        )
+        # Nor does anything else show these: with no ledger, no attempt is counted.
+        self.add(
+            pipeline,
+            "LedgerUnreachable",
+            outcomes(pipeline, "Error").with_(period=Duration.hours(1)),
+            threshold=5,
+            trouble=f"{name} cannot write to its ledger. Its log gives the AWS error code.",
             run=f"reconcile --older-than 0 --consumer {name}",
         )

@@ -6,7 +6,7 @@ from aws_cdk import Aws
 from aws_cdk import aws_cloudwatch as cloudwatch
 from constructs import Construct
 
-from claimcheck.config import METRIC_NAMESPACE
+from stacks.alarms import outcomes
 from stacks.pipeline import Pipeline
 
 _OUTCOMES = ("Done", "Skipped", "Duplicate", "Waiting", "Retry", "Error", "Dead")
@@ -38,17 +38,9 @@ class Dashboard(Construct):
 def _row(pipeline: Pipeline) -> list[cloudwatch.IWidget]:
     name, queue, dlq = pipeline.consumer.name, pipeline.inbox.queue, pipeline.inbox.dlq
     function = pipeline.function.function
-    outcomes = [
-        cloudwatch.Metric(
-            namespace=METRIC_NAMESPACE,
-            metric_name=outcome,
-            dimensions_map={"service": pipeline.config.service},
-            statistic="Sum",
-        )
-        for outcome in _OUTCOMES
-    ]
+    counts = [outcomes(pipeline, outcome) for outcome in _OUTCOMES]
     return [
-        cloudwatch.GraphWidget(title=f"{name}: outcomes", left=outcomes, stacked=True),
+        cloudwatch.GraphWidget(title=f"{name}: outcomes", left=counts, stacked=True),
         cloudwatch.GraphWidget(
             title=f"{name}: backlog and its age",
             left=[queue.metric_approximate_number_of_messages_visible()],

@@ -161,6 +161,7 @@ def test_every_alarm_can_reach_the_topic_and_names_a_command(synth):
         "OldestMessage": "ApproximateAgeOfOldestMessage",
         "RuleFailing": "FailedInvocations",
         "Crashing": "Errors",
+        "LedgerUnreachable": "Error",
     }
     assert {name: alarm["MetricName"] for name, alarm in alarms.items()} == {
         **{consumer + name: metric for consumer in CONSUMERS for name, metric in each.items()},
