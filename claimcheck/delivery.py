@@ -185,14 +185,15 @@ class Delivery:
 
     def _insist(self, write: Callable[[], T]) -> T:
         """Retries beyond the client's own: losing an outcome costs a whole run of the handler."""
+        last_moment = min(5, self._config.timeout_seconds / 10)
         for pause in _OUTCOME_PAUSES:
             try:
                 return write()
             except (BotoCoreError, ClientError):
-                if self._nearly_out_of_time(pause):
+                if self._deadline - self._clock() - pause < last_moment:
                     raise
                 self._worker.sleep(pause)
         return write()
 
-    def _nearly_out_of_time(self, after: float = 0) -> bool:
-        return self._deadline - self._clock() - after < self._config.timeout_seconds / 5
+    def _nearly_out_of_time(self) -> bool:
+        return self._deadline - self._clock() < self._config.timeout_seconds / 5

@@ -17,6 +17,7 @@ from claimcheck.errors import ClaimCheckError, aws_code
 FORMAT = 1
 FINAL = ("done", "skipped", "discarded")
 MAX_BATCH = 100
+_UNLEASED = "(attribute_not_exists(#lease_until) OR #lease_until <= :now)"
 Identity = tuple[str, str]  # key, version id
 
 
@@ -76,7 +77,7 @@ class Ledger:
         _, row = self._update(
             check,
             {"state": "running", "lease_token": token, "lease_until": until},
-            "(attribute_not_exists(#lease_until) OR #lease_until <= :now) AND "
+            f"{_UNLEASED} AND "
             "(attribute_not_exists(#state) OR NOT #state IN (:done, :skipped, :discarded))",
             {"now": self._clock()} | {state: state for state in FINAL},
             count="open_leases",
@@ -109,11 +110,12 @@ class Ledger:
         return self._update(check, fresh, condition, {"done": "done"})[0]
 
     def discard(self, check: Check, reason: str) -> None:
+        """Leaves a live lease alone: its letter is stale, and that run will end in its own way."""
         self._update(
             check,
             {"state": "discarded", "reason": reason, "lease_token": None},
-            "attribute_not_exists(#state) OR NOT #state IN (:done, :skipped)",
-            {"done": "done", "skipped": "skipped"},
+            f"{_UNLEASED} AND (attribute_not_exists(#state) OR NOT #state IN (:done, :skipped))",
+            {"now": self._clock(), "done": "done", "skipped": "skipped"},
         )
 
     def rows_for_key(self, key: str) -> Iterator[Row]:

@@ -11,6 +11,7 @@ from claimcheck.deployment import Deployed, Deployment
 from claimcheck.ledger import FINAL, Identity, Row
 from claimcheck.letters import remedy
 from claimcheck.ops.versions import no_such_claim, possible_keys, versions_of
+from claimcheck.text import shell_word
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,9 @@ def _next_step(deployment: Deployment, consumer: Deployed, row: Row) -> str | No
             return f"Wait: the next attempt is due in {left:.0f} s."
         return f"Wait: a worker holds it for up to {left:.0f} s more."
     fix = deployment.command(f"reconcile --older-than 0 --consumer {consumer.name} --fix")
+    letters = deployment.command(f"dlq list {shell_word(check.uri)} --consumer {consumer.name}")
     return (
         f"Its check should be queued. See whether {consumer.name} is paused or behind: "
-        f"{deployment.command('info')} | If its queue is empty: {fix}"
+        f"{deployment.command('info')} | Or AWS may have dead-lettered it: {letters} "
+        f"| If it is in neither queue: {fix}"
     )

@@ -219,7 +219,7 @@ def test_a_lease_whose_reply_was_lost_is_still_ours(rig, reader):
     assert (rig.row(event).state, rig.row(event).attempts) == ("done", 1)
 
 
-def test_an_outcome_is_retried_harder_than_the_client_would(rig, reader):
+def test_an_outcome_is_retried_harder_than_the_client_would(rig):
     errors = [None, "InternalServerError", "ThrottlingException", None]
 
     def flaky(call, parameters):
@@ -228,8 +228,9 @@ def test_an_outcome_is_retried_harder_than_the_client_would(rig, reader):
         return call()
 
     rig.intercepts["UpdateItem"] = flaky
-    assert rig.deliver(reader, rig.put())
-    assert (errors, len(reader.seen)) == ([], 1)
+    rig.configure(timeout_seconds=600)
+    assert rig.deliver(consumer(lambda claim: "late"), rig.put(), seconds=100)
+    assert errors == []
 
 
 def test_without_its_ledger_a_check_backs_off_by_its_receives(rig, reader):

@@ -9,7 +9,7 @@ import pytest
 
 from claimcheck import ClaimCheckError, Reject, consumer
 from claimcheck.deployment import Deployment, new_session
-from claimcheck.ops import dlq, smoke
+from claimcheck.ops import dlq, scan, smoke
 from claimcheck.ops.status import status
 from claimcheck.testing import run
 from functions.sweep import handler as sweep
@@ -113,3 +113,44 @@ def test_the_testing_helper_gives_results_outputs_and_rejections():
     assert (handled.result, handled.outputs) == (["home", 3], {"upper.txt": b"ABC"})
     with pytest.raises(Reject, match="not JSON"):
         run(handler, b"abc")
+
+
+def test_discarding_a_stale_letter_does_not_cancel_a_run(rig):
+    check = rig.check(rig.put())
+    rig.ledger.lease(check, "token", time.time() + 500)
+    rig.ledger.discard(check, "rejected")
+    assert rig.ledger.record(check, "token", state="done")
+
+
+class SlowQueue:
+    """Deals one letter a call, oldest first, and each call takes a tenth of a second."""
+
+    def __init__(self, letters, hidden=0):
+        self.now, self.total = 0, letters + hidden
+        self.visible_at = dict.fromkeys(map(str, range(letters)), 0)
+
+    def get_queue_attributes(self, AttributeNames, **_):
+        return {"Attributes": dict(zip(AttributeNames, (self.total, 0), strict=True))}
+
+    def receive_message(self, VisibilityTimeout, **_):
+        self.now += 0.1
+        for id in (id for id, at in self.visible_at.items() if at <= self.now):
+            self.visible_at[id] = self.now + VisibilityTimeout
+            letter = {"MessageId": id, "ReceiptHandle": id, "Body": ""}
+            return {"Messages": [letter | {"Attributes": {"SentTimestamp": "0"}}]}
+        return {}
+
+    def change_message_visibility_batch(self, Entries, **_):
+        self.now += 0.1
+        self.visible_at |= {x["ReceiptHandle"]: self.now + x["VisibilityTimeout"] for x in Entries}
+        return {}
+
+
+@pytest.mark.parametrize("hidden", [0, 5])
+def test_a_slow_scan_sees_every_letter_or_says_that_it_did_not(rig, monkeypatch, hidden):
+    queue = SlowQueue(1000, hidden)
+    clock = SimpleNamespace(time=time.time, monotonic=lambda: queue.now)
+    monkeypatch.setattr(scan, "time", clock)
+    with scan.scan(queue, rig.config, print) as hand:
+        assert (len(hand.letters), hand.complete) == (1000, not hidden)
+    assert max(queue.visible_at.values()) <= queue.now
