@@ -4,7 +4,6 @@ A rejection's text reaches logs and dead letters, so it never names a file in th
 """
 
 import io
-import lzma
 import posixpath
 import zipfile
 import zlib
@@ -22,9 +21,10 @@ MAX_FORM_BYTES = 2**20
 _MAX_DIRECTORY_BYTES = MAX_ENTRIES * 8192
 
 # What reading a damaged zip can raise.
-DAMAGED = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, ValueError)
-_READABLE = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
-_DEFLATE64 = 9
+DAMAGED = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError)
+# zipfile cannot bound what one read of bzip2 or LZMA unpacks, so those are refused too.
+_READABLE = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+_METHODS = {9: "Deflate64", zipfile.ZIP_BZIP2: "bzip2", zipfile.ZIP_LZMA: "LZMA"}
 _CLUTTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", ".ds_store"}
 # Windows hides extensions, so people add a second one, or leave it off.
 _FORM_NAMES = {"claim.json", "claim.json.txt", "claim.json.json", "claim.txt", "claim"}
@@ -94,6 +94,8 @@ def _open_zip(file: IO[bytes], head: bytes) -> zipfile.ZipFile:
         if entries > MAX_ENTRIES or directory_bytes > _MAX_DIRECTORY_BYTES:
             raise Reject(f"the zip holds more than the limit of {MAX_ENTRIES} entries")
         return zipfile.ZipFile(file)
+    except UnicodeDecodeError:
+        raise Reject("the zip marks a file's name as UTF-8, and it is not: zip it again") from None
     except (*DAMAGED, NotImplementedError):
         raise Reject("the zip is truncated or corrupt: its directory cannot be read") from None
 
@@ -109,8 +111,7 @@ def _members(archive: zipfile.ZipFile) -> list[Member]:
         if entry.flag_bits & 0x41:
             raise Reject("the zip is encrypted: send it without a password")
         if entry.compress_type not in _READABLE:
-            method = entry.compress_type
-            how = "Deflate64" if method == _DEFLATE64 else f"the unsupported method {method}"
+            how = _METHODS.get(entry.compress_type, f"method {entry.compress_type}")
             raise Reject(f"the zip is compressed with {how}: zip it again with plain Deflate")
     if sum(entry.file_size for _, entry in named) > MAX_UNPACKED_BYTES:
         raise Reject("the zip unpacks to more than the limit of 1 GiB")

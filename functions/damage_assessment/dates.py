@@ -20,7 +20,7 @@ def readings(text: str) -> list[date]:
         orders = [(False, True)]
     else:
         orders = [(False, False), (True, False)]
-        if re.match(r"\d\d-\d\d-\d\d(\D|$)", text):
+        if re.match(r"\d\d[-/.]\d\d[-/.]\d\d(\D|$)", text):
             orders.append((False, True))
     found = set()
     for dayfirst, yearfirst in orders:
@@ -29,7 +29,7 @@ def readings(text: str) -> list[date]:
                 parser.parse(text, default=default, dayfirst=dayfirst, yearfirst=yearfirst).date()
                 for default in _DEFAULTS
             }
-        except (ValueError, OverflowError):
+        except (ValueError, ArithmeticError):
             continue
         if len(days) == 1:
             found |= days

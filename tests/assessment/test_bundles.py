@@ -56,9 +56,8 @@ def test_bundles_as_people_make_them_give_the_same_document(assess, files):
     assert assess(files) == assess()
 
 
-@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
-def test_compression(assess, method):
-    assert assess(zipped(compression=method)) == assess()
+def test_deflate(assess):
+    assert assess(zipped(compression=zipfile.ZIP_DEFLATED)) == assess()
 
 
 def test_zip64(assess, monkeypatch):
@@ -111,12 +110,14 @@ def test_one_corrupt_photo_is_a_finding(assess, payload):
         (b"%PDF-1.7 and so on", "neither a zip nor a photo"),
         (with_directory_field(8, b"\1"), "encrypted"),
         (with_directory_field(10, b"\x09"), "Deflate64"),
+        (zipped({"a": b"a"}, compression=zipfile.ZIP_BZIP2), "bzip2"),
+        (zipped({"é": b"a"}).replace("é".encode(), b"\xe9x"), "name as UTF-8"),
         (with_directory_field(24, (2**30).to_bytes(4, "little")), "1 GiB"),
         (zipped({f"{n}.txt": b"" for n in range(501)}), "500 entries"),
         (zipped({f"{n}.jpg": b"\xff\xd8\xff" for n in range(101)}), "limit is 100"),
         (zipped({"claim.json": b" " * (2**20 + 1)}), "1 MiB"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_rejections_name_their_cause(assess, payload, cause):
     with pytest.raises(Reject, match=cause):

@@ -44,6 +44,8 @@ def test_a_date_with_a_low_day_is_not_swapped(with_form, day):
     [
         (form(lossDate="03/04/2025"), "loss_date_ambiguous", "2025-03-04 or 2025-04-03"),
         (form(lossDate="14-03-25"), "loss_date_ambiguous", "2014-03-25 or 2025-03-14"),
+        (form(lossDate="24/03/05"), "loss_date_ambiguous", "2005-03-24 or 2024-03-05"),
+        (form(lossDate="12:" + "9" * 40), "form_field_invalid", "not a whole date"),
         (form(lossDate="March 2025"), "form_field_invalid", "not a whole date"),
         (form(lossDate="2025-02-30"), "form_field_invalid", "not a whole date"),
         (form(lossDate=45730), "form_field_invalid", "not a whole date"),
@@ -61,7 +63,7 @@ def test_a_date_with_a_low_day_is_not_swapped(with_form, day):
             "save it as UTF-8",
         ),
     ],
-    ids=range(14),
+    ids=range(16),
 )
 def test_a_doubtful_form_needs_review_and_says_why(with_form, content, code, says):
     document = with_form(content)
