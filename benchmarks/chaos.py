@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from typing import Any
 
-from benchmarks.faulty_server import JOURNAL, SWITCH
 from benchmarks.staging import staged
 from claimcheck.checks import Check
 from claimcheck.deployment import Deployment
@@ -20,6 +19,7 @@ from claimcheck.ops.scan import scan
 from claimcheck.ops.versions import listing
 from tests.support.isolation import isolate
 
+SWITCH, JOURNAL = "faults-on", "journal.jsonl"  # in the emulator's folder, for faulty_server
 LIMITS = "timeout_seconds=5, max_payload_bytes=1000, max_concurrency=3"
 CONSUMERS = [
     f'Consumer("worker", types=["auto"], {LIMITS})',

@@ -9,10 +9,9 @@ from typing import Any
 
 from ministack import app
 
+from benchmarks.chaos import JOURNAL, SWITCH
 from claimcheck.local import server
 
-# Both in the emulator's own folder.
-SWITCH, JOURNAL = "faults-on", "journal.jsonl"
 SERVICES = ("s3", "dynamodb", "sqs")
 CYCLE_SECONDS, SPELL_SECONDS = 3, 0.75
 _emulator = app.app
