@@ -7,20 +7,21 @@ from claimcheck.text import plain, shell_word
 
 MAX_DETAIL_CHARS = 1000
 
+# A command has a line to itself, so that it can be copied and pasted.
 _REMEDIES = {
-    "malformed_check": "Find what sent this to the queue. It names no payload, so: {discard}",
-    "payload_missing": "Ask the producer to upload it again, then: {discard}",
-    "too_large": "Raise this consumer's max_payload_bytes, deploy, then: {redrive}",
-    "unknown_type": "Set the right type (or add this one to the types setting and redrive): {tag}",
-    "untagged": "Give it a type: {tag}",
-    "checksum_mismatch": "Ask the producer to upload it again, then: {discard}",
-    "rejected": "If the payload is at fault, have it uploaded again, then: {discard} "
-    "| If the handler is, fix it, deploy, then: {redrive}",
-    "retries_exhausted": "Fix the error in the detail, then: {redrive}",
+    "malformed_check": "Find what sent this to the queue. It names no payload, so:\n{discard}",
+    "payload_missing": "Ask the producer to upload it again, then:\n{discard}",
+    "too_large": "Raise this consumer's max_payload_bytes, deploy, then:\n{redrive}",
+    "unknown_type": "Set the right type (or add this one to the types setting and redrive):\n{tag}",
+    "untagged": "Give it a type:\n{tag}",
+    "checksum_mismatch": "Ask the producer to upload it again, then:\n{discard}",
+    "rejected": "If the payload is at fault, have it uploaded again, then:\n{discard}\n"
+    "If the handler is, fix it, deploy, then:\n{redrive}",
+    "retries_exhausted": "Fix the error in the detail, then:\n{redrive}",
     "crashed": "Look in the function's log for a time-out or lack of memory, raise "
-    "timeout_seconds or memory_mb, deploy, then: {redrive}",
-    "undeliverable": "Let the rule send to the queue again (its policy or key), then: {redrive}",
-    "receives_exhausted": "See that the function starts and reaches its ledger, then: {redrive}",
+    "timeout_seconds or memory_mb, deploy, then:\n{redrive}",
+    "undeliverable": "Let the rule send to the queue again (its policy or key), then:\n{redrive}",
+    "receives_exhausted": "See that the function starts and reaches its ledger, then:\n{redrive}",
 }
 REASONS = tuple(_REMEDIES)
 
@@ -47,7 +48,7 @@ def letter_attributes(
         "reason": reason,
         "detail": detail,
         # "Redrive to source queue" fails for a message that was sent straight to a DLQ.
-        "remedy": f"{remedy(config, check, reason)} | To redrive in the console, choose the "
+        "remedy": f"{remedy(config, check, reason)}\nTo redrive in the console, choose the "
         f"custom destination {queue_arn}",
         "consumer": config.name,
         "object": f"{check.uri} (version {check.version_id})" if check else "unknown",
@@ -55,4 +56,8 @@ def letter_attributes(
         if check
         else queue_link(region, config.queue_url),
     }
-    return {name: {"DataType": "String", "StringValue": plain(v)} for name, v in values.items()}
+    return {
+        # The remedy's lines are ours, and it quotes the key for a shell, which leaves it printable.
+        name: {"DataType": "String", "StringValue": value if name == "remedy" else plain(value)}
+        for name, value in values.items()
+    }

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from claimcheck.cli.options import CLAIM_HELP, ClaimArgument, Json, Type, VersionId, on_deployment
-from claimcheck.cli.output import notify, print_items, print_json, print_table, say
+from claimcheck.cli.output import notify, print_items, print_json, print_table, say, say_steps
 from claimcheck.deployment import Deployment
 from claimcheck.errors import ClaimCheckError, UsageError
 from claimcheck.ops import downloads, reopen
@@ -35,13 +35,15 @@ def show_statuses(found: list[statuses.Status]) -> None:
         )
         for each in own:
             result = None if each.result is None else json.dumps(each.result, ensure_ascii=False)
-            notes = {"Result": result, "Why": each.detail, "Next": each.next_step}
-            if any(notes.values()):
+            notes = {"Result": result, "Why": each.detail}
+            if each.next_step or any(notes.values()):
                 say()
                 say(f"{each.consumer}, version {each.version_id}")
             for label, note in notes.items():
                 if note:
                     say(f"  {label}: {note}")
+            if each.next_step:
+                say_steps("  Next:", each.next_step)
 
 
 @on_deployment

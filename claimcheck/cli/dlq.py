@@ -1,5 +1,6 @@
 """Commands for dead letters: dlq list, redrive and discard."""
 
+import math
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from claimcheck.cli.output import (
     print_table,
     progress_bar,
     say,
+    say_steps,
 )
 from claimcheck.deployment import Deployment
 from claimcheck.errors import UsageError
@@ -73,7 +75,7 @@ def _show(deployment: Deployment, found: list[dlq.Explained]) -> None:
             [(x.key, x.version_id, x.state, x.letters, _payload(x), x.detail) for x in rows],
         )
         config = deployment.consumer(consumer).config
-        say(f"Next: {rows[0].remedy if len(rows) == 1 else remedy(config, None, reason)}")
+        say_steps("Next:", rows[0].remedy if len(rows) == 1 else remedy(config, None, reason))
         say()
     if not found:
         say("No dead letters.")
@@ -147,6 +149,8 @@ def _act(
     *,
     ask: bool = False,
 ) -> None:
+    if math.isnan(rate):  # passes every comparison with the option's minimum
+        raise UsageError("--rate must be a number")
     items, complete = [], True
     for each in deployment.select(consumer):
         with dlq.hold(deployment, each, selection, notify) as held:

@@ -26,6 +26,12 @@ def say(line: str = "") -> None:
     print(plain(line))
 
 
+def say_steps(label: str, steps: str) -> None:
+    """Lines of advice and commands, lined up after the label."""
+    for index, line in enumerate(steps.split("\n")):
+        say(f"{' ' * len(label) if index else label} {line}")
+
+
 def notify(line: str) -> None:
     print(plain(line), file=sys.stderr, flush=True)
 

@@ -40,6 +40,11 @@ def one_line(error: Exception) -> str:
             )
         case exceptions.ClientError() if aws_code(error) in _BAD_CREDENTIALS:
             text = f"AWS refused your credentials ({aws_code(error)}): sign in again"
+        case exceptions.EndpointConnectionError() if "//127.0.0.1:" in str(error):
+            text = (
+                f"{error}. If this shell still points at an emulator that has stopped, open a new "
+                "one, or run `claimcheck local up` and `local env` again"
+            )
         case _:
             text = str(error)
     return " ".join(text.splitlines())

@@ -129,7 +129,8 @@ def _wait(deployment: Deployment, sent: list[uploads.Upload], timeout: int) -> l
         (each.key, each.version_id or find_version(deployment, each.key).check.version_id)
         for each in sent
     ]
-    return wait_for(deployment, identities, timeout)
+    notify(f"Waiting for the consumers, for up to {timeout:,} s")
+    return wait_for(deployment, identities, timeout, notify)
 
 
 @on_deployment
@@ -137,7 +138,7 @@ def upload_url(
     deployment: Deployment,
     id: Annotated[str, typer.Argument(metavar="ID", help="The claim id.")],
     type: Type,
-    max_bytes: Annotated[int, typer.Option(help="The largest upload.")] = valet.DEFAULT_MAX_BYTES,
+    max_bytes: Annotated[int, typer.Option(help="The limit, in bytes.")] = valet.DEFAULT_MAX_BYTES,
     sha256: Annotated[str | None, typer.Option(help="Accept only bytes with this digest.")] = None,
     expires_in: ExpiresIn = valet.UPLOAD_SECONDS,
     file: Annotated[

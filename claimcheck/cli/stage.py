@@ -45,7 +45,8 @@ def info(deployment: Deployment, as_json: Json = False) -> None:
         say()
         say(name)
         say(f"  Queue:  {each['queue_url']}")
-        say(f"  DLQ:    {each['dlq_console_url']}")
+        say(f"  DLQ:    {each['dlq_url']}")
+        say(f"          {each['dlq_console_url']}")
         say(f"  Logs:   {each['log_group']}")
         say(f"  Output: {each['output_bucket'] or 'none'}")
 

@@ -10,6 +10,7 @@ from claimcheck.checks import Check
 from claimcheck.deployment import Deployed, Deployment
 from claimcheck.ledger import FINAL, Identity, Row
 from claimcheck.letters import remedy
+from claimcheck.ops.scan import Notify
 from claimcheck.ops.versions import no_such_claim, possible_keys, versions_of
 from claimcheck.text import shell_word
 
@@ -39,15 +40,24 @@ def status(deployment: Deployment, claim: str, version_id: str | None = None) ->
 
 
 def wait_for(
-    deployment: Deployment, identities: Sequence[Identity], timeout: float
+    deployment: Deployment,
+    identities: Sequence[Identity],
+    timeout: float,
+    notify: Notify = lambda line: None,
 ) -> list[Status]:
     """Returns once every consumer has ended or dead-lettered each version, or time is up."""
     deadline = time.monotonic() + timeout
     pause = 0.2
+    told: set[tuple[str, Identity, str | None]] = set()
     for consumer in deployment.consumers:
         waiting = [each for each in identities if consumer.config.covers(each[0])]
         while waiting and time.monotonic() < deadline:
             rows = consumer.ledger.rows(waiting)
+            for identity, row in rows.items():
+                # Retries can outlast the timeout, so say why the wait goes on.
+                if row.state == "retrying" and (consumer.name, identity, row.reason) not in told:
+                    told.add((consumer.name, identity, row.reason))
+                    notify(f"{consumer.name} will try {row.key} again: {row.detail}")
             if waiting := [each for each in waiting if rows[each].state not in (*FINAL, "dead")]:
                 time.sleep(pause)
                 pause = min(2, pause * 1.1)
@@ -104,7 +114,7 @@ def _next_step(deployment: Deployment, consumer: Deployed, row: Row) -> str | No
     fix = deployment.command(f"reconcile --older-than 0 --consumer {consumer.name} --fix")
     letters = deployment.command(f"dlq list {shell_word(check.uri)} --consumer {consumer.name}")
     return (
-        f"Its check should be queued. See whether {consumer.name} is paused or behind: "
-        f"{deployment.command('info')} | Or AWS may have dead-lettered it: {letters} "
-        f"| If it is in neither queue: {fix}"
+        f"Its check should be queued. See whether {consumer.name} is paused or behind:\n"
+        f"{deployment.command('info')}\nOr AWS may have dead-lettered it:\n{letters}\n"
+        f"If it is in neither queue:\n{fix}"
     )

@@ -9,7 +9,7 @@ from claimcheck.checks import Check
 from claimcheck.clients import Client
 from claimcheck.deployment import Deployment
 from claimcheck.errors import ClaimCheckError, UsageError
-from claimcheck.ids import MAX_KEY_BYTES, spelled_out
+from claimcheck.ids import CLAIMS_PREFIX, MAX_KEY_BYTES, spelled_out
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,8 @@ def versions_of(s3: Client, bucket: str, key: str) -> list[Version]:
 
 
 def possible_keys(deployment: Deployment, claim: str) -> list[str]:
-    """What a CLAIM may mean, in order: an s3:// URI, an exact key, an id."""
-    keys = [claim, spelled_out(claim)]
+    """What a CLAIM may mean, in order: an s3:// URI, an exact key, an id, a file's name."""
+    keys = list(dict.fromkeys([claim, spelled_out(claim), CLAIMS_PREFIX + claim]))
     if claim.startswith("s3://"):
         bucket, _, key = claim.removeprefix("s3://").partition("/")
         if bucket != deployment.bucket:
@@ -62,7 +62,8 @@ def possible_keys(deployment: Deployment, claim: str) -> list[str]:
 
 def no_such_claim(deployment: Deployment, claim: str, version_id: str | None) -> ClaimCheckError:
     what = f"version {version_id!r} of claim" if version_id else "claim"
-    return ClaimCheckError(f"no {what} {claim!r} in s3://{deployment.bucket}")
+    tried = ", ".join(map(repr, possible_keys(deployment, claim))) or "nothing: it is too long"
+    return ClaimCheckError(f"no {what} {claim!r} in s3://{deployment.bucket}; looked for {tried}")
 
 
 def find_version(deployment: Deployment, claim: str, version_id: str | None = None) -> Version:

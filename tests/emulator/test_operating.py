@@ -1,14 +1,16 @@
 """From an alarm to a recovered claim, under the operator's policy."""
 
 import json
+import socket
 import subprocess
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from claimcheck.checks import Check
+from claimcheck.local.environment import client_environment
 from tests.support.claims import zipped
-from tests.support.stage import CLAIMCHECK, eventually
+from tests.support.stage import CLAIMCHECK, eventually, shell
 
 ASSESSOR = "damage-assessment"
 
@@ -40,7 +42,8 @@ def test_a_mistyped_tag_is_explained_fixed_and_leaves_no_letter(stage):
     (letter,) = stage.letters("typo", "--consumer", ASSESSOR)
     assert (letter["reason"], letter["letters"]) == ("unknown_type", 1)
     assert letter["readable_until"] >= str(datetime.now(UTC).date() + timedelta(18))
-    assert "claimcheck tag s3://" in stage.cli("status", "typo", expect=1).out
+    shown = stage.cli("status", "typo", expect=1).out.splitlines()
+    assert any(line.strip().startswith("claimcheck tag s3://") for line in shown)
     assert "is not one of" in stage.cli("tag", "typo", "--type", "atuo", expect=2).err
 
     assert f"Reopened for: {ASSESSOR}\n" in stage.cli("tag", "typo", "--type", "Auto").out
@@ -77,6 +80,7 @@ def test_a_redrive_ends_even_if_its_letters_fail_again_at_once(stage, probe):
     assert {x["key"] for x in stage.letters("--consumer=probe")} == set(keys)
 
     discard = ["dlq", "discard", "--consumer=probe"]
+    assert "--rate" in stage.cli(*discard, "--yes", "--rate=nan", expect=2).err
     assert "--yes" in stage.cli(*discard, expect=1).err
     stage.cli(*discard, keys[0], stdin="y\n")
     assert stage.depth(probe.dlq_url) == 11
@@ -198,6 +202,15 @@ def test_a_missing_stage_credentials_or_region_is_one_line(stage, without, stage
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert says in done.stderr
+
+
+def test_a_shell_that_points_at_a_stopped_emulator_is_told_so(stage):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        environment = client_environment(stage.emulator.folder, closed.getsockname()[1])
+        ran = shell("info", cwd=stage.emulator.folder, env=environment)
+    assert (ran.code, ran.err.count("\n")) == (1, 1)
+    assert "an emulator that has stopped" in ran.err
 
 
 def test_smoke(stage):

@@ -1,5 +1,5 @@
 import json
-import shlex
+import subprocess
 import sys
 
 import pytest
@@ -120,7 +120,8 @@ def test_a_letter_explains_itself_and_keeps_its_body(rig):
     (letter,) = rig.letters()
     assert json.loads(letter.pop("body")) == event
     assert set(letter) == {"reason", "detail", "remedy", "consumer", "object", "console_url"}
-    assert all(value and value.isprintable() for value in letter.values())
+    lines = [*letter["remedy"].split("\n"), *(v for k, v in letter.items() if k != "remedy")]
+    assert all(line and line.isprintable() for line in lines)
     assert (letter["reason"], letter["detail"]) == ("rejected", "no form\\x00")
     assert letter["consumer"] == "reader"
     assert letter["object"] == f"s3://payloads/claims/it's \\x1b[31m $(x).zip (version {version})"
@@ -130,10 +131,16 @@ def test_a_letter_explains_itself_and_keeps_its_body(rig):
     assert (rig.row(event).state, rig.row(event).reason) == ("dead", "rejected")
 
 
-def test_a_remedy_can_be_pasted_into_a_shell(rig, reader):
-    rig.deliver(reader, rig.put(key="claims/it's; $(x).zip", tags="claim-type=atuo"))
-    command = rig.letters()[0]["remedy"].partition("): ")[2].partition(" | ")[0]
-    assert shlex.split(command)[:3] == ["claimcheck", "tag", "s3://payloads/claims/it's; $(x).zip"]
+@pytest.mark.parametrize("key", ["claims/it's; $(x) | y.zip", "claims/two\nlines.zip"])
+def test_each_command_of_a_remedy_is_a_line_that_can_be_pasted(rig, key):
+    event = rig.put(key=key)
+    rig.deliver(raising(Reject("bad")), event)
+    lines = rig.letters()[0]["remedy"].split("\n")
+    script = "\n".join(line for line in lines if line.startswith("claimcheck "))
+    echo = """claimcheck() { printf '%s\\0' "$2" "$3"; }\n"""
+    words = subprocess.run(["bash", "-c", echo + script], capture_output=True, check=True).stdout
+    uri = rig.check(event).uri
+    assert words.decode().split("\0") == ["discard", uri, "redrive", uri, ""]
 
 
 @pytest.mark.parametrize("why", ["", "x" * 2_000_000], ids=["empty", "huge"])

@@ -10,7 +10,7 @@ import pytest
 from claimcheck import ClaimCheckError, Reject, consumer
 from claimcheck.deployment import Deployment, new_session
 from claimcheck.ops import dlq, scan, smoke
-from claimcheck.ops.status import status
+from claimcheck.ops.status import status, wait_for
 from claimcheck.testing import run
 from functions.sweep import handler as sweep
 from tests.support.rig import lambda_context
@@ -68,6 +68,23 @@ def test_the_current_version_is_the_newest_not_the_last_finished(rig, deployment
         (rig.check(new).version_id, True, "pending"),
         (rig.check(old).version_id, False, "done"),
     ]
+
+
+def test_a_file_copied_under_claims_is_found_by_its_name(rig, deployment):
+    rig.put(key="claims/dent.jpg")
+    assert [each.key for each in status(deployment, "dent.jpg")] == ["claims/dent.jpg"]
+    with pytest.raises(ClaimCheckError, match=r"for 'dent', 'claims/dent\.zip', 'claims/dent'$"):
+        status(deployment, "dent")
+
+
+def test_waiting_says_once_that_a_handler_is_failing(rig, deployment):
+    event, told = rig.put(), []
+    rig.deliver(consumer(lambda claim: 1 / 0), event)
+    check = rig.check(event)
+    (found,) = wait_for(deployment, [(check.key, check.version_id)], 1, told.append)
+    assert found.state == "retrying"
+    assert told == [f"reader will try claims/a.zip again: {found.detail}"]
+    assert "ZeroDivisionError" in found.detail
 
 
 def test_the_sweep_counts_unfinished_versions_and_not_folder_markers(
