@@ -71,6 +71,11 @@ class Consumer:
         require_name("name", self.name, 40)
         require(self.name not in _TAKEN_NAMES, "name", self.name, "one the stack does not use")
         folders = sorted({path.parent.name for path in FUNCTIONS.glob("*/handler.py")} - {"sweep"})
+        if self.name in folders and self.folder not in folders:
+            raise SettingsError(
+                f"rename functions/{self.name} to functions/{self.folder}: "
+                "Python cannot import a name with a hyphen"
+            )
         if self.folder not in folders:
             raise SettingsError(
                 f"there is no functions/{self.folder}/handler.py; "

@@ -54,3 +54,13 @@ def test_a_wrong_consumer_is_refused_by_name(synth, name, options, says):
 
     with pytest.raises(ValueError, match=says):
         synth(consumers=lambda usual: [usual[0], Consumer(name, **options)])
+
+
+def test_a_folder_with_a_hyphen_is_told_its_right_name(synth, tmp_path, monkeypatch):
+    from stacks import Consumer
+
+    (tmp_path / "word-count").mkdir()
+    (tmp_path / "word-count" / "handler.py").touch()
+    monkeypatch.setattr("stacks.consumer.FUNCTIONS", tmp_path)
+    with pytest.raises(ValueError, match="rename functions/word-count to functions/word_count"):
+        synth(consumers=lambda usual: [Consumer("word-count")])
