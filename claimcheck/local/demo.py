@@ -11,6 +11,7 @@ from typing import Any
 
 from claimcheck.deployment import Deployed, Deployment, new_session
 from claimcheck.errors import ClaimCheckError
+from claimcheck.ids import id_of
 from claimcheck.local.deploy import Report, deploy, run
 from claimcheck.local.emulator import Emulator
 from claimcheck.local.environment import without_aws
@@ -24,6 +25,7 @@ from claimcheck.producer import Producer
 ASSESSOR, ARCHIVE = "damage-assessment", "archive"
 NAME, STAGE = "claimcheck", "demo"
 PATIENCE_SECONDS = 120
+IGNORED = "ignored as a duplicate"
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ def run_demo(app: Path, claim: Path | None, scratch: Path, report: Report) -> li
     small = scratch / "small.zip"
     run("making a claim", [*sample, str(small), "--small"], app, without_aws(os.environ))
     if claim is None:
-        claim = scratch / "auto.zip"
+        claim = scratch / "auto-1.zip"
         run("making a claim", [*sample, str(claim)], app, without_aws(os.environ))
     report("Starting the emulator")
     emulator = Emulator.start(scratch / "emulator", tied=True)
@@ -70,12 +72,13 @@ class _Story:
             Body=small.read_bytes(),
             Tagging="claim-type=atuo",
         )
-        label = f"auto-1 (auto, {auto.size / 1e6:.1f} MB)"
+        label = f"{id_of(claim)} (auto, {auto.size / 1e6:.1f} MB)"
         yield from self._outcomes("auto-1", label, {ASSESSOR: "done", ARCHIVE: "done"})
         yield from self._outcomes("home-1", "home-1 (home)", {ASSESSOR: "skipped", ARCHIVE: "done"})
 
         self._report("Sending the first claim's event again")
-        yield from map(self._repeat, map(self._deployment.consumer, (ASSESSOR, ARCHIVE)))
+        for consumer in map(self._deployment.consumer, (ASSESSOR, ARCHIVE)):
+            yield self._repeat(f"{id_of(claim)}, event repeated", consumer)
 
         self._report("Reading the dead letter, then correcting its tag")
         label = "typo-1 (tagged atuo)"
@@ -99,16 +102,16 @@ class _Story:
     def _outcomes(self, claim: str, label: str, expected: dict[str, str]) -> Iterator[Line]:
         found = self._wait(claim)
         for consumer, state in expected.items():
-            yield Line(label, consumer, state, found[consumer].state, _note(found[consumer]))
+            yield Line(label, consumer, state, found[consumer].state, self._note(found[consumer]))
 
-    def _repeat(self, consumer: Deployed) -> Line:
+    def _repeat(self, label: str, consumer: Deployed) -> Line:
         check = find_version(self._deployment, "auto-1").check
         before = self._deliveries(consumer, check.version_id, at_least=1)
         send_checks(self._deployment.client("sqs"), consumer, [check.to_body()])
         after = self._deliveries(consumer, check.version_id, at_least=len(before) + 1)
-        seen = "ignored" if after[-1] == "duplicate" else after[-1]
+        seen = IGNORED if after[-1] == "duplicate" else after[-1]
         note = f"its log: {', then '.join(after)}"
-        return Line("auto-1, event repeated", consumer.name, "ignored", seen, note)
+        return Line(label, consumer.name, IGNORED, seen, note)
 
     def _deliveries(self, consumer: Deployed, version_id: str, at_least: int) -> list[str]:
         deadline = time.monotonic() + PATIENCE_SECONDS
@@ -129,14 +132,19 @@ class _Story:
         with dlq.hold(self._deployment, consumer, selection, self._report) as held:
             return dlq.explain(self._deployment, consumer, held.cases)
 
-
-def _note(status: Status) -> str:
-    if status.state == "skipped":
-        return "not its type"
-    if status.state != "done":
-        return f"{status.reason}: {status.detail}"
-    if "verdict" in status.result:
-        return (
-            f"assessed: {status.result['verdict']}, {status.result['usable_photos']} usable photos"
+    def _note(self, status: Status) -> str:
+        if status.state == "skipped":
+            return "not its type"
+        if status.state != "done":
+            return f"{status.reason}: {status.detail}"
+        if status.consumer == ARCHIVE:
+            return f"archived, verified by {status.integrity}"
+        # The emulator is gone when the demo ends, so this is the only look at the findings.
+        stored = self._deployment.client("s3").get_object(
+            Bucket=self._deployment.consumer(ASSESSOR).config.output_bucket,
+            Key=status.result["output_key"],
         )
-    return f"archived, verified by {status.integrity}"
+        document = json.load(stored["Body"])
+        codes = ", ".join(dict.fromkeys(each["code"] for each in document["findings"]))
+        note = f"assessed: {document['verdict']}, {document['usable_photos']} usable photos"
+        return f"{note}; findings: {codes}" if codes else note
