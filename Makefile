@@ -12,7 +12,7 @@ demo: .venv/.app
 	@.venv/bin/claimcheck demo $${DEMO_CLAIM:+--claim "$$DEMO_CLAIM"}
 
 test: .venv/.dev
-	.venv/bin/python -m pytest -n 4
+	.venv/bin/python -m pytest -n 4 --dist=loadgroup
 
 lint: .venv/.dev
 	.venv/bin/ruff check .
