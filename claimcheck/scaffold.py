@@ -61,7 +61,8 @@ def _this_package() -> str:
     installed = distribution("claimcheck-aws")
     origin = json.loads(installed.read_text("direct_url.json") or "{}")
     if vcs := origin.get("vcs_info"):
-        return f"claimcheck-aws @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
+        # No name: the pip in Python 3.11 refuses `name @ git+file:///...` for its empty host.
+        return f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
     if origin:
         return f"claimcheck-aws @ {origin['url']}"
     return f"claimcheck-aws=={installed.version}"

@@ -92,7 +92,12 @@ def test_a_missing_extra_is_named(elsewhere):
 def test_init_names_its_source_and_overwrites_nothing(elsewhere):
     app = elsewhere["cwd"] / "intake"
     assert shell("init", "intake", **elsewhere).code == 0
-    assert "claimcheck-aws @ git+file://" in (app / "requirements.txt").read_text()
+    source = (app / "requirements.txt").read_text().splitlines()[1]
+    pip = [sys.executable, "-m", "pip", "install", "--dry-run", "--no-deps", "--no-index"]
+    more = ["--no-build-isolation", "--ignore-installed", source]
+    found = subprocess.run([*pip, *more], capture_output=True, text=True)
+    assert source.startswith("git+file://")
+    assert "Would install claimcheck" in found.stdout, found.stderr
     assert '"name": "intake"' in (app / "cdk.json").read_text()
     shutil.rmtree(app / "stacks")
     (app / "app.py").write_text("mine")
