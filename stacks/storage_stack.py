@@ -33,11 +33,13 @@ class StorageStack(Stack):
             key=key,
             logs=access_log_bucket(self, settings),
             rules=[
+                s3.LifecycleRule(expiration=Duration.days(settings.retention_days)),
+                # S3 refuses the marker flag beside `expiration`, and CloudFormation wants
+                # another action in its rule.
                 s3.LifecycleRule(
-                    expiration=Duration.days(settings.retention_days),
                     noncurrent_version_expiration=Duration.days(settings.noncurrent_life_days),
+                    expired_object_delete_marker=True,
                 ),
-                s3.LifecycleRule(expired_object_delete_marker=True),
             ],
         )
         # The bucket's own property: `event_bridge_enabled` would add a custom resource.

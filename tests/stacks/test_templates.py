@@ -53,14 +53,27 @@ def test_the_payload_bucket_is_versioned_and_sends_its_events(synth):
 @pytest.mark.parametrize(("settings", "days"), [({}, 19), ({"queue_retention_days": 6}, 21)])
 def test_a_replaced_version_lives_as_long_as_any_check(synth, settings, days):
     assert synth(**settings).storage["Payloads"]["LifecycleConfiguration"]["Rules"] == [
+        {"ExpirationInDays": 30, "Status": "Enabled"},
         {
-            "ExpirationInDays": 30,
             "NoncurrentVersionExpiration": {"NoncurrentDays": days},
+            "ExpiredObjectDeleteMarker": True,
             "Status": "Enabled",
         },
-        {"ExpiredObjectDeleteMarker": True, "Status": "Enabled"},
         {"AbortIncompleteMultipartUpload": {"DaysAfterInitiation": 3}, "Status": "Enabled"},
     ]
+
+
+def test_every_lifecycle_rule_has_an_action_that_cloudformation_counts(synth):
+    actions = {
+        "AbortIncompleteMultipartUpload",
+        "ExpirationInDays",
+        "NoncurrentVersionExpiration",
+        "Transitions",
+    }
+    for template in synth().templates:
+        for bucket in template.of_type("S3::Bucket").values():
+            for rule in bucket["Properties"]["LifecycleConfiguration"]["Rules"]:
+                assert rule.keys() & actions, rule
 
 
 def test_every_bucket_is_private_and_nothing_answers_without_tls(synth):
