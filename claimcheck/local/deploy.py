@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from claimcheck.deployment import app_context
 from claimcheck.errors import ClaimCheckError, StepFailed
 from claimcheck.local.emulator import Emulator
 from claimcheck.local.environment import ACCOUNT, REGION, without_aws
+from claimcheck.local.interrupts import uninterrupted
 
 Report = Callable[[str], None]
 
@@ -58,29 +59,32 @@ def synthesize(app: Path, context: Mapping[str, Any], assembly: Path) -> None:
 
 
 def run(step: str, command: Sequence[str], folder: Path, environment: Mapping[str, str]) -> None:
-    with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen(
-            command,
-            cwd=folder,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
-        try:
-            process.wait()
-        except BaseException:
-            # Interrupted: take its children (pip, Node.js) along.
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-            raise
+    with tempfile.TemporaryFile() as log, ExitStack() as if_interrupted:
+        with uninterrupted():
+            process = subprocess.Popen(
+                command,
+                cwd=folder,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+            if_interrupted.callback(_kill, process)
+        process.wait()
+        if_interrupted.pop_all()
         if process.returncode:
             log.seek(0)
             lines = log.read().decode(errors="replace").splitlines()
             # Leaves out the banner that jsii prints about the version of Node.js.
             raise StepFailed(step, [line for line in lines if not line.startswith("b'!!")][-30:])
+
+
+def _kill(process: "subprocess.Popen[bytes]") -> None:
+    """Takes its children (pip, Node.js) along."""
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
 
 
 def _cdk_cli(app: Path, report: Report) -> str:

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -21,6 +21,7 @@ from botocore.httpsession import DEFAULT_CA_BUNDLE
 
 from claimcheck.errors import ClaimCheckError
 from claimcheck.local.environment import client_environment, server_environment
+from claimcheck.local.interrupts import uninterrupted
 
 SERVER_MODULE = "claimcheck.local.server"
 
@@ -48,25 +49,28 @@ class Emulator:
         _write_certificates(folder)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        with (folder / "lock").open("w") as lock, (folder / "emulator.log").open("w") as log:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            process = subprocess.Popen(
-                [sys.executable, "-m", module, *(["--tied"] if tied else [])],
-                cwd=folder,
-                env=server_environment(folder, port),
-                stdin=subprocess.PIPE if tied else subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[lock.fileno()],
-                start_new_session=True,  # so that its functions can be stopped with it
-            )
-        emulator = cls(folder, port, process.pid, process)
-        try:
+        with ExitStack() as on_failure:
+            with (
+                uninterrupted(),
+                (folder / "lock").open("w") as lock,
+                (folder / "emulator.log").open("w") as log,
+            ):
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                process = subprocess.Popen(
+                    [sys.executable, "-m", module, *(["--tied"] if tied else [])],
+                    cwd=folder,
+                    env=server_environment(folder, port),
+                    stdin=subprocess.PIPE if tied else subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=[lock.fileno()],
+                    start_new_session=True,  # so that its functions can be stopped with it
+                )
+                emulator = cls(folder, port, process.pid, process)
+                on_failure.callback(emulator.stop)
             (folder / "emulator.json").write_text(json.dumps({"port": port, "pid": process.pid}))
             emulator._wait_until_listening(process)
-        except BaseException:
-            emulator.stop()
-            raise
+            on_failure.pop_all()
         return emulator
 
     @property
