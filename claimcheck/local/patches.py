@@ -1,20 +1,26 @@
 """Where ministack 1.5.33 differs from AWS in a way that matters here, made to follow AWS."""
 
 import contextvars
+import functools
 import json
+import queue
+import threading
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qsl
 
 from ministack import app
-from ministack.core import iam_actions
-from ministack.services import eventbridge, s3
+from ministack.core import iam_actions, lambda_runtime
+from ministack.services import eventbridge, s3, sqs
 
 _event_version: contextvars.ContextVar[str | None] = contextvars.ContextVar("version", default=None)
 _held_events: contextvars.ContextVar[list[Callable[[], None]] | None] = contextvars.ContextVar(
     "held", default=None
 )
 _multipart_tags: dict[str, dict[str, str]] = {}
+_LOG_WAIT_SECONDS = 10  # reached only if a dead worker's child holds its output open
 
 
 def _wrap(module: Any, name: str) -> Callable[[Callable[..., Any]], None]:
@@ -31,6 +37,8 @@ def apply() -> None:
     _tags_before_events()
     _reads_by_version()
     _iam_action_names()
+    _whole_logs()
+    _one_writer_of_queues()
 
 
 def _version_ids_in_events() -> None:
@@ -130,3 +138,41 @@ def _iam_action_names() -> None:
             return "lambda:GetEventSourceMapping"
         # IAM has no sqs:SendMessageBatch: sqs:SendMessage covers it, and so for the others.
         return name.removesuffix("Batch") if name and name.startswith("sqs:") else name
+
+
+def _whole_logs() -> None:
+    """ministack reads a function's output on a timer, so a busy machine loses the last lines."""
+    reply = "        _real_stdout.flush()\n\nrun()"
+    mark = "        print('END', _ms_ctx['request_id'], file=sys.__stderr__, flush=True)\n"
+    script = lambda_runtime._PYTHON_WORKER_SCRIPT
+    lambda_runtime._PYTHON_WORKER_SCRIPT = script.replace(reply, mark + reply)
+
+    @_wrap(lambda_runtime.Worker, "invoke")
+    def invoke(original: Any, worker: Any, event: Any, request_id: str, **kwargs: Any) -> Any:
+        response = original(worker, event, request_id, **kwargs)
+        if not worker.config["Runtime"].startswith("python"):
+            return response
+        end, deadline = f"END {request_id}", time.monotonic() + _LOG_WAIT_SECONDS
+        parts = [response.get("log", "")]
+        while end not in parts[-1] and time.monotonic() < deadline:
+            if not worker._stderr_thread.is_alive() and worker._stderr_queue.empty():
+                break
+            with suppress(queue.Empty):
+                parts.append(worker._stderr_queue.get(timeout=0.05))
+        return response | {"log": "\n".join(parts).replace(end, "").strip("\n")}
+
+
+def _one_writer_of_queues() -> None:
+    """ministack deletes by copying a queue's list, which drops a message sent meanwhile."""
+    sqs._queues_lock = threading.RLock()  # its pollers already take this one
+
+    def locked(original: Any, *args: Any) -> Any:
+        with sqs._queues_lock:
+            return original(*args)
+
+    _wrap(eventbridge, "_dispatch_to_sqs")(locked)
+    for action, handler in sqs._HANDLERS.items():
+        sqs._HANDLERS[action] = functools.partial(locked, handler)
+    # ReceiveMessage is a coroutine, which runs after the lock above is released.
+    for step in ("_expire_retained", "_dlq_sweep", "_collect_msgs"):
+        _wrap(sqs, step)(locked)
