@@ -150,4 +150,6 @@ def init(
     say(f"Wrote the app {write_app(folder, name)!r}. Next:")
     say(f"  cd {shell_word(str(folder))}")
     say("  pip install -r requirements.txt")
-    say("  claimcheck local up    # or, with AWS credentials: npm install && npx cdk deploy --all")
+    say("  claimcheck local up")
+    say("Or, with AWS credentials, in place of `local up`:")
+    say("  npm install && npx cdk bootstrap && npx cdk deploy --all")
