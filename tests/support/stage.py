@@ -161,7 +161,9 @@ class Stage:
     def log(self, consumer):
         pages = self.client("logs").get_paginator("filter_log_events")
         pages = pages.paginate(logGroupName=self.deployment.consumer(consumer).log_group)
-        return [event["message"] for page in pages for event in page["events"]]
+        lines = [event["message"] for page in pages for event in page["events"]]
+        assert len(lines) < 10_000, "the emulator returns no more, so this log is cut short"
+        return lines
 
     def outcomes(self, consumer):
         """(key, version id, outcome) for each delivery."""
