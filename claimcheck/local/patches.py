@@ -142,10 +142,15 @@ def _iam_action_names() -> None:
 
 def _whole_logs() -> None:
     """ministack reads a function's output on a timer, so a busy machine loses the last lines."""
-    reply = "        _real_stdout.flush()\n\nrun()"
-    mark = "        print('END', _ms_ctx['request_id'], file=sys.__stderr__, flush=True)\n"
+    call = "result = handler_fn(event, context)"
+    # The mark goes before the reply, since a worker that replies with an error is killed at once.
+    marked = f"""try:
+                {call}
+            finally:
+                sys.__stderr__.write("END " + _ms_ctx["request_id"] + "\\n")
+                sys.__stderr__.flush()"""
     script = lambda_runtime._PYTHON_WORKER_SCRIPT
-    lambda_runtime._PYTHON_WORKER_SCRIPT = script.replace(reply, mark + reply)
+    lambda_runtime._PYTHON_WORKER_SCRIPT = script.replace(call, marked)
 
     @_wrap(lambda_runtime.Worker, "invoke")
     def invoke(original: Any, worker: Any, event: Any, request_id: str, **kwargs: Any) -> Any:
