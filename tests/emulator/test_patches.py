@@ -4,7 +4,6 @@ import io
 import json
 import threading
 import time
-import zipfile
 
 import boto3
 import pytest
@@ -15,6 +14,7 @@ from ministack.core.arn import parse_arn
 from ministack.services import eventbridge, s3, sqs
 
 from claimcheck.local import patches
+from tests.support.claims import zipped
 from tests.support.stage import eventually
 
 
@@ -137,13 +137,11 @@ class LateReader(lambda_runtime.Worker):
 )
 def test_an_invocation_logs_all_its_lines_and_only_its_own(unpatch, ending, timeout, status):
     patches.apply()
-    code = io.BytesIO()
-    with zipfile.ZipFile(code, "w") as bundle:
-        say = "print(*event, sep='\\n', end='', flush=True)"
-        bundle.writestr("f.py", f"import os, time\ndef f(event, _):\n    {say}\n    {ending}")
+    say = "print(*event, sep='\\n', end='', flush=True)"
+    code = zipped({"f.py": f"import os, time\ndef f(event, _):\n    {say}\n    {ending}"})
     arn = "arn:aws:lambda:us-east-1:000000000000:function:f"
     config = {"Runtime": "python3.14", "Handler": "f.f", "FunctionArn": arn, "Timeout": timeout}
-    worker = LateReader("f", config, code.getvalue())
+    worker = LateReader("f", config, code)
     try:
         for lines in ("abcd", "e"):
             response = worker.invoke(list(lines), f"request-{lines}")
