@@ -8,7 +8,12 @@ import pytest
 
 from tests.support.docs import FENCED, ROOT, blocks, find
 
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+PAGES = [
+    "README.md",
+    "CHANGELOG.md",
+    "functions/README.md",
+    *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md")),
+]
 CANNOT_RUN = {
     ("README.md", "python3 -m venv"): "it downloads packages, and tests reach only loopback",
     ("docs/runbook.md", "filter key"): "the emulator's Logs Insights ignores such a filter",
