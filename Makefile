@@ -8,15 +8,18 @@ SIMULATOR := tests/stacks/policies
 unexport CLAIM
 export DEMO_CLAIM := $(value CLAIM)
 
-.PHONY: demo quick test simulator lint deploy simulate chaos bench
+.PHONY: demo quick test test-all simulator lint deploy simulate chaos bench
 
 demo: .venv/.app
 	@.venv/bin/claimcheck demo $${DEMO_CLAIM:+--claim "$$DEMO_CLAIM"}
 
 quick: .venv/.dev
-	.venv/bin/python -m pytest -n 2 --dist=worksteal -m "not slow" tests/library tests/assessment
+	.venv/bin/python -m pytest -n 2 --dist=worksteal -m "not slow" tests/library tests/assessment tests/released
 
 test: .venv/.dev simulator
+	.venv/bin/python -m pytest -n 4 --dist=loadgroup -m "not scale"
+
+test-all: .venv/.dev simulator
 	.venv/bin/python -m pytest -n 4 --dist=loadgroup
 
 simulator: $(SIMULATOR)/node_modules

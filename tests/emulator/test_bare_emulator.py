@@ -2,28 +2,16 @@
 
 import json
 import os
-from unittest import mock
 
 import boto3
 import pytest
 from botocore.exceptions import ClientError
 
-from claimcheck.local.emulator import Emulator
 from tests.support.claims import zipped
 from tests.support.stage import eventually
 
 pytestmark = pytest.mark.xdist_group("bare")
 LAMBDA = "lambda.amazonaws.com"
-
-
-@pytest.fixture(scope="module")
-def emulator(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("bare")
-    (folder / "on_the_hosts_path.py").touch()
-    with mock.patch.dict(os.environ, PYTHONPATH=str(folder)):
-        emulator = Emulator.start(folder / "emulator", tied=True)
-    yield emulator
-    emulator.stop()
 
 
 @pytest.fixture

@@ -6,10 +6,7 @@ import json
 import os
 import random
 import shutil
-import threading
 from contextlib import contextmanager
-from dataclasses import asdict
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import boto3
@@ -18,52 +15,10 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from playwright.sync_api import expect, sync_playwright
 
-from claimcheck.local.emulator import Emulator
 from claimcheck.producer import Producer
-from tests.support.docs import block
-from tests.support.stage import shell
+from tests.emulator.site import serving
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("browser")]
 PAYLOAD = random.Random(1).randbytes(3_000_000)
-APP = """
-import aws_cdk as cdk
-from claimcheck.cdk import StageSettings, Storage
-
-app = cdk.App()
-settings = StageSettings(name="web", types=["invoice"], upload_origins=[{origin!r}])
-Storage(cdk.Stack(app, "Web"), "Storage", settings)
-app.synth()
-"""
-
-
-class Site(BaseHTTPRequestHandler):
-    """The user's own server: the page, and the form that a test has given it."""
-
-    def do_GET(self):
-        self.reply(200, "text/html", block("docs/uploading.md", "upload.html"))
-
-    def do_POST(self):
-        if self.path == "/upload-form" and self.server.form:
-            self.reply(200, "application/json", json.dumps(asdict(self.server.form)))
-        else:
-            self.reply(403, "text/plain", "Sign in first")
-
-    def reply(self, status, type, text):
-        self.send_response(status)
-        self.send_header("Content-Type", type)
-        self.end_headers()
-        self.wfile.write(text.encode())
-
-
-@contextmanager
-def serving():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Site) as server:
-        server.origin = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
 
 
 @pytest.fixture(scope="module")
@@ -75,29 +30,21 @@ def chromium():
 
 
 @pytest.fixture(scope="module")
-def web(chromium, tmp_path_factory):
+def web(chromium, host, listed_site):
     """Two sites, of which the stage lists one, and a browser."""
-    app = tmp_path_factory.mktemp("web")
-    with serving() as listed, serving() as unlisted:
-        (app / "infra.py").write_text(APP.format(origin=listed.origin))
-        (app / "cdk.json").write_text(json.dumps({"app": "python3 infra.py"}))
-        emulator = Emulator.start(app / ".claimcheck" / "local", tied=True)
-        try:
-            up = shell("local", "up", cwd=app)
-            assert up.code == 0, up.err
-            with browser_for(emulator, chromium) as browser, emulator.as_aws():
-                session = boto3.Session()
-                described = session.client("ssm").get_parameter(Name="/claimcheck/web/dev/storage")
-                yield SimpleNamespace(
-                    listed=listed,
-                    unlisted=unlisted,
-                    browser=browser,
-                    producer=Producer(name="web", session=session),
-                    s3=session.client("s3"),
-                    bucket=json.loads(described["Parameter"]["Value"])["bucket"],
-                )
-        finally:
-            emulator.stop()
+    with host.as_aws():
+        session = boto3.Session()
+        producer, s3 = Producer(name="web", session=session), session.client("s3")
+        described = session.client("ssm").get_parameter(Name="/claimcheck/web/dev/storage")
+    with serving() as unlisted, browser_for(host, chromium) as browser:
+        yield SimpleNamespace(
+            listed=listed_site,
+            unlisted=unlisted,
+            browser=browser,
+            producer=producer,
+            s3=s3,
+            bucket=json.loads(described["Parameter"]["Value"])["bucket"],
+        )
 
 
 @contextmanager

@@ -3,7 +3,7 @@ import pytest
 from benchmarks import chaos
 
 
-@pytest.mark.xdist_group("chaos")
+@pytest.mark.scale
 def test_a_small_chaos_run_loses_nothing():
     figures = chaos.run(uploads=50, seed=1)
     assert {name: figures[name] for name in chaos.FAULTS} == dict.fromkeys(chaos.FAULTS, 0)

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import subprocess
-import time
 
 import pytest
 
@@ -118,9 +117,9 @@ def aws_s3_cp(stage, tmp_path):
     return copy
 
 
-def test_a_file_tagged_five_seconds_late_is_assessed(stage, aws_s3_cp):
+def test_a_file_that_is_tagged_after_its_check_arrives_is_assessed(stage, aws_s3_cp):
     aws_s3_cp("claims/late.zip")
-    time.sleep(5)
+    eventually(lambda: any(key == "claims/late.zip" for key, *_ in stage.outcomes(ASSESSOR)))
     tag_set = {"TagSet": [{"Key": "claim-type", "Value": "auto"}]}
     stage.s3.put_object_tagging(Bucket=stage.bucket, Key="claims/late.zip", Tagging=tag_set)
     (assessed,) = stage.settled("late", ASSESSOR)

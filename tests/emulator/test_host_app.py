@@ -5,7 +5,11 @@ import re
 import subprocess
 import sys
 
-from tests.support.stage import CLAIMCHECK, Stage, eventually
+import pytest
+
+from tests.support.docs import write_block
+from tests.support.projects import write
+from tests.support.stage import CLAIMCHECK, Stage, deployed, eventually
 
 INVOICE = b"item,amount\nbolts,2.5\nnuts,4\n"
 
@@ -40,16 +44,43 @@ def test_a_second_stage_in_the_stack_has_its_own_claims(host):
     assert "no claim" in papers.cli("status", "june", expect=1).err
 
 
-def test_forty_consumers_in_two_stacks_are_found_swept_and_operated(host):
-    many = Stage(host, "many")
-    many.credentials["operator"] = many.keys_of("on-call")
-    assert len(many.cli("info", "--json").json["consumers"]) == 40
-    for number in (3, 38):
-        many.put(f"claims/{number}-a.csv", INVOICE, "invoice")
-        assert many.settled(f"{number}-a.csv", f"step-{number}")[0].result == {"total": 6.5}
-    many.cli("pause", "step-39")
-    many.put("claims/39-a.csv", INVOICE, "invoice")
-    assert many.sweep()["unfinished"] == {"step-39": 1}
+FORTY = """
+import aws_cdk as cdk
+from cdk_nag import AwsSolutionsChecks
+from claimcheck.cdk import ClaimCheck
+
+app, env = cdk.App(), cdk.Environment(account="000000000000", region="us-east-1")
+first, second = (cdk.Stack(app, name, env=env) for name in ("ManyFirst", "ManySecond"))
+many = ClaimCheck(first, "Claims", name="many", types=["invoice"])
+many.grant_operate(cdk.aws_iam.User(first, "OnCall", user_name="on-call"))
+for number in range(40):
+    many.add_consumer(
+        f"step-{number}",
+        code="functions/read",
+        prefix=f"claims/{number}-",
+        output=number % 10 == 0,
+        scope=first if number < 20 else second,
+    )
+cdk.Validations.of(app).add_plugins(AwsSolutionsChecks(app))
+app.synth()
+"""
+
+
+@pytest.mark.scale
+def test_forty_consumers_in_two_stacks_are_found_swept_and_operated(tmp_path):
+    write(tmp_path, {"infra.py": FORTY, "cdk.json": json.dumps({"app": "python3 infra.py"})})
+    write_block("README.md", "functions/read/handler.py", tmp_path)
+    write(tmp_path, {"functions/read/aws-services.txt": "s3"})  # unpacks faster
+    with deployed(tmp_path) as emulator:
+        many = Stage(emulator, "many")
+        many.credentials["operator"] = many.keys_of("on-call")
+        assert len(many.cli("info", "--json").json["consumers"]) == 40
+        for number in (3, 38):
+            many.put(f"claims/{number}-a.csv", INVOICE, "invoice")
+            assert many.settled(f"{number}-a.csv", f"step-{number}")[0].result == {"total": 6.5}
+        many.cli("pause", "step-39")
+        many.put("claims/39-a.csv", INVOICE, "invoice")
+        assert many.sweep()["unfinished"] == {"step-39": 1}
 
 
 def test_the_hosts_template_passes_cfn_lint(host):

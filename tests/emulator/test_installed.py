@@ -69,6 +69,7 @@ def test_it_is_one_typed_package_with_light_dependencies(installed):
     ]
 
 
+@pytest.mark.scale
 def test_the_demo_runs_from_an_empty_folder_and_leaves_nothing(elsewhere, tmp_path):
     (tmp_path / "started").touch()
     demo = shell("demo", **elsewhere)
@@ -83,12 +84,14 @@ def test_the_demo_runs_from_an_empty_folder_and_leaves_nothing(elsewhere, tmp_pa
     assert processes_using(Path(elsewhere["env"]["TMPDIR"])) == []
 
 
+@pytest.mark.scale
 @pytest.mark.parametrize("interrupt", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_demo_leaves_no_process(elsewhere, interrupt):
     command = [*CLAIMCHECK, "demo", "--claim", ROOT / "cdk.json"]
     scratch = Path(elsewhere["env"]["TMPDIR"])
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **elsewhere) as demo:
         assert any("Bundling" in line for line in demo.stderr)
+        assert len(processes_using(scratch)) > 1  # the command and its emulator
         demo.send_signal(interrupt)
         assert "Traceback" not in demo.stderr.read()
     assert demo.returncode != 0
@@ -136,6 +139,7 @@ claimcheck() {
 """
 
 
+@pytest.mark.scale
 def test_a_new_app_from_the_readme_to_local_down(installed, elsewhere):
     (folder := elsewhere["cwd"] / "Our Papers").mkdir()
     app = elsewhere["cwd"] = folder / "billing"

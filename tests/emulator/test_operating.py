@@ -236,6 +236,7 @@ import claimcheck.cli.__main__
 """
 
 
+@pytest.mark.scale
 def test_a_thousand_letters(stage, probe):
     config = probe
     stage.cli("pause", "probe")

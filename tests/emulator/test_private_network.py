@@ -8,10 +8,9 @@ import boto3
 import pytest
 from botocore.exceptions import ClientError
 
-from claimcheck.local.emulator import Emulator
-from tests.support.stage import Stage, shell
+from tests.support.stage import Stage, deployed, shell
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.scale
 OUTSIDE = [f"arn:aws:iam::000000000000:{each}" for each in ("user/user-*", "role/staff/on-*")]
 
 
@@ -22,13 +21,8 @@ def private(tmp_path_factory):
     config = json.loads((app / "cdk.json").read_text())
     config["context"]["stages"]["dev"] = {"private_network": True, "outside_principals": OUTSIDE}
     (app / "cdk.json").write_text(json.dumps(config))
-    emulator = Emulator.start(app / ".claimcheck" / "local", tied=True)
-    try:
-        up = shell("local", "up", cwd=app)
-        assert up.code == 0, up.err
+    with deployed(app) as emulator:
         yield Stage(emulator, "private")
-    finally:
-        emulator.stop()
 
 
 def as_operator_role(stage, name):

@@ -1,84 +1,169 @@
-"""One stage, with the key on, from the released code to today's."""
+"""Stages that the released code deployed, from apps that it wrote, updated by today's code."""
 
 import json
 import os
 import shutil
+import subprocess
+import sys
 
-from claimcheck.local.emulator import Emulator
+import boto3
+import pytest
+
+from claimcheck.messages import Store
+from claimcheck.producer import Producer
 from tests.support import released
 from tests.support.claims import zipped
-from tests.support.stage import Stage, shell
+from tests.support.stage import Stage, deployed, eventually, local_up, shell
 
-ASSESSOR = "damage-assessment"
+pytestmark = pytest.mark.scale
+ASSESSOR, NAME, KMS = "damage-assessment", "our-claims", ("-c", "kms=true")
+SEND_WITH_THE_OLD_LIBRARY = """
+import sys
+from claimcheck.messages import Store
+from claimcheck.producer import Producer
+print(Producer(name="our-claims").prepare(b"a\\nb\\n", type="invoice", id="ticket.txt"))
+print(Store(sys.argv[1], max_message_bytes=0).check_in(b"carried", type="invoice").body)
+"""
 
 
-def test_a_released_stage_keeps_everything_through_both_upgrades(tmp_path):
-    with_old_library = os.environ | {"PYTHONPATH": str(released.checkout(tmp_path / "old"))}
-    app = tmp_path / "Our Claims"
-    assert shell("init", app, cwd=tmp_path, env=with_old_library).code == 0
-    assert (app / "functions" / "sweep").exists()
-    emulator = Emulator.start(app / ".claimcheck" / "local", tied=True)
+class Release:
+    """A released commit's library, and an app that its `new` or `init` wrote."""
 
-    def deploy(env=None):
-        up = shell("local", "up", "-c", "kms=true", cwd=app, env=env)
-        assert up.code == 0, up.err
-        return Stage(emulator, "our-claims")
+    def __init__(self, commit, folder, command, *options):
+        library = released.checkout(commit, folder / "old")
+        self.path, self.app = {"PYTHONPATH": str(library)}, folder / "Our Claims"
+        self.env = os.environ | self.path
+        where = self.python("import claimcheck; print(claimcheck.__file__)", env=os.environ)
+        assert where.startswith(str(library))
+        assert shell(command, self.app, *options, cwd=folder, env=self.env).code == 0
 
-    def send(stage, name):
-        stage.put(f"claims/{name}.zip", zipped(), "auto")
-        return [stage.settled(name, each)[0].state for each in (ASSESSOR, "archive")]
+    def python(self, code, *arguments, env):
+        command = [sys.executable, "-c", code, *arguments]
+        return subprocess.check_output(command, cwd=self.app.parent, env=env | self.path, text=True)
 
-    def shown(stage):
-        stage.cli("get", "good", "--consumer", ASSESSOR, "-o", tmp_path / "output")
-        rows = [
-            {name: row[name] for name in ("consumer", "state", "reason", "attempts", "result")}
-            for claim in ("good", "typo")
-            for row in stage.cli("status", claim, "--json", expect=None).items
-            if row["consumer"] in (ASSESSOR, "archive")
-        ]
-        letters = [(x["key"], x["reason"], x["detail"]) for x in stage.letters()]
-        return rows, letters, json.loads((tmp_path / "output").read_text())
+    def commands(self, emulator):
+        return lambda *words: shell(*words, cwd=self.app, env=emulator.environment | self.path)
 
-    try:
-        stage = deploy(with_old_library)
-        assert send(stage, "good") == ["done", "done"]
-        stage.put("claims/typo.zip", zipped(), "atuo")
-        assert [stage.settled("typo", x)[0].state for x in (ASSESSOR, "archive")] == [
-            "dead",
-            "done",
-        ]
-        before = shown(stage)
-        assert (len(before[0]), len(before[1]), before[2]["usable_photos"]) == (4, 1, 3)
 
-        stage = deploy()  # the app that the old `init` wrote, on today's library
-        assert send(stage, "second") == ["done", "done"]
-        stage.cli("pause", "archive")
-        stage.put("claims/queued.zip")
-        stage.settled("queued", ASSESSOR)
-        assert stage.sweep()["unfinished"]["archive"] == 1
-        assert shown(stage) == before
+def todays(stage):
+    return lambda *words: stage.cli(*words, expect=None)
 
+
+def shown(cli, claims, consumers):
+    """The rows of these claims, and every letter."""
+    rows = [
+        {name: row[name] for name in ("consumer", "state", "reason", "attempts", "result")}
+        for claim in claims
+        for row in cli("status", claim, "--json").items
+        if row["consumer"] in consumers
+    ]
+    return rows, [(x["key"], x["reason"], x["detail"]) for x in cli("dlq", "list", "--json").items]
+
+
+def fill_the_worked_case(emulator, cli, consumers):
+    """A claim that is done, one that is dead, and one whose check waits in the archive's queue."""
+    with emulator.as_aws():
+        s3 = boto3.Session().client("s3")
+    (bucket,) = [x["Name"] for x in s3.list_buckets()["Buckets"] if "payloads" in x["Name"]]
+
+    def send(claim, type, **wanted):
+        key, tag = f"claims/{claim}.zip", f"claim-type={type}"
+        s3.put_object(Bucket=bucket, Key=key, Body=zipped(), Tagging=tag)
+
+        def states():
+            return {x["consumer"]: x["state"] for x in cli("status", claim, "--json").items}
+
+        eventually(lambda: wanted.items() <= states().items())
+
+    send("good", "auto", **dict.fromkeys(consumers, "done"))
+    send("typo", "atuo", **{ASSESSOR: "dead", "archive": "done"})
+    assert cli("pause", "archive").code == 0
+    send("queued", "home", **{ASSESSOR: "skipped", "archive": "pending"})
+
+
+def worked_case(cli, consumers, folder):
+    outputs = {}
+    for name in consumers:
+        assert cli("get", "good", "--consumer", name, "-o", folder / "output").code == 0
+        outputs[name] = (folder / "output").read_bytes()
+    rows, letters = shown(cli, ["good", "typo"], consumers)
+    usable = json.loads(outputs[ASSESSOR])["usable_photos"]
+    assert (len(rows), len(letters), usable) == (2 * len(consumers), 1, 3)
+    return rows, letters, outputs
+
+
+def finish_the_worked_case(stage):
+    """What was left waiting or dead goes on, and so does a new claim."""
+    assert stage.sweep()["unfinished"]["archive"] == 1
+    stage.cli("resume", "archive")
+    assert stage.settled("queued", "archive")[0].state == "done"
+    stage.cli("tag", "typo", "--type=auto")
+    stage.put("claims/second.zip", zipped(), "auto")
+    for claim in ("typo", "second"):
+        for consumer in (ASSESSOR, "archive", "report"):
+            assert stage.settled(claim, consumer)[0].state == "done"
+    assert stage.letters() == []
+
+
+def test_a_stage_of_0_1_keeps_everything_when_its_app_is_replaced_by_todays(tmp_path):
+    old, consumers = Release(released.V0_1, tmp_path, "init"), (ASSESSOR, "archive")
+    with deployed(old.app, *KMS, env=old.env) as emulator:
+        fill_the_worked_case(emulator, old.commands(emulator), consumers)
+        before = worked_case(old.commands(emulator), consumers, tmp_path)
+
+        assert shell("init", "today", f"--name={NAME}", cwd=tmp_path).code == 0
         for part in ("stacks", "functions", "app.py"):
-            shutil.move(app / part, tmp_path / part)
-        assert shell("init", "today", "--name=our-claims", cwd=tmp_path).code == 0
-        shutil.copytree(tmp_path / "today", app, dirs_exist_ok=True)
-        stage = deploy()
-        assert shown(stage) == before
+            shutil.move(old.app / part, tmp_path / part)
+            shutil.move(tmp_path / "today" / part, old.app / part)
+        local_up(old.app, *KMS)
+        stage = Stage(emulator, NAME)
+        assert worked_case(todays(stage), consumers, tmp_path) == before
         stage.cli("reconcile", "--older-than=0", "--consumer=report", "--fix")
         assert stage.settled("good", "report")[0].state == "done"  # on a row of format 1
-        stage.cli("resume", "archive")
-        assert stage.settled("queued", "archive")[0].state == "done"
-        stage.cli("tag", "typo", "--type=auto")
-        assert stage.settled("typo", ASSESSOR)[0].state == "done"
+        finish_the_worked_case(stage)
 
-        wrong = shell("local", "up", "-c", "retention_days=soon", cwd=app)
+        wrong = shell("local", "up", "-c", "retention_days=soon", cwd=old.app)
         assert (wrong.code, "retention_days is 'soon'" in wrong.err) == (1, True)
         assert "Traceback" not in wrong.err
 
+
+def test_an_app_from_the_init_of_0_2_updates_its_stage_and_runs_unchanged(tmp_path):
+    old, consumers = Release(released.V0_2, tmp_path, "init"), (ASSESSOR, "archive", "report")
+    with deployed(old.app, *KMS, env=old.env) as emulator:
+        fill_the_worked_case(emulator, old.commands(emulator), consumers)
+        before = worked_case(old.commands(emulator), consumers, tmp_path)
+        assert worked_case(todays(Stage(emulator, NAME)), consumers, tmp_path) == before
+
+        local_up(old.app, *KMS)
+        stage = Stage(emulator, NAME)
+        assert worked_case(todays(stage), consumers, tmp_path) == before
+        finish_the_worked_case(stage)
+
         (tmp_path / "big.zip").write_bytes(bytes(9 * 2**20))  # in parts, under the key
-        upload = ["upload", "big.zip", "--type=travel", "--name=our-claims"]
-        old_producer = stage.environment("producer") | {"PYTHONPATH": str(tmp_path / "old")}
-        assert shell(*upload, cwd=tmp_path, env=old_producer).code == 0
+        upload = ["upload", "big.zip", "--type=travel", f"--name={NAME}"]
+        sent = shell(*upload, cwd=tmp_path, env=stage.environment("producer") | old.path)
+        assert sent.code == 0, sent.err
         assert stage.settled("big", "archive")[0].state == "done"
-    finally:
-        emulator.stop()
+
+
+def test_an_app_from_the_new_of_0_2_updates_its_stage_and_runs_unchanged(tmp_path):
+    old = Release(released.V0_2, tmp_path, "new", "--types=invoice")
+    with deployed(old.app, env=old.env) as emulator:
+        stage, bodies = Stage(emulator, NAME), {"good.txt": b"a\n", "empty.txt": b""}
+        for claim, body in bodies.items():
+            stage.put(f"claims/{claim}", body, "invoice")
+            stage.settled(claim, "count")
+        before = shown(old.commands(emulator), bodies, ["count"])
+        assert ([x["state"] for x in before[0]], len(before[1])) == (["done", "dead"], 1)
+        sent = old.python(SEND_WITH_THE_OLD_LIBRARY, stage.bucket, env=emulator.environment)
+        ticket, message = sent.splitlines()
+
+        local_up(old.app)
+        stage = Stage(emulator, NAME)
+        assert shown(todays(stage), bodies, ["count"]) == before
+        with emulator.as_aws():
+            Producer(name=NAME).commit(ticket)
+            with Store(stage.bucket).redeem(message) as payload:
+                assert payload.read() == b"carried"
+        assert stage.settled("ticket.txt", "count")[0].result == {"lines": 2, "bytes": 4}
+    subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=old.app, check=True)

@@ -3,16 +3,14 @@
 import json
 import os
 import signal
-from pathlib import Path
 
 import pytest
 
-from claimcheck.local.emulator import Emulator
 from tests.support.bare import BareStage
 from tests.support.docs import block, commands, write_block
 from tests.support.stage import eventually, processes_using
 
-pytestmark = pytest.mark.xdist_group("workers")
+pytestmark = pytest.mark.xdist_group("bare")
 # It waits for the file that its payload names, so that no test depends on how long a step takes.
 HANDLER = """
 import os, subprocess, time
@@ -33,13 +31,6 @@ def handler(claim):
     return "first"
 """
 LEASE = 4
-
-
-@pytest.fixture(scope="module")
-def emulator(tmp_path_factory):
-    started = Emulator.start(tmp_path_factory.mktemp("workers") / "emulator", tied=True)
-    yield started
-    started.stop()
 
 
 @pytest.fixture
@@ -99,12 +90,13 @@ def test_a_handler_that_runs_for_five_leases_commits_once(staged):
     assert any(json.dumps(printed)[:-1] in each.said() for each in workers)
 
 
-def test_killed_and_stopped_workers_lose_nothing_and_commit_nothing_twice(staged):
+@pytest.mark.parametrize("backlog", [14, pytest.param(194, marks=pytest.mark.scale)])
+def test_killed_and_stopped_workers_lose_nothing_and_commit_nothing_twice(staged, backlog):
     stage = staged()
     workers = [stage.start("work", "slow", "--concurrency=2", "--grace=0") for _ in range(3)]
     held = [stage.put("gate") for _ in range(6)]
     eventually(lambda: len(runs(stage)) >= 6)
-    checks = held + [stage.put("") for _ in range(194)]
+    checks = held + [stage.put("") for _ in range(backlog)]
     killed, bereaved, stopped = workers
     cut_short = [x for x in held if runs(stage, x)[0][1] == stopped.pid]
     killed.kill()
@@ -161,9 +153,11 @@ def test_a_worker_whose_renewal_is_refused_kills_its_child(staged):
     stage = staged()
     check, worker = stage.put("gate"), stage.start("work", "slow")
     ((child, _),) = eventually(lambda: runs(stage))
+    assert {child, worker.pid} <= set(processes_using(stage.folder))
     stage.consumer.ledger.reopen(check, even_if_done=True)
     eventually(lambda: "could not be renewed" in worker.said())
-    assert not Path(f"/proc/{child}").exists()
+    with pytest.raises(ProcessLookupError):
+        os.kill(child, 0)
 
 
 def test_a_handler_that_hangs_is_stopped_and_ends_crashed(staged):

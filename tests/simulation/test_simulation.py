@@ -1,28 +1,19 @@
 """The simulation through its command, so that a broken rule stays in its own process."""
 
-import os
 import re
-import subprocess
-import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
 from simulation.mutants import MUTANTS, broken_source
+from tests.simulation.seeds import catching_seed, recorded, simulate
 from tests.support.docs import ROOT
 
 
-def simulate(*arguments, hash_seed="0"):
-    return subprocess.run(
-        [sys.executable, "-m", "simulation", "--jobs=1", *arguments],
-        cwd=ROOT,
-        env=os.environ | {"PYTHONHASHSEED": hash_seed},
-        capture_output=True,
-        text=True,
-    )
-
-
-def test_the_promise_holds():
-    ran = simulate("--deliveries=60000")
+@pytest.mark.parametrize("deliveries", [10_000, pytest.param(60_000, marks=pytest.mark.scale)])
+def test_the_promise_holds(deliveries):
+    ran = simulate(f"--deliveries={deliveries}")
     assert ran.returncode == 0, ran.stdout + ran.stderr
     counts = {
         what: int(n.replace(",", "")) for n, what in re.findall(r"(?m)^ *([\d,]+) (.+)", ran.stdout)
@@ -40,7 +31,8 @@ def test_one_seed_decides_everything():
 
 
 def test_a_failure_prints_a_trace_and_a_command_that_repeats_it():
-    ran = simulate("--break=rerun-on-newer", "--lines=10000")
+    seed = recorded()["rerun-on-newer"]
+    ran = simulate("--break=rerun-on-newer", f"--first-seed={seed}", "--lines=10000")
     *trace, command, verdict = ran.stdout.splitlines()
     assert ran.returncode == 1
     assert verdict.startswith("Seed ")
@@ -49,10 +41,20 @@ def test_a_failure_prints_a_trace_and_a_command_that_repeats_it():
     assert (again.returncode, again.stdout.splitlines()[-1]) == (1, trace[-1])
 
 
+@pytest.mark.scale
 @pytest.mark.parametrize("name", MUTANTS)
-def test_each_way_to_break_a_rule_still_fits_the_code(name):
-    module, source = broken_source(name)
-    assert compile(source, module, "exec")
+def test_each_broken_rule_is_caught_by_a_seed_that_the_real_code_passes(name):
+    seed = catching_seed(name)
+    assert seed is not None, "the simulation misses it"
+    unbroken = simulate(f"--seed={seed}")
+    assert unbroken.returncode == 0, unbroken.stdout + unbroken.stderr
+
+
+def test_each_way_to_break_a_rule_changes_todays_code_and_has_a_recorded_seed():
+    for name in MUTANTS:
+        module, source = broken_source(name)
+        assert source != Path(find_spec(module).origin).read_text(), name
+    assert set(recorded()) == set(MUTANTS), "run: python -m tests.simulation.seeds"
 
 
 def test_the_manual_lists_every_way_to_break_a_rule():

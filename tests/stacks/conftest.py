@@ -5,6 +5,12 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+# A synthesis takes seconds, so tests share these where they can.
+ALL_ON = {"kms": True, "alarm_email": "ops@example.com", "model_id": "us.amazon.nova-pro-v1:0"}
+ALL_OFF = {"access_logs": False, "point_in_time_recovery": False, "ephemeral": True}
+MIXED = ALL_OFF | {"kms": True, "model_id": "amazon.nova-lite-v1:0", "ephemeral": False}
+OTHER_STAGE = {"context": {"stage": "qa", "stages": {"qa": MIXED}}}
+OTHER_APP = {"context": {"name": "other"}, "queue_retention_days": 6}
 
 
 class Template:
@@ -43,26 +49,35 @@ class Assembly:
 
 @pytest.fixture(scope="session")
 def synth(tmp_path_factory):
-    """Synthesizes app.py, cdk-nag included, and remembers each result."""
+    """Synthesizes app.py, cdk-nag included, and remembers each result.
+
+    `only` keeps one of its consumers, and `then` is given its `ClaimCheck`.
+    """
     from aws_cdk import App
 
     import app as definition
+    from claimcheck.cdk import ClaimCheck
 
     base = json.loads((ROOT / "cdk.json").read_text())["context"]
     scratch = tmp_path_factory.mktemp("assemblies")
     done = {}
+    add = ClaimCheck.add_consumer
 
-    def synthesize(*, context=None, consumers=None, **settings):
-        key = json.dumps([context, settings], sort_keys=True), consumers
+    def synthesize(*, context=None, only=None, then=None, **settings):
+        def add_if_kept(claims, name, **options):
+            return add(claims, name, **options) if name == only else None
+
+        key = json.dumps([context, only, settings], sort_keys=True), then
         if key not in done:
             folder = scratch / str(len(done))
             given = base | {"stages": {"dev": settings}} | (context or {})
             app = App(outdir=str(folder), context=given)
             with pytest.MonkeyPatch.context() as patch:
-                if consumers:
-                    usual = definition.consumers
-                    patch.setattr(definition, "consumers", lambda given: consumers(usual(given)))
-                definition.build(app)
+                if only:
+                    patch.setattr(ClaimCheck, "add_consumer", add_if_kept)
+                claims = definition.build(app)
+            if then:
+                then(claims)
             app.synth()
             done[key] = Assembly(folder)
         return done[key]

@@ -17,7 +17,7 @@ from tests.support.projects import HANDLER, names, run, write
 
 REPOSITORY = Path(__file__).parents[2]
 ELF_AARCH64 = 183
-CLIENTS = {"damage_assessment": "bedrock-runtime", "archive": "sqs", "sweep": "cloudformation"}
+CLIENTS = {"damage_assessment": "bedrock-runtime", "archive": "sqs", "sweep": "ssm"}
 READ = "functions/read/handler.py"
 FEW_MODELS = {"functions/read/aws-services.txt": ""}
 
@@ -32,7 +32,7 @@ def project(tmp_path, monkeypatch):
 
 def shipped(function, local):
     if function == "sweep":
-        return library_bundle("claimcheck.ops.sweep", ["ssm", "cloudformation"], local=local)
+        return library_bundle("claimcheck.ops.sweep", ["ssm"], local=local)
     return bundle(REPOSITORY / "functions" / function, local=local)
 
 
@@ -53,9 +53,9 @@ def test_a_local_bundle_needs_only_itself_and_the_standard_library(function):
     code = (
         "from claimcheck.core.clients import Clients; Clients.for_function(60)\n"
         "from claimcheck.core.checksums import ALGORITHMS; [new() for new in ALGORITHMS.values()]\n"
-        f"import boto3; boto3.client({CLIENTS[function]!r}); print(callable(handler))"
+        f"import boto3; boto3.client({CLIENTS[function]!r}); print(handler.__name__)"
     )
-    assert run(built, code) == "True"
+    assert run(built, code) == "handler"
     assert ("PIL/__init__.py" in names(built)) == (function == "damage_assessment")
     assert not library_parts(built) & {"cdk", "cli", "local", "_app"}
     assert any(n.startswith("claimcheck/consuming/__pycache__/delivery.") for n in names(built))
@@ -188,7 +188,7 @@ def test_a_bundle_has_only_the_parts_of_the_library_that_its_code_imports(projec
     write(project, {READ: "def handler(*_):\n    from claimcheck.producer import Producer"})
     producing = bundle("functions/read", local=True)
     assert library_parts(producing) - library_parts(plain) == {"producer", "stage"}
-    code = "import boto3; boto3.client('ssm'); boto3.client('cloudformation'); print(handler())"
+    code = "import boto3; boto3.client('ssm'); print(handler())"
     assert run(producing, code) == "None"
 
 

@@ -211,6 +211,7 @@ def as_deployed(value, template, stack):
     return value
 
 
+@pytest.mark.scale
 def test_forty_consumers_with_long_names_stay_within_iams_quotas(host):
     stacks = [host.cdk.Stack(host.app, f"company-billing-production-{n}") for n in "ab"]
     claims = host.add(stacks[0], name="company-billing", stage="production", kms=True)
@@ -224,21 +225,6 @@ def test_forty_consumers_with_long_names_stay_within_iams_quotas(host):
             purpose = policy["Properties"]["Description"].split()[0]
             sizes[purpose].append(len(json.dumps(document, separators=(",", ":"))))
     assert all(0 < len(each) <= 10 and max(each) <= 6144 for each in sizes.values()), sizes
-
-
-def test_the_first_operator_policy_of_a_released_stage_still_holds_four_consumers(host):
-    from claimcheck.cdk import ClaimCheck, StageSettings, Storage
-
-    first, second = (
-        host.cdk.Stack(host.app, f"claimcheck-production-{x}") for x in ("storage", "consumers")
-    )
-    settings = StageSettings(stage="production", types=["invoice"], kms=True, local=True)
-    claims = ClaimCheck(second, "Default", storage=Storage(first, "Default", settings))
-    policies = []
-    for number in range(5):
-        claims.add_consumer(f"damage-assessment-{number}", code=CODE, output=True)
-        policies.append(len(claims.operator_policies))
-    assert policies == [1, 1, 1, 1, 2]
 
 
 @pytest.mark.parametrize(

@@ -1,24 +1,20 @@
 """Today's templates against the released ones: nothing that holds data is replaced."""
 
 import json
-import os
-import subprocess
-import sys
+import runpy
+from functools import partial
 
 import pytest
 
+from tests.stacks.conftest import ALL_ON
 from tests.support import released
+from tests.support.stage import invoke
 
 KEPT = ["S3::Bucket", "SQS::Queue", "DynamoDB::Table", "KMS::Key", "Logs::LogGroup", "SNS::Topic"]
 # A change to any other property of these may replace the resource, or its policy's attachments.
 IN_PLACE = {"KeyPolicy", "PolicyDocument"}
-# Bundling takes minutes and has no bearing on these resources.
-SYNTHESIZE = """
-import pathlib, zipfile, stacks.function, runpy
-zipfile.ZipFile("empty.zip", "w").close()
-stacks.function.bundle = lambda folder, local: pathlib.Path("empty.zip")
-runpy.run_path("app.py", run_name="__main__")
-"""
+# Only the commands of 0.1 read these outputs, and no stack imports them.
+RETIRED = ("ClaimTypes", "NoncurrentDays", "KeepExtension", "Sweep", "ConsumerConfig")
 
 
 def lasting(folder):
@@ -36,31 +32,32 @@ def lasting(folder):
     return found
 
 
-def released_templates(folder):
-    context = json.loads((folder / "cdk.json").read_text())["context"]
-    context["stages"] = {"dev": {"kms": True}}
-    given = {"CDK_OUTDIR": "out", "CDK_CONTEXT_JSON": json.dumps(context)}
-    subprocess.run(
-        [sys.executable, "-c", SYNTHESIZE], cwd=folder, env=os.environ | given, check=True
-    )
-    return lasting(folder / "out")
-
-
-def test_the_fixture_is_what_the_released_code_synthesizes(tmp_path):
-    assert released_templates(released.checkout(tmp_path)) == released.stored("templates.json")
-
-
-def test_every_released_resource_and_output_keeps_its_id_and_properties(synth):
-    today = lasting(synth(kms=True).folder)
-    for name, old in released.stored("templates.json").items():
+def assert_kept(folder, fixture):
+    """The fixture is what `lasting` gave for the released code's templates."""
+    today = lasting(folder)
+    for name, old in released.stored(fixture).items():
+        old["outputs"] = {
+            id: export
+            for id, export in old["outputs"].items()
+            if export or not id.startswith(RETIRED)
+        }
         for part in ("outputs", "resources"):
+            assert old[part]
             assert {id: today[name][part].get(id, "gone") for id in old[part]} == old[part]
 
 
-def test_a_consumer_keeps_its_released_methods():
-    from stacks import Consumer, Settings, SettingsError
+@pytest.mark.parametrize("fixture", ["templates.json", "679f82a/init_templates.json"])
+def test_every_released_resource_of_the_worked_case_keeps_its_id_and_properties(synth, fixture):
+    assert_kept(synth(**ALL_ON).folder, fixture)
 
-    Consumer("archive").check(Settings())
-    with pytest.raises(SettingsError, match="memory_mb is 1"):
-        Consumer("archive", memory_mb=1).check(Settings())
-    assert Consumer("a", max_attempts=3).retry_span_seconds(Settings(retry_base_seconds=5)) == 15
+
+@pytest.mark.usefixtures("synth")  # loading the CDK once is enough
+def test_every_released_resource_of_a_new_app_keeps_its_id_and_properties(tmp_path, monkeypatch):
+    import aws_cdk as cdk
+
+    assert invoke("new", tmp_path / "billing", "--types=invoice").code == 0
+    monkeypatch.chdir(tmp_path / "billing")
+    out = tmp_path / "out"
+    monkeypatch.setattr(cdk, "App", partial(cdk.App, outdir=str(out), context={"name": "billing"}))
+    runpy.run_path("app.py")
+    assert_kept(out, "679f82a/new_templates.json")

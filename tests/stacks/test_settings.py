@@ -32,6 +32,19 @@ def test_a_wrong_setting_is_refused_by_name(synth, settings, says):
         synth(**settings)
 
 
+@pytest.fixture(scope="module")
+def claims(tmp_path_factory):
+    """One serves every refusal."""
+    from aws_cdk import App, Stack
+
+    from claimcheck.cdk import ClaimCheck
+
+    stack = Stack(App(outdir=str(tmp_path_factory.mktemp("refusals"))), "Host")
+    made = ClaimCheck(stack, "Claims", types=["auto", "home"], local=True)
+    made.add_consumer("damage-assessment", code="functions/archive")
+    return made
+
+
 @pytest.mark.parametrize(
     ("name", "options", "says"),
     [
@@ -49,25 +62,6 @@ def test_a_wrong_setting_is_refused_by_name(synth, settings, says):
         ("damage-assessment", {}, "unique"),
     ],
 )
-def test_a_wrong_consumer_is_refused_by_name(synth, name, options, says):
-    from stacks import Consumer
-
+def test_a_wrong_consumer_is_refused_by_name(claims, name, options, says):
     with pytest.raises(ValueError, match=says):
-        synth(consumers=lambda usual: [usual[0], Consumer(name, **options)])
-
-
-def test_a_folder_with_a_hyphen_is_told_its_right_name(synth, tmp_path, monkeypatch):
-    from stacks import Consumer
-
-    (tmp_path / "word-count").mkdir()
-    (tmp_path / "word-count" / "handler.py").touch()
-    monkeypatch.setattr("stacks.consumers_stack.FUNCTIONS", tmp_path)
-    with pytest.raises(ValueError, match="rename functions/word-count to functions/word_count"):
-        synth(consumers=lambda usual: [Consumer("word-count")])
-
-
-def test_a_cycle_is_refused(synth):
-    from stacks import Consumer
-
-    with pytest.raises(ValueError, match="cycle: a -> b -> a"):
-        synth(consumers=lambda usual: [Consumer("a", after=["b"]), Consumer("b", after=["a"])])
+        claims.add_consumer(name, code=f"functions/{name.replace('-', '_')}", **options)

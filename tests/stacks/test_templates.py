@@ -6,9 +6,10 @@ import sys
 
 import pytest
 
+from tests.stacks.conftest import ALL_OFF, ALL_ON, OTHER_APP, OTHER_STAGE
+
+ARCHIVE = "functions/archive"
 CONSUMERS = ["DamageAssessment", "Archive"]
-ALL_ON = {"kms": True, "alarm_email": "ops@example.com", "model_id": "us.amazon.nova-pro-v1:0"}
-ALL_OFF = {"access_logs": False, "point_in_time_recovery": False, "ephemeral": True}
 HOLDS_DATA = ["S3::Bucket", "SQS::Queue", "DynamoDB::Table", "KMS::Key", "Logs::LogGroup"]
 KEY = {"Fn::ImportValue": "claimcheck-dev-storage:KeyArn"}
 
@@ -50,7 +51,7 @@ def test_the_payload_bucket_is_versioned_and_sends_its_events(synth):
     assert not storage.of_type("Lambda::Function")
 
 
-@pytest.mark.parametrize(("settings", "days"), [({}, 19), ({"queue_retention_days": 6}, 21)])
+@pytest.mark.parametrize(("settings", "days"), [({}, 19), (OTHER_APP, 21)])
 def test_a_replaced_version_lives_as_long_as_any_check(synth, settings, days):
     assert synth(**settings).storage["Payloads"]["LifecycleConfiguration"]["Rules"] == [
         {"ExpirationInDays": 30, "Status": "Enabled"},
@@ -339,7 +340,7 @@ def test_removing_a_consumer_leaves_the_others_as_they_are(synth):
     def own(assembly):
         return {id: x for id, x in assembly.consumers.resources.items() if id.startswith("Archive")}
 
-    alone = synth(consumers=lambda usual: usual[1:2])
+    alone = synth(only="archive")
     assert len(own(alone)) > 10
     assert own(alone) == own(synth())
     assert alone.storage.json == synth().storage.json
@@ -362,18 +363,16 @@ def test_two_stages_or_apps_share_no_name(synth):
                 }
         return found
 
-    assert not names(synth()) & names(synth(context={"name": "other"}))
-    assert not names(synth()) & names(synth(context={"stage": "qa", "stages": {"qa": {}}}))
+    assert not names(synth()) & names(synth(**OTHER_APP))
+    assert not names(synth()) & names(synth(**OTHER_STAGE))
 
 
 def test_cdk_nag_runs_and_its_acknowledgements_sit_on_single_resources(synth):
-    from dataclasses import replace
-
     from aws_cdk import aws_iam as iam
 
     broad = [iam.PolicyStatement(actions=["ses:SendEmail"], resources=["*"])]
     with pytest.raises(RuntimeError, match=r"[Vv]alidation"):
-        synth(consumers=lambda usual: [replace(usual[1], grants=broad)])
+        synth(only="none", then=lambda x: x.add_consumer("a", code=ARCHIVE, grants=broad))
     acknowledged = [
         path
         for file in synth().folder.glob("*.metadata.json")
@@ -390,8 +389,7 @@ def test_cdk_nag_runs_and_its_acknowledgements_sit_on_single_resources(synth):
 
 
 def test_templates_pass_cfn_lint_with_each_option_on_and_off(synth):
-    mixed = ALL_OFF | {"kms": True, "model_id": "amazon.nova-lite-v1:0", "ephemeral": False}
-    variants = [synth(**settings) for settings in ({}, ALL_ON, ALL_OFF, mixed)]
+    variants = [synth(**settings) for settings in ({}, ALL_ON, ALL_OFF, OTHER_STAGE)]
     paths = [template.path for assembly in variants for template in assembly.templates]
     lint = [sys.executable, "-c", "from cfnlint.runner import main; main()", *paths]
     done = subprocess.run(lint, capture_output=True, text=True)

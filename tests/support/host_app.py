@@ -11,7 +11,7 @@ from aws_cdk import aws_lambda as lambda_
 from aws_cdk import aws_s3 as s3
 from cdk_nag import AwsSolutionsChecks
 
-from claimcheck.cdk import ClaimCheck
+from claimcheck.cdk import ClaimCheck, StageSettings, Storage
 
 ENV = cdk.Environment(account="000000000000", region="us-east-1")
 API = """
@@ -70,17 +70,6 @@ class Host(cdk.Stack):
 
 app = cdk.App()
 Host(app)
-first, second = (cdk.Stack(app, name, env=ENV) for name in ("ManyFirst", "ManySecond"))
-many = ClaimCheck(first, "Claims", name="many", types=["invoice"])
-many.grant_operate(iam.User(first, "OnCall", user_name="on-call"))
-for number in range(40):
-    many.add_consumer(
-        f"step-{number}",
-        code="functions/read",
-        prefix=f"claims/{number}-",
-        output=number % 10 == 0,
-        scope=first if number < 20 else second,
-    )
 
 chain = ClaimCheck(cdk.Stack(app, "Diamond"), "Claims", name="diamond", types=["invoice", "letter"])
 shape = {"a": {"types": ["invoice"]}, "b": {}, "c": {"after": ["a", "b"]}, "d": {"after": ["c"]}}
@@ -112,5 +101,8 @@ ending.add_consumer(
     "a", code="functions/step", output=True, timeout_seconds=20, environment={"STEP": "a"}
 )
 ending.grant_erase(iam.User(ending, "Eraser", user_name="eraser"))
+
+web = StageSettings(name="web", types=["invoice"], upload_origins=[app.node.get_context("site")])
+Storage(ending.node.scope, "Web", web)
 cdk.Validations.of(app).add_plugins(AwsSolutionsChecks(app))
 app.synth()

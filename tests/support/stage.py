@@ -6,9 +6,8 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import redirect_stderr, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
-from pathlib import Path
 from unittest import mock
 
 import boto3
@@ -67,18 +66,33 @@ def eventually(look, seconds=120):
     return seen
 
 
-def add_consumer(app, line, handler=None, trim=True):
-    source = (app / "app.py").read_text()
-    assert source.count("    return [\n") == 1
-    (app / "app.py").write_text(
-        source.replace("    return [\n", f"    return [\n        {line},\n")
-    )
-    if handler:
-        folder = app / "functions" / line.split('"')[1].replace("-", "_")
-        folder.mkdir()
-        (folder / "handler.py").write_text(handler)
-        if trim:
-            (folder / "aws-services.txt").write_text("s3")  # unpacks faster
+@contextmanager
+def deployed(app, *flags, env=None):
+    """A new emulator, with the app in that folder deployed on it."""
+    from claimcheck.local.emulator import Emulator  # the quick tests import this module too
+
+    emulator = Emulator.start(app / ".claimcheck" / "local", tied=True)
+    try:
+        local_up(app, *flags, env=env)
+        yield emulator
+    finally:
+        emulator.stop()
+
+
+def local_up(app, *flags, env=None):
+    up = shell("local", "up", *flags, cwd=app, env=env)
+    assert up.code == 0, up.err
+
+
+def add_consumer(app, name, handler, **options):
+    """To a copy of the worked case."""
+    (folder := app / "functions" / name).mkdir()
+    (folder / "handler.py").write_text(handler)
+    (folder / "aws-services.txt").write_text("s3")  # unpacks faster
+    source, end = (app / "app.py").read_text(), "    return claims\n"
+    assert source.count(end) == 1
+    line = f"    claims.add_consumer({name!r}, code='functions/{name}', **{options!r})\n"
+    (app / "app.py").write_text(source.replace(end, line + end))
 
 
 class Stage:
@@ -194,10 +208,7 @@ class Stage:
 
 
 def processes_using(folder):
-    """Live processes whose environment names the folder. Where there is no /proc, none."""
-    found = []
-    for environment in Path("/proc").glob("[0-9]*/environ"):
-        with suppress(OSError):
-            if bytes(folder) in environment.read_bytes():
-                found.append(environment.parent.name)
-    return found
+    """The ids of live processes whose command or environment names the folder."""
+    listed = subprocess.check_output(["ps", "axeww", "-o", "pid=,command="]).splitlines()
+    assert any(b"PATH=" in line for line in listed), "ps shows no environments"
+    return [int(line.split()[0]) for line in listed if bytes(folder) in line]
