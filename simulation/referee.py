@@ -9,7 +9,7 @@ from typing import Any
 from claimcheck.consuming.outcomes import Outcome
 from simulation.faults import MAX_SKEW
 from simulation.scheduler import Actor, current
-from simulation.stand_ins.expressions import Item
+from simulation.stand_ins.dynamodb import Item
 from simulation.stand_ins.s3 import Stored
 from simulation.stand_ins.sqs import Message
 from simulation.world import BUCKET, MAX_ATTEMPTS, RETRY_SECONDS, World

@@ -17,8 +17,8 @@ from claimcheck.stage.discovery import Description
 from simulation.faults import Client, Faults
 from simulation.scheduler import START, Scheduler
 from simulation.stand_ins.dynamodb import DynamoDB
-from simulation.stand_ins.events import EventBridge
 from simulation.stand_ins.s3 import S3
+from simulation.stand_ins.services import EventBridge
 from simulation.stand_ins.sqs import SQS
 
 BUCKET = "payloads"

@@ -1,15 +1,25 @@
-"""Tables keyed as the ledgers are."""
+"""Tables keyed as the ledgers are, with DynamoDB's expressions as far as the ledger uses them."""
 
+import functools
+import operator
+import re
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from decimal import Decimal
+from typing import Any, cast
 
-from simulation.stand_ins.errors import refusal
-from simulation.stand_ins.expressions import Item, condition, placeholders, updated
+from simulation.stand_ins.services import Reply, refusal
 
-
-def _identity(key: Item) -> tuple[str, str]:
-    return key["key"]["S"], key["version_id"]["S"]
+Value = dict[str, Any]
+Item = dict[str, Value]
+Condition = Callable[[Item, dict[str, str], Item], bool]
+_ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_TERM = re.compile(
+    r"attribute_(?P<absent>not_)?exists\((?P<tested>#?\w+)\)"
+    r"|(?P<name>#?\w+) (?:IN \((?P<among>[^)]*)\)|(?P<sign><>|<=|>=|[=<>]) (?P<value>:\w+))"
+    r"|(?P<word>AND|OR|NOT)|(?P<other>[^ ()])"
+)
+_SET = re.compile(r"(#?\w+) = (?:if_not_exists\((#?\w+), (:\w+)\) \+ )?(:\w+)(?:, |$)")
 
 
 class DynamoDB:
@@ -17,51 +27,141 @@ class DynamoDB:
         self.tables: dict[str, dict[tuple[str, str], Item]] = defaultdict(dict)
         self.on_write: Callable[[str, Item, Item], None] = lambda table, old, new: None
         self._page = page
+        self._versions: dict[tuple[str, str], set[str]] = defaultdict(set)  # by table and key
+
+    def put_item(self, TableName: str, Item: Item) -> Reply:
+        self._store(TableName, Item)
+        return {}
 
     def update_item(
         self,
         TableName: str,
         Key: Item,
         UpdateExpression: str,
-        ExpressionAttributeValues: Item,
+        ExpressionAttributeValues: Item | None = None,
         ExpressionAttributeNames: dict[str, str] | None = None,
         ConditionExpression: str = "",
         ReturnValues: str = "NONE",
         ReturnValuesOnConditionCheckFailure: str = "NONE",
-    ) -> dict[str, Any]:
-        names, values = ExpressionAttributeNames or {}, ExpressionAttributeValues
-        if placeholders(UpdateExpression, ConditionExpression) != names.keys() | values.keys():
+    ) -> Reply:
+        names, values = ExpressionAttributeNames or {}, ExpressionAttributeValues or {}
+        if _placeholders(UpdateExpression, ConditionExpression) != names.keys() | values.keys():
             raise refusal("ValidationException")
-        table, identity = self.tables[TableName], _identity(Key)
-        old = table.get(identity, {})
-        if ConditionExpression and not condition(ConditionExpression)(old, names, values):
+        old = self.tables[TableName].get(_identity(Key), {})
+        if ConditionExpression and not _condition(ConditionExpression)(old, names, values):
             shown = old and ReturnValuesOnConditionCheckFailure == "ALL_OLD"
             raise refusal("ConditionalCheckFailedException", **({"Item": old} if shown else {}))
-        table[identity] = new = updated(old or Key, UpdateExpression, names, values)
-        self.on_write(TableName, old, new)
+        self._store(TableName, new := _updated(old or Key, UpdateExpression, names, values))
         return {"Attributes": new} if ReturnValues == "ALL_NEW" else {}
 
-    def batch_get_item(self, RequestItems: dict[str, Any]) -> dict[str, Any]:
-        found = {
-            name: list(filter(None, (self.tables[name].get(_identity(x)) for x in asked["Keys"])))
-            for name, asked in RequestItems.items()
-        }
+    def delete_item(self, TableName: str, Key: Item) -> Reply:
+        self.tables[TableName].pop(_identity(Key), None)
+        return {}
+
+    def get_item(self, TableName: str, Key: Item, **more: Any) -> Reply:
+        item = self.tables[TableName].get(_identity(Key))
+        return {"Item": _shown([item], more)[0]} if item else {}
+
+    def batch_get_item(self, RequestItems: dict[str, Any]) -> Reply:
+        found = {}
+        for name, asked in RequestItems.items():
+            items = (self.tables[name].get(_identity(key)) for key in asked["Keys"])
+            found[name] = _shown(list(filter(None, items)), asked)
         return {"Responses": found, "UnprocessedKeys": {}}
 
-    def query(self, TableName: str, KeyConditionExpression: str, **more: Any) -> dict[str, Any]:
-        items = [item for _, item in sorted(self.tables[TableName].items())]
-        return {"Items": _matching(items, KeyConditionExpression, more)}
+    def query(self, TableName: str, KeyConditionExpression: str, **more: Any) -> Reply:
+        key = more["ExpressionAttributeValues"][KeyConditionExpression.partition(" = ")[2]]["S"]
+        return self._read(TableName, [(key, x) for x in self._versions[TableName, key]], more)
 
-    def scan(self, TableName: str, FilterExpression: str = "", **more: Any) -> dict[str, Any]:
-        after = _identity(more["ExclusiveStartKey"]) if "ExclusiveStartKey" in more else ()
-        rest = [item for key, item in sorted(self.tables[TableName].items()) if key > after]
-        read = rest[: more.get("Limit", self._page)]
-        reply: dict[str, Any] = {"Items": _matching(read, FilterExpression, more)}
+    def scan(self, TableName: str, **more: Any) -> Reply:
+        return self._read(TableName, list(self.tables[TableName]), more)
+
+    def _read(self, name: str, identities: list[tuple[str, str]], request: Reply) -> Reply:
+        table, start = self.tables[name], request.get("ExclusiveStartKey")
+        after = _identity(start) if start else ()
+        rest = sorted(each for each in identities if each > after and each in table)
+        read = [table[each] for each in rest[: request.get("Limit", self._page)]]
+        reply: Reply = {"Items": _shown(read, request)}
         if len(read) < len(rest):
             reply["LastEvaluatedKey"] = {name: read[-1][name] for name in ("key", "version_id")}
         return reply
 
+    def _store(self, name: str, item: Item) -> None:
+        key, version_id = identity = _identity(item)
+        old, self.tables[name][identity] = self.tables[name].get(identity, {}), item
+        self._versions[name, key].add(version_id)
+        self.on_write(name, old, item)
 
-def _matching(items: list[Item], text: str, request: dict[str, Any]) -> list[Item]:
+
+def _identity(key: Item) -> tuple[str, str]:
+    return key["key"]["S"], key["version_id"]["S"]
+
+
+def _shown(items: list[Item], request: Reply) -> list[Item]:
     names, values = (request.get(f"ExpressionAttribute{x}", {}) for x in ("Names", "Values"))
-    return [item for item in items if not text or condition(text)(item, names, values)]
+    if text := request.get("FilterExpression"):
+        items = [item for item in items if _condition(text)(item, names, values)]
+    if text := request.get("ProjectionExpression"):
+        wanted = [names.get(word, word) for word in text.replace(",", " ").split()]
+        items = [{name: item[name] for name in wanted if name in item} for item in items]
+    return items
+
+
+def _compare(stored: Value | None, sign: str, given: Value) -> bool:
+    if stored is None or stored.keys() != given.keys():
+        return sign == "<>"
+    if sign in ("=", "<>"):
+        same = float(stored["N"]) == float(given["N"]) if "N" in given else stored == given
+        return same == (sign == "=")
+    return bool(_ORDERS[sign](float(stored["N"]), float(given["N"])))
+
+
+def _name(word: str) -> str:
+    return f"names[{word!r}]" if word.startswith("#") else repr(word)
+
+
+@functools.cache
+def _condition(text: str) -> Condition:
+    """AND, OR and NOT bind as they do in Python, so only the terms need translating."""
+
+    def translate(term: re.Match[str]) -> str:
+        if term["other"]:
+            raise NotImplementedError(text)
+        if term["word"]:
+            return term["word"].lower()
+        if term["tested"]:
+            return f"({_name(term['tested'])} {'not in' if term['absent'] else 'in'} item)"
+        stored = f"item.get({_name(term['name'])})"
+        if term["among"]:
+            return f"({stored} in [values[x] for x in {term['among'].split(', ')!r}])"
+        return f"compare({stored}, {term['sign']!r}, values[{term['value']!r}])"
+
+    source = f"lambda item, names, values: {_TERM.sub(translate, text)}"
+    return cast(Condition, eval(source, {"compare": _compare}))
+
+
+@functools.cache
+def _placeholders(*texts: str) -> frozenset[str]:
+    return frozenset(re.findall(r"[#:]\w+", " ".join(texts)))
+
+
+@functools.cache
+def _update(text: str) -> tuple[list[tuple[str, ...]], list[str]]:
+    sets, _, removed = f" {text}".removeprefix(" SET ").partition(" REMOVE ")
+    if _SET.sub("", sets):
+        raise NotImplementedError(text)
+    return _SET.findall(sets), removed.split(", ") if removed else []
+
+
+def _updated(item: Item, text: str, names: dict[str, str], values: Item) -> Item:
+    sets, removed = _update(text)
+    new = dict(item)
+    for name, counter, default, value in sets:
+        stored = values[value]
+        if counter:
+            start = item.get(names.get(counter, counter), values[default])
+            stored = {"N": str(Decimal(start["N"]) + Decimal(stored["N"]))}
+        new[names.get(name, name)] = stored
+    for name in removed:
+        new.pop(names.get(name, name), None)
+    return new

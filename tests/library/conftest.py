@@ -2,13 +2,30 @@ import pytest
 
 from claimcheck import consumer
 from claimcheck.stage.deployment import Deployment, new_session
-from tests.support.rig import Rig, on_moto
+from tests.support.fast_moto import on_moto, on_stand_ins
+from tests.support.rig import Rig
 
 
 @pytest.fixture
-def rig(monkeypatch):
+def moto():
+    """For a test that needs botocore's own behaviour, or a service that has no stand-in."""
     with on_moto():
-        yield Rig(monkeypatch)
+        yield
+
+
+@pytest.fixture
+def account(request):
+    """The stand-ins, or None for a test that asks for `moto`."""
+    if "moto" in request.fixturenames:
+        yield request.getfixturevalue("moto")
+    else:
+        with on_stand_ins() as aws:
+            yield aws
+
+
+@pytest.fixture
+def rig(account, monkeypatch):
+    return Rig(monkeypatch, on_moto=account is None)
 
 
 @pytest.fixture

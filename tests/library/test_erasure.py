@@ -14,17 +14,6 @@ from tests.library.test_failures import Killed, raising
 from tests.support.rig import aws_error
 
 __all__ = ["chain"]
-pytestmark = [pytest.mark.usefixtures("quick_scans"), pytest.mark.slow]
-
-
-@pytest.fixture
-def quick_scans(monkeypatch):
-    real = BaseClient._make_api_call
-
-    def at_once(client, name, parameters):
-        return real(client, name, {k: v for k, v in parameters.items() if k != "WaitTimeSeconds"})
-
-    monkeypatch.setattr(BaseClient, "_make_api_call", at_once)
 
 
 def stored(rig):
@@ -181,7 +170,7 @@ def test_only_leftovers_keeps_a_newer_claim_of_the_same_key(rig, chain):
 
 
 def test_a_key_that_xml_may_not_hold_is_erased_without_a_bulk_delete(rig, chain):
-    key = "claims/a\x7fb.zip"  # moto cannot list the characters that XML forbids outright
+    key = "claims/a\x7fb.zip"
     finished(chain, key=key)
     with before("DeleteObject", lambda: None, call=3):  # the payload and two outputs
         erase(rig, key)

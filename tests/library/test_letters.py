@@ -1,7 +1,6 @@
 """The operator and the dead letters, when something else is going on too."""
 
 import json
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -154,13 +153,6 @@ def test_two_lists_at_once_each_see_every_letter(rig, deployment, monkeypatch):
     for number in range(82):
         rig.sqs.send_message(QueueUrl=rig.config.dlq_url, MessageBody=str(number))
     monkeypatch.setattr(scan.random, "uniform", lambda *_: scan.random.random() / 5)
-    real, lock = BaseClient._make_api_call, threading.Lock()
-
-    def in_turn(*call):
-        with lock:  # moto's queues are not safe for threads
-            return real(*call)
-
-    monkeypatch.setattr(BaseClient, "_make_api_call", in_turn)
     (consumer,), _ = deployment.consumers, [deployment.client(x) for x in ("s3", "sqs")]
     with ThreadPoolExecutor(2) as pool:
         lists = pool.map(

@@ -13,6 +13,7 @@ from claimcheck.ops import logs
 from tests.support.docs import block, commands
 from tests.support.fast_moto import shared_session
 
+pytestmark = [pytest.mark.usefixtures("moto"), pytest.mark.slow]
 A, B = "claims/a.zip", "claims/a.zip.zip"
 
 

@@ -14,6 +14,7 @@ from claimcheck.messages import NotACheck, Store
 from tests.support.messages import BUCKET, OTHER, keys, redeemed
 from tests.support.messages import s3 as s3
 
+pytestmark = [pytest.mark.usefixtures("moto"), pytest.mark.slow]
 TEXT = "Zoë’s claim 🚗\n" * 20_000  # noqa: RUF001 - over their threshold, and not ASCII
 LEGACY = pytest.mark.parametrize("legacy", [False, True])
 
@@ -106,7 +107,6 @@ def test_they_read_what_we_send_directly_or_through_sns(extended, s3, sqs, topic
     assert len(set(keys(s3))) == 4  # a reader that deletes one must not take another's
 
 
-@pytest.mark.slow
 def test_25_mb_reaches_two_queues_through_sns_and_one_filters_on_type(sqs, topic):
     claim, store = random.Random(0).randbytes(25_000_000), Store(BUCKET)
     everything = subscribe(sqs, topic, "everything")
@@ -120,7 +120,6 @@ def test_25_mb_reaches_two_queues_through_sns_and_one_filters_on_type(sqs, topic
     assert [redeemed(store, body) for body in bodies(sqs, autos)] == [claim]
 
 
-@pytest.mark.slow
 def test_25_mb_reaches_two_groups_through_kafka_which_refuses_it_whole(s3):
     claim, store = random.Random(0).randbytes(25_000_000), Store(BUCKET)
     producer = kafka.Producer({"test.mock.num.brokers": 1})

@@ -14,7 +14,7 @@ from tests.support.messages import BUCKET, POINTER, envelope, redeemed
 from tests.support.messages import s3 as s3
 from tests.support.rig import s3_event
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.usefixtures("moto"), pytest.mark.slow]
 
 
 def seeded(examples):

@@ -154,13 +154,14 @@ class SlowQueue:
         return {}
 
 
+@pytest.mark.parametrize("letters", [400, pytest.param(1000, marks=pytest.mark.scale)])
 @pytest.mark.parametrize("hidden", [0, 5])
-def test_a_slow_scan_sees_every_letter_or_says_that_it_did_not(rig, monkeypatch, hidden):
-    queue = SlowQueue(1000, hidden)
+def test_a_slow_scan_sees_every_letter_or_says_that_it_did_not(rig, monkeypatch, hidden, letters):
+    queue = SlowQueue(letters, hidden)
     clock = SimpleNamespace(time=time.time, monotonic=lambda: queue.now)
     monkeypatch.setattr(scan, "time", clock)
     with scan.scan(queue, rig.config, print) as scanned:
-        assert (len(scanned.letters), scanned.complete) == (1000, not hidden)
+        assert (len(scanned.letters), scanned.complete) == (letters, not hidden)
     assert max(queue.visible_at.values()) <= queue.now
 
 

@@ -81,7 +81,7 @@ def test_metadata_at_s3s_limit_is_copied_whole(rig, archive):
 
 @pytest.fixture
 def large(rig, monkeypatch):
-    """S3's 5 GB, scaled down to what moto can hold."""
+    """S3's 5 GB, scaled down to what a test can hold."""
     monkeypatch.setattr(outputs, "MAX_SINGLE_COPY_BYTES", 2**20)
     monkeypatch.setattr(outputs, "COPY_PART_BYTES", 5 * 2**20)
     body = bytes(range(251)) * 45_000

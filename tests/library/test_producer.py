@@ -63,12 +63,14 @@ def test_an_id_is_otherwise_kept_as_typed():
     ]
 
 
-def test_a_failed_multipart_upload_leaves_no_parts_and_no_object(rig):
-    def refuse(params, **_):
-        if params["PartNumber"] == 2:
+def test_a_failed_multipart_upload_leaves_no_parts_and_no_object(rig, monkeypatch):
+    def refuse(**part):
+        if part["PartNumber"] == 2:
             raise aws_error("AccessDenied")
+        return real(**part)
 
-    rig.s3.meta.events.register("provide-client-params.s3.UploadPart", refuse)
+    real = rig.s3.upload_part
+    monkeypatch.setattr(rig.s3, "upload_part", refuse)
     target = {"bucket": "payloads", "key": "a", "type": "auto", "if_absent": False}
     with pytest.raises(ClientError):
         uploads.upload(rig.s3, bytes(9 * 2**20), **target, progress=lambda *_: None)

@@ -80,16 +80,18 @@ def test_a_missing_or_empty_payload_is_refused(rig, consuming, tmp_path):
 def existing(rig, monkeypatch):
     """An existing bucket that is set up well. Returns its answers, for a test to change."""
     rig.publish(noncurrent_days=None)
-    for url, days in ((rig.config.queue_url, 4), (rig.config.dlq_url, 14)):
-        retention = {"MessageRetentionPeriod": str(days * 86_400)}
-        rig.sqs.set_queue_attributes(QueueUrl=url, Attributes=retention)
+    days = {rig.config.queue_url: 4, rig.config.dlq_url: 14}
     answers = {
         "GetBucketNotificationConfiguration": {"EventBridgeConfiguration": {}},
+        "GetBucketLifecycleConfiguration": aws_error("NoSuchLifecycleConfiguration"),
         "GetEventSourceMapping": {"State": "Enabled"},
     }
     real = BaseClient._make_api_call
 
     def call(client, operation, parameters):
+        if parameters.get("AttributeNames") == ["MessageRetentionPeriod"]:
+            seconds = days[parameters["QueueUrl"]] * 86_400
+            return {"Attributes": {"MessageRetentionPeriod": str(seconds)}}
         if isinstance(answer := answers.get(operation), Exception):
             raise answer
         return real(client, operation, parameters) if answer is None else answer

@@ -1,4 +1,4 @@
-"""Tickets against moto, which forgets a completed upload as S3 does after a while."""
+"""Tickets against a stand-in that forgets a completed upload as S3 does after a while."""
 
 import hashlib
 import io

@@ -150,10 +150,11 @@ def test_s3_is_asked_for_its_checksum_but_botocore_does_not_hash_as_well():
         assert "ChecksumCRC32" in response
 
 
-def test_a_connection_cut_mid_body_is_a_retry_never_a_short_payload(rig, reader):
-    event = rig.put()
+def test_a_connection_cut_mid_body_is_a_retry_never_a_short_payload(request, reader):
     with ObjectServer() as server:
         cut = server.client().get_object(Bucket="payloads", Key="cut/3000000")
+        rig = request.getfixturevalue("rig")  # only now, since it makes every later client thin
+        event = rig.put()
         rig.intercepts["GetObject"] = lambda call, parameters: cut
         assert not rig.deliver(reader, event)
     assert (reader.seen, rig.row(event).state, rig.letters()) == ([], "retrying", [])

@@ -2,14 +2,15 @@
 
 import json
 import time
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 from botocore.exceptions import ClientError
 
 from simulation.stand_ins.dynamodb import DynamoDB
-from simulation.stand_ins.events import EventBridge
 from simulation.stand_ins.s3 import S3
+from simulation.stand_ins.services import SSM, EventBridge
 from simulation.stand_ins.sqs import SQS
 from tests.support.fast_moto import on_moto, shared_session
 from tests.support.rig import create_ledger
@@ -25,12 +26,12 @@ def stand_ins():
     events = EventBridge(time.time, sqs.send_message)
     events.rules.append((PATTERN, "queue"))
     services = {"s3": S3(time.time), "sqs": sqs, "dynamodb": DynamoDB(), "events": events}
-    return SimpleNamespace(**services, queue="queue", dlq="dlq")
+    return SimpleNamespace(**services, ssm=SSM(), queue="queue", dlq="dlq")
 
 
 def moto():
     aws = SimpleNamespace(
-        **{x: shared_session().client(x) for x in ("s3", "sqs", "dynamodb", "events")}
+        **{x: shared_session().client(x) for x in ("s3", "sqs", "dynamodb", "events", "ssm")}
     )
     aws.s3.create_bucket(Bucket="bucket")
     aws.s3.put_bucket_versioning(Bucket="bucket", VersioningConfiguration={"Status": "Enabled"})
@@ -46,10 +47,15 @@ def moto():
     return aws
 
 
-@pytest.fixture(params=[stand_ins, moto])
+@pytest.fixture(params=[stand_ins, pytest.param(moto, marks=pytest.mark.slow)])
 def aws(request):
-    with on_moto():
+    with on_moto() if request.param is moto else nullcontext():
         yield request.param()
+
+
+def unlike_moto(how):
+    """Runs a test on the stand-ins alone, where moto does not follow AWS."""
+    return pytest.mark.parametrize("aws", [stand_ins], ids=[f"moto {how}"], indirect=True)
 
 
 def refusal(call, *arguments, **request):
@@ -110,6 +116,7 @@ def test_an_update_makes_a_row_and_counts_and_removes(aws):
         ("#state IN (:done, :running)", True, False),
         ("NOT #state IN (:done, :running)", False, True),
         ("attribute_not_exists(#state)", False, True),
+        ("attribute_exists(#state)", True, False),
         ("#until <= :same", True, False),
         ("#until < :same", False, False),
         ("#until > :same", False, False),
@@ -291,3 +298,262 @@ def test_a_rule_sends_on_the_events_that_match_it(aws):
     (event,) = (json.loads(each["Body"]) for each in receive(aws))
     assert (event["source"], event["detail-type"], event["detail"]) == ("app", *events[0])
     assert time.strptime(event["time"], "%Y-%m-%dT%H:%M:%SZ")
+
+
+def code(call, **request):
+    return refusal(call, **request)["Error"]["Code"]
+
+
+def test_a_row_is_put_read_in_part_emptied_and_deleted(aws):
+    at = {"TableName": "ledger", "Key": key()}
+    aws.dynamodb.put_item(TableName="ledger", Item=key() | ROW)
+    assert aws.dynamodb.get_item(**at)["Item"] == key() | ROW
+    names = {"ExpressionAttributeNames": {"#s": "state"}}
+    part = {"ProjectionExpression": "#s, version_id, missing_one", **names}
+    shown = {"state": ROW["state"], "version_id": {"S": "1"}}
+    assert aws.dynamodb.get_item(**at, **part)["Item"] == shown
+    assert aws.dynamodb.scan(TableName="ledger", **part)["Items"] == [shown]
+    batch = aws.dynamodb.batch_get_item(RequestItems={"ledger": {"Keys": [key()], **part}})
+    assert batch["Responses"]["ledger"] == [shown]
+    aws.dynamodb.update_item(**at, UpdateExpression="REMOVE #s", **names)
+    assert rows(aws, key()) == [key() | {"until": ROW["until"]}]
+    aws.dynamodb.delete_item(**at)
+    assert "Item" not in aws.dynamodb.get_item(**at)
+
+
+def test_a_query_goes_in_pages(aws):
+    for version in "123":
+        store(aws, at=key(version=version))
+    request = {
+        "TableName": "ledger",
+        "KeyConditionExpression": "#k = :k",
+        "ExpressionAttributeNames": {"#k": "key"},
+        "ExpressionAttributeValues": {":k": {"S": "a"}},
+        "Limit": 2,
+    }
+    first = aws.dynamodb.query(**request)
+    last = aws.dynamodb.query(**request, ExclusiveStartKey=first["LastEvaluatedKey"])
+    assert [[x["version_id"]["S"] for x in page["Items"]] for page in (first, last)] == [
+        ["1", "2"],
+        ["3"],
+    ]
+
+
+A = {"Bucket": "bucket", "Key": "a"}
+PART = bytes(5 * 2**20)
+
+
+def body(aws, address):
+    return aws.s3.get_object(**address)["Body"].read()
+
+
+def test_a_delete_marker_hides_a_key_and_is_listed_apart(aws):
+    old, _ = put(aws, "a", b"1"), put(aws, "b")
+    marker = aws.s3.delete_object(**A)["VersionId"]
+    page, shown = listed(aws, Prefix="a")
+    assert shown == [("a", 1, False)]
+    assert [(x["VersionId"], x["IsLatest"]) for x in page["DeleteMarkers"]] == [(marker, True)]
+    assert [x["Key"] for x in aws.s3.list_objects_v2(Bucket="bucket")["Contents"]] == ["b"]
+    assert (code(aws.s3.get_object, **A), code(aws.s3.head_object, **A)) == ("NoSuchKey", "404")
+    assert code(aws.s3.head_object, **A, VersionId=marker) == "405"
+    assert body(aws, old) == b"1"
+    aws.s3.delete_object(**A, VersionId=marker)
+    assert body(aws, A) == b"1"
+
+
+@unlike_moto("says NoSuchVersion of a marker")
+def test_markers_take_their_place_in_pages_which_go_on_after_a_deleted_version(aws):
+    ids = [put(aws, "a")["VersionId"], aws.s3.delete_object(**A)["VersionId"]]
+    ids += [put(aws, "a")["VersionId"]]
+    assert code(aws.s3.get_object, **A, VersionId=ids[1]) == "MethodNotAllowed"
+    seen, after = [], {}
+    for kind in ("Versions", "DeleteMarkers", "Versions"):
+        page, _ = listed(aws, MaxKeys=1, **after)
+        seen += [(x["VersionId"], page["IsTruncated"]) for x in page[kind]]
+        after = {x: page.get(f"Next{x}") for x in ("KeyMarker", "VersionIdMarker")}
+        aws.s3.delete_object(**A, VersionId=seen[-1][0])
+    assert seen == [(ids[2], True), (ids[1], True), (ids[0], False)]
+
+
+@unlike_moto("repeats the key")
+def test_a_key_marker_alone_starts_after_that_key(aws):
+    put(aws, "a"), put(aws, "a"), put(aws, "b")
+    assert listed(aws, KeyMarker="a")[1] == [("b", 0, True)]
+
+
+def test_headers_are_kept_and_an_archived_version_cannot_be_read(aws):
+    at = put(aws, "a", Metadata={"Who": "Me"}, ContentType="text/csv", StorageClass="GLACIER")
+    head = aws.s3.head_object(**A)
+    assert (head["Metadata"], head["ContentType"]) == ({"who": "Me"}, "text/csv")
+    assert head["VersionId"] == at["VersionId"]
+    assert code(aws.s3.get_object, **at) == "InvalidObjectState"
+
+
+def start(aws, *parts, **more):
+    upload = A | {"UploadId": aws.s3.create_multipart_upload(**A, **more)["UploadId"]}
+    receipts = [
+        {"PartNumber": n, "ETag": aws.s3.upload_part(**upload, PartNumber=n, Body=part)["ETag"]}
+        for n, part in enumerate(parts, 1)
+    ]
+    return upload, upload | {"MultipartUpload": {"Parts": receipts}}
+
+
+def test_an_upload_in_parts_is_no_version_until_it_is_complete(aws):
+    upload, whole = start(aws, PART, b"end", Metadata={"a": "1"}, Tagging="x=y")
+    (shown,) = aws.s3.list_multipart_uploads(Bucket="bucket", Prefix="a")["Uploads"]
+    assert (shown["UploadId"], listed(aws)[1]) == (upload["UploadId"], [])
+    assert [x["Size"] for x in aws.s3.list_parts(**upload)["Parts"]] == [len(PART), 3]
+    at = A | {"VersionId": aws.s3.complete_multipart_upload(**whole)["VersionId"]}
+    got = aws.s3.get_object(**at)
+    assert (got["Body"].read() == PART + b"end", got["Metadata"]) == (True, {"a": "1"})
+    assert got["TagCount"] == 1
+    assert "Uploads" not in aws.s3.list_multipart_uploads(Bucket="bucket")
+    assert code(aws.s3.list_parts, **upload) == "NoSuchUpload"
+
+
+def test_a_small_or_unknown_part_is_refused_and_an_aborted_upload_is_gone(aws):
+    upload, whole = start(aws, b"small", b"end")
+    assert code(aws.s3.complete_multipart_upload, **whole) == "EntityTooSmall"
+    unknown = {"MultipartUpload": {"Parts": [{"PartNumber": 1, "ETag": '"0"'}]}}
+    assert code(aws.s3.complete_multipart_upload, **upload, **unknown) == "InvalidPart"
+    aws.s3.abort_multipart_upload(**upload)
+    assert code(aws.s3.abort_multipart_upload, **upload) == "NoSuchUpload"
+
+
+def test_a_version_takes_its_place_and_its_date_from_its_uploads_start():
+    """moto goes by the upload's end, unlike AWS."""
+    aws = SimpleNamespace(s3=S3(iter([100, 200]).__next__))
+    _, whole = start(aws, b"1")
+    put(aws, "a", b"22")
+    aws.s3.complete_multipart_upload(**whole)
+    page, shown = listed(aws)
+    assert (shown, body(aws, A)) == ([("a", 2, True), ("a", 1, False)], b"22")
+    assert [x["LastModified"].timestamp() for x in page["Versions"]] == [200, 100]
+
+
+def test_a_copy_keeps_or_replaces_labels_and_can_go_in_parts(aws):
+    source = put(aws, "b", b"bytes", Metadata={"a": "1"}, Tagging="x=1")
+    put(aws, "b", b"newer")
+    replace = {"MetadataDirective": "REPLACE", "TaggingDirective": "REPLACE"}
+    for more, value in (({}, "1"), (replace | {"Metadata": {"a": "2"}, "Tagging": "x=2"}, "2")):
+        aws.s3.copy_object(**A, CopySource=source, **more)
+        assert (body(aws, A), aws.s3.head_object(**A)["Metadata"]) == (b"bytes", {"a": value})
+        assert aws.s3.get_object_tagging(**A)["TagSet"] == [{"Key": "x", "Value": value}]
+    upload, _ = start(aws)
+    part = aws.s3.upload_part_copy(
+        **upload, PartNumber=1, CopySource=source, CopySourceRange="bytes=1-3"
+    )
+    receipt = {"PartNumber": 1, "ETag": part["CopyPartResult"]["ETag"]}
+    aws.s3.complete_multipart_upload(**upload, MultipartUpload={"Parts": [receipt]})
+    assert body(aws, A) == b"yte"
+
+
+def test_if_none_match_writes_only_where_no_version_is_current(aws):
+    put(aws, "a", b"1", IfNoneMatch="*")
+    assert code(aws.s3.put_object, **A, IfNoneMatch="*") == "PreconditionFailed"
+    _, whole = start(aws, b"2")
+    assert code(aws.s3.complete_multipart_upload, **whole, IfNoneMatch="*") == "PreconditionFailed"
+    aws.s3.delete_object(**A)
+    assert body(aws, put(aws, "a", b"3", IfNoneMatch="*")) == b"3"
+
+
+@unlike_moto("ignores the condition on a copy")
+def test_if_none_match_refuses_a_copy(aws):
+    source = put(aws, "a")
+    assert code(aws.s3.copy_object, **A, CopySource=source, IfNoneMatch="*") == "PreconditionFailed"
+
+
+def test_a_bucket_without_versioning_keeps_the_last_upload_as_null(aws):
+    aws.s3.create_bucket(Bucket="plain")
+    at = {"Bucket": "plain", "Key": "a"}
+    assert "Status" not in aws.s3.get_bucket_versioning(Bucket="plain")
+    assert not any("VersionId" in aws.s3.put_object(**at, Body=x) for x in (b"1", b"22"))
+    (version,) = aws.s3.list_object_versions(Bucket="plain")["Versions"]
+    assert (version["VersionId"], version["Size"]) == ("null", 2)
+    aws.s3.delete_object(**at)
+    assert not {"Versions", "DeleteMarkers"} & set(aws.s3.list_object_versions(Bucket="plain"))
+
+
+@unlike_moto("gives no version id")
+def test_while_versioning_is_suspended_an_upload_replaces_only_the_null_version(aws):
+    old = put(aws, "a", b"1")
+    aws.s3.put_bucket_versioning(Bucket="bucket", VersioningConfiguration={"Status": "Suspended"})
+    assert [put(aws, "a", x)["VersionId"] for x in (b"22", b"333")] == ["null"] * 2
+    assert listed(aws)[1] == [("a", 3, True), ("a", 1, False)]
+    assert listed(aws, KeyMarker="a", VersionIdMarker="null")[1] == [("a", 1, False)]
+    assert aws.s3.delete_object(**A)["VersionId"] == "null"
+    assert (listed(aws)[1], body(aws, old)) == ([("a", 1, False)], b"1")
+
+
+def test_a_delayed_message_is_counted_apart_and_a_purge_takes_it(aws):
+    def delayed():
+        counts = aws.sqs.get_queue_attributes(QueueUrl=aws.queue, AttributeNames=["All"])
+        return counts["Attributes"]["ApproximateNumberOfMessagesDelayed"]
+
+    aws.sqs.send_message(QueueUrl=aws.queue, MessageBody="later", DelaySeconds=900)
+    assert (receive(aws), depth(aws), delayed()) == ([], [0, 0], "1")
+    aws.sqs.purge_queue(QueueUrl=aws.queue)
+    assert delayed() == "0"
+
+
+def test_a_delayed_message_comes_when_its_time_is_up():
+    now = [0]
+    aws = SimpleNamespace(sqs=SQS(lambda: now[0]), queue="queue")
+    aws.sqs.send_message(QueueUrl="queue", MessageBody="later", DelaySeconds=5)
+    now[0] = 4.9
+    assert receive(aws) == []
+    now[0] = 5
+    assert [each["Body"] for each in receive(aws)] == ["later"]
+
+
+def text(value):
+    return {"DataType": "String", "StringValue": value}
+
+
+def test_a_message_shows_only_the_attributes_that_are_asked_for(aws):
+    attributes = {"a": text("1"), "b": text("2")}
+    aws.sqs.send_message(QueueUrl=aws.queue, MessageBody="check", MessageAttributes=attributes)
+    (message,) = aws.sqs.receive_message(QueueUrl=aws.queue, MessageAttributeNames=["a"])[
+        "Messages"
+    ]
+    assert message["MessageAttributes"] == {"a": text("1")}
+
+
+def test_too_long_a_message_or_a_delay_or_a_batch_is_refused(aws):
+    for wrong in ({"MessageBody": "x" * (2**20 + 1)}, {"MessageBody": "x", "DelaySeconds": 901}):
+        assert code(aws.sqs.send_message, QueueUrl=aws.queue, **wrong) == "InvalidParameterValue"
+    entries = [{"Id": str(n), "MessageBody": "x"} for n in range(11)]
+    assert "TooManyEntries" in code(aws.sqs.send_message_batch, QueueUrl=aws.queue, Entries=entries)
+    assert "EmptyBatch" in code(aws.sqs.send_message_batch, QueueUrl=aws.queue, Entries=[])
+
+
+@unlike_moto("takes them")
+@pytest.mark.parametrize(
+    ("attributes", "error"),
+    [
+        ({"a": text("")}, "InvalidParameterValue"),
+        (dict.fromkeys("abcdefghijk", text("1")), "InvalidParameterValue"),
+        ({"a": text("\x1b")}, "InvalidMessageContents"),
+    ],
+)
+def test_attributes_are_few_and_are_text_that_xml_can_hold(aws, attributes, error):
+    request = {"QueueUrl": aws.queue, "MessageBody": "x", "MessageAttributes": attributes}
+    assert code(aws.sqs.send_message, **request) == error
+
+
+def test_parameters_are_read_by_name_or_by_path_in_pages(aws):
+    names = ["/app/a", *(f"/app/deep/{n:02}" for n in range(10))]
+    for name in (*names, "/apple/a"):
+        aws.ssm.put_parameter(Name=name, Value="old", Type="String")
+    again = {"Name": "/app/a", "Value": "new", "Type": "String"}
+    assert code(aws.ssm.put_parameter, **again) == "ParameterAlreadyExists"
+    aws.ssm.put_parameter(**again, Overwrite=True)
+    assert aws.ssm.get_parameter(Name="/app/a")["Parameter"]["Value"] == "new"
+    assert code(aws.ssm.get_parameter, Name="/app") == "ParameterNotFound"
+    assert [x["Name"] for x in aws.ssm.get_parameters_by_path(Path="/app")["Parameters"]] == names[
+        :1
+    ]
+    first = aws.ssm.get_parameters_by_path(Path="/app", Recursive=True)
+    last = aws.ssm.get_parameters_by_path(Path="/app", Recursive=True, NextToken=first["NextToken"])
+    assert sorted(x["Name"] for x in first["Parameters"] + last["Parameters"]) == names
+    assert (len(first["Parameters"]), last.get("NextToken")) == (10, None)

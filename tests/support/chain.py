@@ -1,11 +1,10 @@
-"""Several consumers on moto, with the test carrying each announcement to those after it."""
+"""Several consumers on one rig, with the test carrying each announcement to those after it."""
 
 import json
 from dataclasses import replace
 
 from claimcheck import consumer
 from claimcheck.core.ledger import Ledger
-from tests.support.rig import create_ledger
 
 
 class Chain:
@@ -15,19 +14,13 @@ class Chain:
         self.events, self.unread = [], []
         first = rig.config
         for name, upstreams in after.items():
-            create_ledger(rig.dynamodb, f"ledger-{name}")
-            rig.s3.create_bucket(Bucket=f"outputs-{name}")
-            versioned = {"Status": "Enabled"}
-            rig.s3.put_bucket_versioning(
-                Bucket=f"outputs-{name}", VersioningConfiguration=versioned
-            )
             rig.config = self.configs[name] = replace(
                 first,
                 name=name,
-                table=f"ledger-{name}",
-                output_bucket=f"outputs-{name}",
-                queue_url=rig.sqs.create_queue(QueueName=name)["QueueUrl"],
-                dlq_url=rig.sqs.create_queue(QueueName=f"{name}-dlq")["QueueUrl"],
+                table=rig.add_ledger(f"ledger-{name}"),
+                output_bucket=rig.add_bucket(f"outputs-{name}"),
+                queue_url=rig.add_queue(name),
+                dlq_url=rig.add_queue(f"{name}-dlq"),
                 types=None if upstreams else ["auto"],
                 after={
                     x: {"table": f"ledger-{x}", "output_bucket": f"outputs-{x}"} for x in upstreams

@@ -1,23 +1,22 @@
-"""Two buckets on moto, for tests of checks in messages. Only the first is versioned."""
+"""Two buckets, for tests of checks in messages. Only the first is versioned."""
 
 import json
 
 import pytest
 
-from tests.support.fast_moto import on_moto, shared_session
+from tests.support.fast_moto import shared_session
 
 BUCKET, OTHER = "ours", "other"
 POINTER = "software.amazon.payloadoffloading.PayloadS3Pointer"
 
 
 @pytest.fixture
-def s3():
-    with on_moto():
-        client = shared_session().client("s3", region_name="us-east-1")
-        for bucket in (BUCKET, OTHER):
-            client.create_bucket(Bucket=bucket)
-        client.put_bucket_versioning(Bucket=BUCKET, VersioningConfiguration={"Status": "Enabled"})
-        yield client
+def s3(account):
+    client = shared_session().client("s3", region_name="us-east-1")
+    for bucket in (BUCKET, OTHER):
+        client.create_bucket(Bucket=bucket)
+    client.put_bucket_versioning(Bucket=BUCKET, VersioningConfiguration={"Status": "Enabled"})
+    return client
 
 
 def keys(s3):

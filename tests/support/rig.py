@@ -1,4 +1,4 @@
-"""A consumer on moto, driven through its Lambda entry point."""
+"""A consumer on the stand-ins or on moto, driven through its Lambda entry point."""
 
 import hashlib
 import json
@@ -17,7 +17,6 @@ from claimcheck.consuming.worker import Worker
 from claimcheck.core.checks import Check
 from claimcheck.core.config import CONFIG_VARIABLE, ConsumerConfig
 from claimcheck.core.ledger import Ledger
-from tests.support.fast_moto import on_moto as on_moto
 from tests.support.fast_moto import shared_session
 from tests.support.stage import invoke
 
@@ -87,23 +86,19 @@ def create_ledger(dynamodb, name):
 
 
 class Rig:
-    def __init__(self, monkeypatch):
-        self._monkeypatch = monkeypatch
+    def __init__(self, monkeypatch, *, on_moto=False):
+        self._monkeypatch, self._on_moto = monkeypatch, on_moto
         self.s3, self.sqs, self.dynamodb = map(shared_session().client, ("s3", "sqs", "dynamodb"))
         for bucket in ("payloads", "outputs"):
-            self.s3.create_bucket(Bucket=bucket)
-            self.s3.put_bucket_versioning(
-                Bucket=bucket, VersioningConfiguration={"Status": "Enabled"}
-            )
-        create_ledger(self.dynamodb, "ledger")
+            self.add_bucket(bucket)
         self.config = ConsumerConfig(
             app="app",
             stage="test",
             name="reader",
             bucket="payloads",
-            queue_url=self.sqs.create_queue(QueueName="queue")["QueueUrl"],
-            dlq_url=self.sqs.create_queue(QueueName="dlq")["QueueUrl"],
-            table="ledger",
+            queue_url=self.add_queue("queue"),
+            dlq_url=self.add_queue("dlq"),
+            table=self.add_ledger("ledger"),
             known_types=TYPES,
             types=["auto"],
             output_bucket="outputs",
@@ -119,6 +114,21 @@ class Rig:
         self.intercepts = {}  # operation -> function(make_the_call, parameters)
         # Powertools would keep writing to an earlier test's stdout.
         logging.root.manager.loggerDict.pop(self.config.service, None)
+
+    def add_bucket(self, name):
+        self.s3.create_bucket(Bucket=name)
+        self.s3.put_bucket_versioning(Bucket=name, VersioningConfiguration={"Status": "Enabled"})
+        return name
+
+    def add_ledger(self, name):
+        if self._on_moto:  # the stand-ins take any name for a table or a queue
+            create_ledger(self.dynamodb, name)
+        return name
+
+    def add_queue(self, name):
+        if self._on_moto:
+            self.sqs.create_queue(QueueName=name)
+        return f"https://sqs.us-east-1.amazonaws.com/123456789012/{name}"
 
     def configure(self, **changes):
         self.config = replace(self.config, **changes)
