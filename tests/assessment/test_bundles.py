@@ -151,6 +151,7 @@ def test_damage_anywhere_in_a_zip_gives_a_verdict_or_a_rejection(assess):
     assert endings == {"needs_more_photos", "needs_review", "rejected"}
 
 
+@pytest.mark.slow
 def test_the_module_prints_the_same_document(assess, tmp_path):
     (tmp_path / "claim.zip").write_bytes(zipped())
     command = [sys.executable, "-m", "functions.damage_assessment", tmp_path / "claim.zip"]

@@ -1,4 +1,6 @@
 import io
+import subprocess
+import sys
 
 import pytest
 from botocore.exceptions import ClientError
@@ -9,7 +11,7 @@ from claimcheck import Reject
 from functions.damage_assessment import handler
 from functions.damage_assessment.model import Model, bedrock_client
 from functions.damage_assessment.sample import draw_photo
-from tests.support.claims import clean_files, codes, form, photo, saved
+from tests.support.claims import clean_files, codes, form, photo, saved, zipped
 
 DENT = {"part": "rear bumper", "kind": "dent", "severity": "cannot_tell"}
 
@@ -124,3 +126,14 @@ def test_a_model_that_cannot_be_used_is_a_dead_letter_that_says_so(assess, bedro
     bedrock.add_client_error("converse", code)
     with pytest.raises(Reject, match=f"{code}.*model_id.*{advice}"):
         assess()
+
+
+def test_with_no_model_the_assessment_does_not_import_botocore(monkeypatch):
+    monkeypatch.delenv("MODEL_ID", raising=False)
+    script = (
+        "import sys; from claimcheck.testing import run;"
+        "from functions.damage_assessment.handler import handler;"
+        "print(*run(handler, sys.stdin.buffer.read(), 'auto').outputs, 'botocore' in sys.modules)"
+    )
+    said = subprocess.check_output([sys.executable, "-c", script], input=zipped())
+    assert said.split()[-2:] == [b"assessment.json", b"False"]

@@ -198,8 +198,8 @@ def test_the_testing_helper_takes_upstreams():
 
 
 def test_the_manuals_step_passes_its_test(tmp_path):
-    write_block("docs/chains.md", "functions/total/handler.py", tmp_path)
-    write_block("docs/chains.md", "test_total.py", tmp_path)
+    write_block("docs/consumers.md", "functions/total/handler.py", tmp_path)
+    write_block("docs/consumers.md", "test_total.py", tmp_path)
     script = "import test_total; test_total.test_it_adds_up()"
     (tmp_path / "functions" / "__init__.py").touch()
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

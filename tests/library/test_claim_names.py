@@ -15,10 +15,9 @@ def keys(rig, claim):
     return {each["key"] for each in rig.cli("status", claim, "--json").items}
 
 
-@pytest.mark.parametrize("keep", [False, True])
 @pytest.mark.parametrize(("stored", "typed"), [(NFD, NFC), (NFC, NFD), (NFC + NFD, NFC + NFC)])
-def test_either_unicode_form_finds_the_claim(rig, keep, stored, typed):
-    rig.publish(keep_extension=keep)
+def test_either_unicode_form_finds_the_claim(rig, stored, typed):
+    rig.publish()
     rig.put(key=f"claims/{stored}.zip")
     for claim in (typed, f"{typed}.zip", f"./{typed}/", f"s3://payloads/claims/{typed}.zip"):
         assert keys(rig, claim) == {f"claims/{stored}.zip"}
@@ -41,12 +40,11 @@ def test_an_expired_claim_is_found_in_the_other_form(rig, deployment, reader):
     assert keys(rig, NFC) == {f"claims/{NFD}.zip"}
 
 
-@pytest.mark.parametrize("keep", [False, True])
 @pytest.mark.parametrize(
     "given", ["UP.ZIP", "d1/", "d.v2/", "./dir/up.zip", "march.csv", "dir/a.tar.gz", "dir/bare"]
 )
-def test_what_upload_was_given_names_the_claim(rig, tmp_path, monkeypatch, keep, given):
-    rig.publish(keep_extension=keep)
+def test_what_upload_was_given_names_the_claim(rig, tmp_path, monkeypatch, given):
+    rig.publish()
     monkeypatch.chdir(tmp_path)
     file = Path(given + "a" if given.endswith("/") else given)
     file.parent.mkdir(exist_ok=True)
@@ -63,3 +61,13 @@ def test_other_claims_are_not_taken_for_it(rig, deployment):
         assert "no claim" in rig.cli("status", claim, expect=1).err
     with pytest.raises(ClaimCheckError, match="no claim"):
         Producer("test", name="app").share("mine/../2025.zip")
+
+
+def test_a_stored_zip_is_found_by_its_bare_id_even_once_only_its_row_is_left(
+    rig, deployment, reader
+):
+    rig.deliver(reader, event := rig.put(key="claims/x.zip"))
+    assert keys(rig, "x") == {"claims/x.zip"}
+    assert "/claims/x.zip?" in Producer("test", name="app").share("x")
+    rig.s3.delete_object(**rig.check(event).address)
+    assert keys(rig, "x") == {"claims/x.zip"}

@@ -160,3 +160,22 @@ def test_importing_the_package_loads_no_botocore_cli_cdk_or_imaging():
     heavy = "{'typer', 'rich', 'aws_cdk', 'jsii', 'PIL', 'ministack', 'stacks', 'botocore'}"
     code = f"import sys, claimcheck.testing; print(sorted({heavy} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("moto")
+def test_botocore_and_moto_take_every_request_of_a_claims_life(rig, deployment, reader):
+    """The stand-ins know no reserved word, and put nothing on a wire."""
+    event = rig.put(tags="claim-type=atuo")
+    assert rig.deliver(reader, event)
+    assert rig.reasons() == ["unknown_type"]
+    rig.cli("tag", "a", "--type=auto")
+    assert not rig.deliver(consumer(lambda claim: 1 / 0), event)
+    rig.end_lease(event)
+    assert rig.deliver(consumer(lambda claim: claim.copy_to_output("copy")), event)
+    assert [each["state"] for each in rig.cli("list", "--json").items] == ["done"]
+    rig.cli("replay", "a", "--consumer=reader")
+    rig.end_lease(event)
+    assert rig.deliver(reader, event)
+    rig.cli("erase", "a", "--yes")
+    assert (reader.seen, rig.row(event).state) == ([b"payload"], "erased")

@@ -124,7 +124,7 @@ def test_an_upload_made_meanwhile_is_a_new_claim(rig, chain):
 
 
 def test_a_name_that_only_resembles_a_claims_is_refused(rig, chain):
-    rig.publish(keep_extension=True)
+    rig.publish()
     rig.put(key="claims/a.zip.bak"), rig.put(key="claims/b.csv")
     assert "name it in full" in erase(rig, "a.zip", expect=2).err
     erase(rig, "b")
@@ -139,7 +139,7 @@ def test_without_the_erasers_policy_nothing_changes(rig, chain):
 
 
 def test_an_id_that_could_mean_a_swept_claim_or_a_stored_one_erases_neither(rig, chain):
-    rig.publish(keep_extension=True)
+    rig.publish()
     finished(chain, key="claims/march.csv")
     swept()
     rig.put(key="claims/march.pdf")
@@ -149,7 +149,7 @@ def test_an_id_that_could_mean_a_swept_claim_or_a_stored_one_erases_neither(rig,
 
 
 def test_only_a_known_extension_may_be_left_out(rig, chain):
-    rig.publish(keep_extension=True)
+    rig.publish()
     for key in ("claims/john.smith", "claims/mary.PDF"):
         rig.put(key=key)
     assert "name it in full" in erase(rig, "john", expect=2).err

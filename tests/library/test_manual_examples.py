@@ -34,7 +34,7 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def billing(rig):
     """The rig's bucket, under the name that the manual's programs look up too."""
-    storage = {"bucket": "payloads", "types": ["invoice"], "keep_extension": True}
+    storage = {"bucket": "payloads", "types": ["invoice"]}
     rig.publish(**storage)
     shared_session().client("ssm").put_parameter(
         Name="/claimcheck/billing/prod/storage", Value=json.dumps(storage), Type="String"
@@ -105,14 +105,14 @@ def test_uploading_and_sharing_from_python(billing, capsys):
 
 def test_a_handler_runs_on_standard_input(tmp_path):
     write_block("docs/consumers.md", "functions/word_count/handler.py", tmp_path)
-    assert '"words": 3' in in_a_shell(block("docs/consumers.md", 'echo "one two three"'))
+    assert '"words": 3' in in_a_shell(block("docs/workers.md", 'echo "one two three"'))
 
 
 @pytest.mark.slow
 def test_the_sample_form_is_assessed_from_the_command_line():
     with zipfile.ZipFile("claim.zip", "w") as archive:
-        archive.writestr("claim.json", block("docs/damage-assessment.md", '{ "claimId"'))
-    printed = in_a_shell(block("docs/damage-assessment.md", "python -m"), PYTHONPATH=str(ROOT))
+        archive.writestr("claim.json", block("functions/README.md", '{ "claimId"'))
+    printed = in_a_shell(block("functions/README.md", "python -m"), PYTHONPATH=str(ROOT))
     document = json.loads(printed)
     assert list(document["form"].values()) == ["7f3a", "auto", "2025-03-14", "Rear-ended."]
     assert [each["code"] for each in document["findings"]] == ["too_few_photos"]
@@ -134,14 +134,14 @@ def test_a_consumer_announces_the_event(rig):
     rig.deliver(chain.handlers["read"], rig.put(b"123456789"))
     (event,) = chain.events
     del event["time"]  # which EventBridge adds
-    assert event == filled(json.loads(block("docs/chains.md", '{"source"')), event)
+    assert event == filled(json.loads(block("docs/consumers.md", '{"source"')), event)
 
 
 def test_a_later_step_is_given_the_earlier_claims(rig):
     chain = Chain(rig, assess=[], report=["assess"])
     chain.upload()
     chain.unread.clear()  # it was announced before the step existed
-    (line,) = commands(block("docs/damage-assessment.md", "claimcheck reconcile"))
+    (line,) = commands(block("functions/README.md", "claimcheck reconcile"))
     rig.cli(*line)
     chain.flow()
     assert (chain.statuses()["report"]["state"], chain.runs) == ("done", {"assess": 1, "report": 1})
@@ -166,7 +166,7 @@ def test_a_dry_redrive_and_a_discard(rig):
 
 def test_erasing_after_a_dry_run(rig):
     Chain(rig, read=[]).upload(key="claims/7f3a.zip")
-    look, (*erase, redirect, _) = commands(block("docs/deleting.md", "claimcheck erase"))
+    look, (*erase, redirect, _) = commands(block("docs/security.md", "claimcheck erase"))
     assert "claims/7f3a.zip" in rig.cli(*look).out
     assert (versions(rig), redirect) == (["claims/7f3a.zip"], ">")
     receipt = rig.cli(*erase).json

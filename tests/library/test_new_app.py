@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+from claimcheck import ClaimCheckError
 from claimcheck.cli.scaffold import load_demo
 from claimcheck.ops.smoke import _made_up
 from claimcheck.testing import run
@@ -31,6 +32,7 @@ def test_it_is_small_named_and_about_nothing_in_particular(app):
         assert not re.search(r"insur|zip|damage|\bform\b", path.read_text(), re.IGNORECASE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command", [[Path(sys.executable).with_name("pytest")], [sys.executable, "-m", "pytest"]]
 )
@@ -58,5 +60,10 @@ def test_a_bad_name_or_type_is_refused(tmp_path, flag):
     assert not (tmp_path / "a").exists()
 
 
-def test_the_worked_examples_demo_loads():
-    assert callable(load_demo().run_demo)
+def test_the_worked_examples_demo_stops_at_a_step_that_fails(tmp_path):
+    (tmp_path / "functions").mkdir()
+    (tmp_path / "functions/__init__.py").touch()  # an app that cannot make its sample claim
+    steps = []
+    with pytest.raises(ClaimCheckError, match="making a claim"):
+        load_demo().run_demo(tmp_path, None, tmp_path, steps.append)
+    assert steps == ["Making the sample claims"]

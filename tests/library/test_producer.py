@@ -10,6 +10,7 @@ import pytest
 from botocore.config import Config
 from botocore.exceptions import ClientError
 
+from claimcheck import ClaimCheckError
 from claimcheck.core import uploads
 from claimcheck.core.checks import Check
 from claimcheck.core.clients import s3_client
@@ -49,7 +50,7 @@ def test_a_folder_that_would_lose_files_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "claim_id", ["", "..", "a/b", "a\\b", " a", "a\n", "a\udcff", "${filename}", "ก" * 338]
+    "claim_id", ["", "..", "a/b", "a\\b", " a", "a\n", "a\udcff", "${filename}", "ก" * 340]
 )
 def test_a_bad_id_is_refused(claim_id):
     with pytest.raises(UsageError, match="claim id"):
@@ -57,10 +58,7 @@ def test_a_bad_id_is_refused(claim_id):
 
 
 def test_an_id_is_otherwise_kept_as_typed():
-    assert [key_for(each) for each in ("a+b c", "7f3a.zip")] == [
-        "claims/a+b c.zip",
-        "claims/7f3a.zip",
-    ]
+    assert [key_for(each) for each in ("a+b c", "7f3a.zip")] == ["claims/a+b c", "claims/7f3a.zip"]
 
 
 def test_a_failed_multipart_upload_leaves_no_parts_and_no_object(rig, monkeypatch):
@@ -105,3 +103,25 @@ def test_a_producer_writes_under_the_prefix_that_it_was_granted(rig):
     producer = Producer(bucket="payloads", types=["auto"], prefix="claims/web/")
     assert producer.upload(b"1", type="auto", id="a.csv").key == "claims/web/a.csv"
     assert producer.upload_url("b", type="auto").fields["key"] == "claims/web/b"
+
+
+@pytest.mark.parametrize(
+    "name", ["a", "a.csv", "claims/web/a.csv", "s3://payloads/claims/web/a.csv"]
+)
+def test_a_producer_shares_the_claim_under_its_prefix(rig, name):
+    producer = Producer(bucket="payloads", types=["auto"], prefix="claims/web/")
+    rig.put(key="claims/a.csv")
+    with pytest.raises(ClaimCheckError, match="no claim"):
+        producer.share(name)
+    rig.put(key="claims/web/a.csv")
+    assert urlsplit(producer.share(name)).path.endswith("/claims/web/a.csv")
+
+
+@pytest.mark.parametrize(
+    "name", ["claims/a.csv", "s3://payloads/claims/a.csv", "../a.csv", "b.csv"]
+)
+def test_a_producer_shares_nothing_outside_its_prefix(rig, name):
+    for key in ("claims/web/a.csv", "claims/a.csv", "b.csv"):
+        rig.put(key=key)
+    with pytest.raises(ClaimCheckError, match="no claim"):
+        Producer(bucket="payloads", types=["auto"], prefix="claims/web/").share(name)

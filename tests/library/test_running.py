@@ -1,19 +1,24 @@
-"""`claimcheck run`, and finding a handler. Each run has its own process, as it imports code."""
+"""`claimcheck run`, and finding a handler."""
 
 import hashlib
 import io
 import json
+import runpy
 import subprocess
+import sys
 import zipfile
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
-from claimcheck import consumer, testing
+from claimcheck import testing
 from claimcheck.cli.handlers import locate
 from claimcheck.cli.main import COMMANDS, GROUPS
 from claimcheck.core.errors import UsageError
 from claimcheck.core.folders import zip_folder
+from tests.support.docs import ROOT
 from tests.support.stage import CLAIMCHECK, invoke, shell
 
 
@@ -33,7 +38,29 @@ def write(folder, *lines, top=""):
     Path(folder, "handler.py").write_text(head + "".join(f"    {line}\n" for line in lines))
 
 
+@contextmanager
+def own_imports():
+    """The app's `functions` package takes the place of the worked case's, as in a new process."""
+
+    def take_out():
+        names = [name for name in sys.modules if name.partition(".")[0] == "functions"]
+        return {name: sys.modules.pop(name) for name in names}
+
+    ours = take_out()
+    try:
+        with mock.patch.object(sys, "path", [x for x in sys.path if Path(x) != ROOT]):
+            yield
+    finally:
+        take_out()
+        sys.modules.update(ours)
+
+
 def run(*arguments):
+    with own_imports():
+        return invoke("run", *arguments)
+
+
+def run_apart(*arguments):
     return shell("run", *arguments, cwd=Path.cwd())
 
 
@@ -41,7 +68,7 @@ def test_the_handler_sees_what_an_upload_would_give_and_its_prints_stay_out_of_t
     seen = "[claim.open().read().decode(), claim.key, claim.type, claim.tags, claim.metadata]"
     write("functions/word_count", "print('hello')", f"return {seen}")
     labels = ["--type", "Auto", "--tag", "a=b", "--metadata", "Who=Zoë"]
-    ran = run("word-count", "in.txt", *labels, "--json", "--stage", "prod", "--name", "x")
+    ran = run_apart("word-count", "in.txt", *labels, "--json", "--stage", "prod", "--name", "x")
     metadata = {"who": "Zoë", "sha256": hashlib.sha256(b"one two").hexdigest()}
     tags = {"claim-type": "auto", "a": "b"}
     assert ran.json["result"] == ["one two", "claims/in.txt", "auto", tags, metadata]
@@ -50,7 +77,7 @@ def test_the_handler_sees_what_an_upload_would_give_and_its_prints_stay_out_of_t
 
 def test_it_loads_neither_botocore_nor_rich():
     write("functions/a", "return sorted({'botocore', 'rich', 'typer'} & set(sys.modules))")
-    assert json.loads(run("a", "in.txt").out) == ["typer"]
+    assert json.loads(run_apart("a", "in.txt").out) == ["typer"]
 
 
 def test_a_folder_is_zipped_as_for_an_upload_and_stdin_is_read():
@@ -75,7 +102,7 @@ def test_a_large_file_is_never_held_in_memory():
         top="import tracemalloc",
     )
     Path("large").write_bytes(bytes(20 * 2**20))
-    assert run("a", "large", "--json").json["result"] < 2**21
+    assert run_apart("a", "large", "--json").json["result"] < 2**21
 
 
 def test_no_output_escapes_the_folder_or_replaces_another(app):
@@ -120,7 +147,7 @@ def test_an_upstream_runs_once_on_the_same_file():
     write("functions/a", "print('ran')", "claim.copy_to_output('o')", "return 1")
     write("functions/b", "return claim.upstream['a'].open('o').read().decode()")
     write("functions/c", "return {name: each.result for name, each in claim.upstream.items()}")
-    Path("app.py").write_text("Consumer('c', after=['a', 'b'])")
+    Path("app.py").write_text("claims.add_consumer('c', after=['a', 'b'])")
     ran = run("c", "in.txt", "--json")
     assert (ran.json["result"], ran.json["outputs"]) == ({"a": 1, "b": "one two"}, [])
     assert ran.err == "ran\n"
@@ -135,16 +162,6 @@ def test_a_consumer_is_no_upstream_if_the_declaration_leaves_it_out(options, fou
     write("functions/b", "return 'up' in claim.upstream")
     Path("app.py").write_text(f"claims.add_consumer('b', {options})")
     assert run("b", "in.txt", "--json").json["result"] is found
-
-
-def test_a_tests_metadata_is_found_in_lower_case_and_as_it_was_given():
-    @consumer
-    def handler(claim):
-        found = claim.metadata
-        return [found["source"], found.get("source"), "source" in found, found["Source"], found]
-
-    handled = testing.run(handler, b"", metadata={"Source": "Web"})
-    assert handled.result == ["Web", "Web", True, "Web", {"Source": "Web"}]
 
 
 def test_a_handler_cannot_swallow_its_upstreams_failure():
@@ -189,3 +206,15 @@ def test_help_lists_every_command_and_a_misspelling_gets_a_suggestion():
     words = invoke("--help").out.split()
     assert [name for name in [*COMMANDS, *GROUPS] if name not in words] == []
     assert "'status'" in invoke("statsu").err
+
+
+def test_a_test_and_the_command_give_a_handler_the_same_claim():
+    names = ["key", "type", "size", "tags", "metadata"]
+    seen = ", ".join([*(f"claim.{name}" for name in names), "claim.open().read().decode()"])
+    write("functions/a", f"return [{seen}, claim.verify(), claim.write_output('o', 'text')[:14]]")
+    labels = {"tags": {"a": "b"}, "metadata": {"Who": "Zoë"}}
+    handler = runpy.run_path("functions/a/handler.py")["handler"]
+    tested = testing.run(handler, b"one two", " Auto", key="claims/in.txt", **labels).result
+    ran = run("a", "in.txt", "--type= Auto", "--tag=a=b", "--metadata=Who=Zoë", "--json")
+    assert tested == ran.json["result"]
+    assert tested[4] == {"who": "Zoë", "sha256": hashlib.sha256(b"one two").hexdigest()}

@@ -43,7 +43,7 @@ def consuming(rig, monkeypatch):
 
     monkeypatch.setattr(smoke, "wait_for", deliver_then_wait)
     monkeypatch.setattr(smoke, "_post", post)
-    rig.publish(keep_extension=True)
+    rig.publish()
     return only_csv
 
 

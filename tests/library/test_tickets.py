@@ -23,6 +23,8 @@ def stored(rig):
     ]
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("moto")  # for the parts' checksums
 @pytest.mark.parametrize("size", [0, 5, 8 * 2**20 + 1])
 def test_nothing_exists_until_the_commit_and_a_second_gives_the_same(rig, producer, size):
     body = b"x" * size

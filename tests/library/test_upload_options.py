@@ -22,46 +22,37 @@ def keys(rig):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "kept", "zipped"),
+    ("arguments", "name"),
     [
-        (["march.csv"], "march.csv", "march.zip"),
-        (["march.csv", "--id=x"], "x.csv", "x.zip"),
-        (["march.csv", "--id=x.CSV"], "x.CSV", "x.CSV.zip"),
-        (["logs.tar.gz", "--id=x"], "x.tar.gz", "x.zip"),
-        (["README"], "README", "README.zip"),
-        (["scans.v2"], "scans.v2.zip", "scans.v2.zip"),
-        (["-", "--id=x"], "x", "x.zip"),
+        (["march.csv"], "march.csv"),
+        (["march.csv", "--id=x"], "x.csv"),
+        (["march.csv", "--id=x.CSV"], "x.CSV"),
+        (["logs.tar.gz", "--id=x"], "x.tar.gz"),
+        (["README"], "README"),
+        (["scans.v2"], "scans.v2.zip"),
+        (["-", "--id=x"], "x"),
     ],
 )
-def test_the_setting_decides_the_key(rig, arguments, kept, zipped):
-    for keep_extension, name in ((True, kept), (False, zipped)):
-        rig.publish(keep_extension=keep_extension)
-        [item] = rig.cli("upload", *arguments, "--type=auto", "--json").items
-        assert item["key"] == f"claims/{name}"
-        assert item["key"] in keys(rig)
-
-
-def test_storing_another_extension_as_zip_warns_and_names_the_setting(rig):
+def test_a_key_keeps_the_files_extension(rig, arguments, name):
     rig.publish()
-    assert "keep_extension" in rig.cli("upload", "march.csv", "--type=auto").err
-    assert not rig.cli("upload", "a.zip", "README", "scans.v2", "--type=auto").err
-    rig.publish(keep_extension=True)
-    assert not rig.cli("upload", "march.csv", "--type=auto").err
+    ran = rig.cli("upload", *arguments, "--type=auto", "--json")
+    assert [item["key"] for item in ran.items] == keys(rig) == [f"claims/{name}"]
+    assert not ran.err
 
 
 def test_an_extension_does_not_hide_an_empty_id(rig):
-    rig.publish(keep_extension=True)
+    rig.publish()
     assert "empty" in rig.cli("upload", "march.csv", "--id=", "--type=auto", expect=2).err
 
 
 def test_upload_url_takes_the_id_as_given(rig):
-    rig.publish(keep_extension=True)
+    rig.publish()
     form = rig.cli("upload-url", "march.csv", "--type=auto", "--json").json
     assert form["fields"]["key"] == "claims/march.csv"
 
 
 def test_a_bare_id_finds_its_one_claim_and_lists_several(rig):
-    rig.publish(keep_extension=True)
+    rig.publish()
     assert "claims/march.*" in rig.cli("status", "march", expect=1).err
     for key in ("march.csv", "march.csv", "march.old.csv", "march.d/a.csv", "marches.csv"):
         rig.put(key=f"claims/{key}")
@@ -72,7 +63,7 @@ def test_a_bare_id_finds_its_one_claim_and_lists_several(rig):
 
 
 def test_a_bare_id_finds_an_output_even_after_the_payload_expired(rig):
-    rig.publish(keep_extension=True)
+    rig.publish()
     event = rig.put(key="claims/march.csv")
     rig.deliver(consumer(lambda claim: claim.write_output("sum.txt", "42")), event)
     rig.cli("get", "march", "--consumer=reader", "-o", "before")
@@ -89,14 +80,11 @@ def test_a_producer_given_its_bucket_needs_no_stage(rig):
     assert "/claims/march.csv?" in producer.share("march")
     with pytest.raises(ClaimCheckError, match="no claim"):
         producer.share("april")
-    zipping = Producer(bucket="payloads", types=TYPES, keep_extension=False)
-    assert zipping.upload("march.csv", type="auto").key == "claims/march.zip"
 
 
-@pytest.mark.parametrize(("setting", "key"), [(False, "march.zip"), (True, "march.csv")])
-def test_a_producer_given_a_stage_follows_its_setting(rig, setting, key):
-    rig.publish(keep_extension=setting)
-    assert Producer("test", name="app").upload("march.csv", type="auto").key == f"claims/{key}"
+def test_a_stage_that_was_deployed_to_store_zips_now_keeps_extensions(rig):
+    rig.publish(keep_extension=False)
+    assert Producer("test", name="app").upload("march.csv", type="auto").key == "claims/march.csv"
 
 
 @pytest.mark.parametrize(
@@ -107,6 +95,8 @@ def test_a_producer_needs_both_a_bucket_and_a_list_of_types(given):
         Producer(**given)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("moto")  # for the encoding of headers
 @pytest.mark.parametrize("size", [1, 9 * 2**20])
 def test_tags_and_metadata_arrive(rig, size):
     rig.publish()

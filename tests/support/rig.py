@@ -64,7 +64,13 @@ def sqs_record(body, receipt="receipt", receives=1):
 
 
 def lambda_context(seconds=60):
-    return SimpleNamespace(get_remaining_time_in_millis=lambda: seconds * 1000)
+    return SimpleNamespace(
+        get_remaining_time_in_millis=lambda: seconds * 1000,
+        function_name="reader",
+        memory_limit_in_mb=128,
+        invoked_function_arn="arn:aws:lambda:us-east-1:123456789012:function:reader",
+        aws_request_id="request",
+    )
 
 
 def aws_error(code, operation="Operation"):
