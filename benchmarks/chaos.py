@@ -23,9 +23,9 @@ from tests.support.isolation import isolate
 SWITCH, JOURNAL = "faults-on", "journal.jsonl"  # in the emulator's folder, for faulty_server
 LIMITS = "timeout_seconds=5, max_payload_bytes=1000, max_concurrency=3"
 CONSUMERS = [
-    f'Consumer("worker", types=["auto"], {LIMITS})',
-    f'Consumer("archive", output=True, {LIMITS})',
-    f'Consumer("joiner", after=["worker", "archive"], {LIMITS})',
+    f'"worker", code="functions/worker", types=["auto"], {LIMITS}',
+    f'"archive", code="functions/archive", output=True, {LIMITS}',
+    f'"joiner", code="functions/joiner", after=["worker", "archive"], {LIMITS}',
 ]
 SETTINGS = {"retry_base_seconds": 1, "retry_max_seconds": 2, "tag_wait_seconds": 5}
 # In every 50 uploads. The last five kinds are poison.

@@ -19,8 +19,8 @@ from claimcheck.stage.deployment import Deployment
 CLAIMS, CONCURRENCY, ROUNDS, POLL_SECONDS = 200, 8, 3, 2
 CLAIMCHECK = (sys.executable, "-m", "claimcheck.cli")
 CONSUMERS = [
-    'Consumer("worker", worker=True, types=["auto"], prefix="drained/")',
-    'Consumer("joiner", types=["auto"], prefix="claims/")',
+    '"worker", code="functions/worker", worker=True, types=["auto"], prefix="drained/"',
+    '"joiner", code="functions/joiner", types=["auto"], prefix="claims/"',
 ]
 HANDLER = """from claimcheck import consumer
 

@@ -18,7 +18,7 @@ from claimcheck.ops.reconcile import unfinished
 from claimcheck.stage.deployment import Deployment
 from tests.support.large_photos import measured
 
-WORKER = ['Consumer("worker", max_concurrency=3)']
+WORKER = ['"worker", code="functions/worker", max_concurrency=3']
 SERVER = "benchmarks.seeding_server"
 FLAT_MIB = 10
 RECONCILE = """

@@ -25,15 +25,19 @@ def app_of(emulator: Emulator) -> Path:
 
 @contextmanager
 def staged(
-    lines: Sequence[str], settings: Mapping[str, Any], server: str = SERVER_MODULE
+    consumers: Sequence[str], settings: Mapping[str, Any], server: str = SERVER_MODULE
 ) -> Iterator[tuple[Emulator, Deployment]]:
-    """`lines` replace app.py's consumers. `worker` and `joiner` run benchmarks/worker.py."""
+    """Each of `consumers` is add_consumer's arguments. They replace those in app.py.
+
+    functions/worker and functions/joiner run benchmarks/worker.py.
+    """
     with tempfile.TemporaryDirectory(prefix="claimcheck-bench-") as scratch:
         app = Path(scratch, "app")
         write_app(app, NAME)
-        listed = f"return [{', '.join(lines)}]\n"
+        calls = "".join(f"    claims.add_consumer({each})\n" for each in consumers)
         source = (app / "app.py").read_text()
-        (app / "app.py").write_text(re.sub(r"return \[\n.*?\n    \]\n", listed, source, flags=re.S))
+        usual = r"(    claims\.add_consumer\(\n.*?\n    \)\n)+"
+        (app / "app.py").write_text(re.sub(usual, calls, source, flags=re.S))
         for name in ("worker", "joiner"):
             folder = app / "functions" / name
             folder.mkdir()

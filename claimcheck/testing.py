@@ -40,31 +40,12 @@ def run(
         name: (each.result, {k: _InMemory(check, v, {}) for k, v in each.outputs.items()})
         for name, each in (upstream or {}).items()
     }
-    claim = _Claim(store, store, {**(tags or {}), **({TYPE_TAG: type} if type else {})}, earlier)
+    claim = Claim(store, store, {**(tags or {}), **({TYPE_TAG: type} if type else {})}, earlier)
     try:
         result, _ = run_handler(handler.__wrapped__, claim)
     except Unprocessable as failure:
         raise Reject(failure.detail) from None
     return Handled(json.loads(result), store.outputs)
-
-
-class _Claim(Claim):
-    @property
-    def metadata(self) -> dict[str, str]:
-        return _Metadata(super().metadata)
-
-
-class _Metadata(dict[str, str]):
-    """Finds a name in lower case, as S3 gives it. Tests for version 0.1 read it as they gave it."""
-
-    def __missing__(self, name: str) -> str:
-        return {given.lower(): value for given, value in self.items()}[name]
-
-    def __contains__(self, name: object) -> bool:
-        return any(name in (given, given.lower()) for given in self)
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401
 
 
 class _InMemory:

@@ -5,15 +5,13 @@ import json
 import random
 from collections import Counter
 from dataclasses import asdict, dataclass
-from types import SimpleNamespace
 from typing import Any
 
 from greenlet import getcurrent
 
 from claimcheck.core.checks import Check
-from claimcheck.core.config import CLAIM_DONE, ConsumerConfig
+from claimcheck.core.config import CLAIM_DONE, ConsumerConfig, StorageConfig
 from claimcheck.stage.deployment import Deployment
-from claimcheck.stage.discovery import Description
 from simulation.faults import Client, Faults
 from simulation.scheduler import START, Scheduler
 from simulation.stand_ins.dynamodb import DynamoDB
@@ -141,16 +139,15 @@ class World:
 
     def _deployment(self, *, deletes: bool) -> Deployment:
         unused = dict.fromkeys(["function", "log_group", "poller"])
-        operations = dict.fromkeys(["dashboard_url", "sweep_function", "sweep_failed_alarm"], "")
-        description = Description(
-            operations | {"delete_after_done_hours": 0 if deletes else None},
-            [asdict(each) | unused for each in self.configs.values()],
-        )
-        storage = {"bucket": BUCKET, "types": ["auto", "home"], "noncurrent_days": 19}
+        names = ["function", "failed_alarm", "log_group", "machine"]
+        operations = dict.fromkeys(["dashboard_url", *(f"sweep_{x}" for x in names)], "")
+        description = {f"consumers/{k}": asdict(x) | unused for k, x in self.configs.items()}
+        description["operations"] = operations | {"delete_after_done_hours": 0 if deletes else None}
         deployment = Deployment("app", "simulated", None)
         vars(deployment).update(
             _clients=self.clients,
-            _discovery=SimpleNamespace(storage=lambda: storage, description=lambda: description),
+            _description=description,
+            storage=StorageConfig(bucket=BUCKET, types=["auto", "home"], noncurrent_days=19),
             refresh=lambda: None,  # its consumers never change
         )
         return deployment

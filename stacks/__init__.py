@@ -1,8 +1,6 @@
-"""The insurance app's two stacks: one for the payloads, and one for their consumers."""
+"""What the insurance app adds around ClaimCheck: its settings, and a stack for the payloads."""
 
-from claimcheck.cdk import SettingsError
-from stacks.consumers_stack import Consumer, ConsumersStack
 from stacks.settings import Settings
 from stacks.storage_stack import StorageStack
 
-__all__ = ["Consumer", "ConsumersStack", "Settings", "SettingsError", "StorageStack"]
+__all__ = ["Settings", "StorageStack"]

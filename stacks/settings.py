@@ -15,7 +15,6 @@ from claimcheck.cdk.validation import matches, one_of, require
 @dataclass(frozen=True, kw_only=True)
 class Settings(StageSettings):
     types: Sequence[str] = field(default_factory=lambda: ["auto", "home", "health", "travel"])
-    keep_extension: bool = False  # every claim is a zip
     model_id: str | None = None
 
     @classmethod

@@ -23,7 +23,6 @@ __all__ = ["RUNTIME", "Bundle", "bundle", "library_bundle"]
 
 MAX_UNZIPPED_BYTES = 250 * 2**20
 _SERVICES_OF_ALL = {"s3", "sqs", "dynamodb", "events"}
-_SERVICES_OF_STAGE = {"ssm", "cloudformation"}
 
 StrPath = str | os.PathLike[str]
 
@@ -66,11 +65,11 @@ def handler_of(code: StrPath, shared: Sequence[StrPath]) -> str:
     return f"{sources(os.fspath(code), folders, project_root(code), target(True)).module}.handler"
 
 
-def library_bundle(module: str, services: Sequence[str], *, local: bool) -> Bundle:
+def library_bundle(module: str, *, local: bool) -> Bundle:
     """One of the library's own functions, such as claimcheck.ops.sweep."""
     goal = target(local)
     library = library_files(["stage", "ops", module.split(".")[1]])
-    base = _base(packages([], project_root(), goal), library, services, goal)
+    base = _base(packages([], project_root(), goal), library, [], goal)
     return Bundle(base, f"{module}.handler")
 
 
@@ -80,7 +79,7 @@ def _base(
     """All of a bundle but the user's code, with the models of the wanted services, or of all."""
     services = None if wanted is None else {*_SERVICES_OF_ALL, *wanted}
     if services and "claimcheck/stage/__init__.py" in library:
-        services |= _SERVICES_OF_STAGE
+        services.add("ssm")
 
     def build(draft: Path) -> None:
         shutil.copyfile(installed.code, draft)

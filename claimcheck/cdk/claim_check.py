@@ -25,7 +25,6 @@ from claimcheck.cdk.pipeline import Pipeline
 from claimcheck.cdk.resources import StageResources
 from claimcheck.cdk.settings import StageSettings
 from claimcheck.cdk.split_policy import SplitPolicy
-from claimcheck.cdk.stack_outputs import RELEASED_CONSUMERS_PER_POLICY, StackOutputs
 from claimcheck.cdk.stack_share import StackShare
 from claimcheck.cdk.staff import Staff
 from claimcheck.cdk.storage import Storage
@@ -107,14 +106,12 @@ class ClaimCheck(Construct):
         self._ids: set[str] = set()
         self._shares: dict[str, StackShare] = {}
 
-        home = self._share(self, RELEASED_CONSUMERS_PER_POLICY if storage else None)
+        home = self._share(self)
         self._alarms = Alarms(home.shared, settings=stage.settings, key=key, topic=alarm_topic)
         self.alarm_topic = self._alarms.topic
         self._sweep = Sweep(self, stage=stage, alarms=self._alarms)
         home.dashboard.add_sweep(self._sweep.unfinished)
         home.operator.add(operator.for_stage(self, stage, self._sweep))
-        add = home.operator.add_last if storage else home.operator.add
-        add(operator.for_sweep(self._sweep))
         home.eraser.add(eraser.for_stage(self, stage))
         operations = OperationsConfig(
             dashboard_url=home.dashboard.url,
@@ -129,7 +126,6 @@ class ClaimCheck(Construct):
         describe(home.shared, stage.settings, "operations", lambda: asdict(operations))
         CfnOutput(self, "AlarmTopicArn", value=self.alarm_topic.topic_arn)
         CfnOutput(self, "DashboardUrl", value=home.dashboard.url)
-        self._outputs = storage and StackOutputs(self, storage, operations, home.operator)
         once_at_synthesis(self, self._warn_of_quotas)
 
     def add_consumer(
@@ -169,9 +165,7 @@ class ClaimCheck(Construct):
         if role:
             self._given_roles.setdefault(role, []).append(consumer)
         self._operate(consumer, share)
-        share.sweep.add_consumer(self._sweep.permissions_for(consumer))
-        if self._outputs and share.scope is self:
-            self._outputs.add_consumer(consumer)
+        share.sweep.add(self._sweep.permissions_for(consumer))
         return consumer
 
     def add_intake(
@@ -245,23 +239,22 @@ class ClaimCheck(Construct):
         self._ids.add(added.node.id)
         self._alarms.watch(added)
         share.dashboard.add_consumer(added)
-        share.operator.add_consumer(operator.for_consumer(added))
-        share.eraser.add_consumer(eraser.for_consumer(added))
+        share.operator.add(operator.for_consumer(added))
+        share.eraser.add(eraser.for_consumer(added))
         CfnOutput(share.scope, f"DlqUrl{added.node.id}", value=added.dlq_console_url)
 
     def _share_for(self, scope: Construct | None) -> StackShare:
         scope, settings = scope or self, self._stage.settings
         if share := self._shares.get(Stack.of(scope).node.path):
             return share
-        return self._share(Construct(scope, f"{settings.name}-{settings.stage}"), None)
+        return self._share(Construct(scope, f"{settings.name}-{settings.stage}"))
 
-    def _share(self, scope: Construct, consumers_per_policy: int | None) -> StackShare:
+    def _share(self, scope: Construct) -> StackShare:
         settings = self._stage.settings
-
         share = self._shares[Stack.of(scope).node.path] = StackShare(
             scope,
             settings,
-            operator=self._operators.policy_in(scope, consumers_per_policy),
+            operator=self._operators.policy_in(scope),
             eraser=self._erasers.policy_in(scope),
             sweep=SplitPolicy(
                 scope,

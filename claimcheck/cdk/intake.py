@@ -45,4 +45,4 @@ class Intake(Pipeline):
             # Or a missing payload would answer 403, and be retried instead of reported.
             self._statements.append(allow("s3:ListBucket s3:ListBucketVersions", each.bucket_arn))
         self._statements += use_key(*(each.encryption_key for each in sources))
-        self._add_function(library_bundle("claimcheck.ops.intake", [], local=stage.settings.local))
+        self._add_function(library_bundle("claimcheck.ops.intake", local=stage.settings.local))

@@ -25,6 +25,8 @@ from claimcheck.core.config import SMOKE_MARK, parameter_path
 TAKE_LETTERS = (
     "sqs:ReceiveMessage sqs:DeleteMessage sqs:ChangeMessageVisibility sqs:GetQueueAttributes"
 )
+_NAME_CHARS = 80  # the longest name of a state machine
+_UUID_CHARS = 36  # a key and a poller are each named by one
 _ANY_RUN = "Each run of the sweep has a generated name."
 _READ_LOG = "logs:FilterLogEvents logs:StartQuery logs:GetQueryResults"
 _READ_BUCKET_SETTINGS = (
@@ -40,6 +42,9 @@ def for_stage(scope: Construct, stage: StageResources, sweep: Sweep) -> list[Per
         return Permission(actions, arn, BUCKET_ARN_CHARS + len(pattern), ANY_KEY)
 
     on_bucket = LIST_VERSIONS + (f" {_READ_BUCKET_SETTINGS}" if stage.existing_bucket else "")
+    machine, machine_chars = sweep.machine, ARN_PREFIX_CHARS + len("execution::*") + _NAME_CHARS
+    runs = f"execution:{machine.state_machine_name}:*"
+    executions = machine.stack.format_arn(service="states", resource=runs)
     return [
         *finding_the_stage(scope, stage),
         Permission(on_bucket, bucket.bucket_arn, BUCKET_ARN_CHARS),
@@ -54,16 +59,8 @@ def for_stage(scope: Construct, stage: StageResources, sweep: Sweep) -> list[Per
         ),
         Permission(_READ_LOG, sweep.log_group.log_group_arn, longest_arn(sweep)),
         *using_keys(stage),
-    ]
-
-
-def for_sweep(sweep: Sweep) -> list[Permission]:
-    machine, chars = sweep.machine, ARN_PREFIX_CHARS + 82  # its name holds at most 80
-    runs = f"execution:{machine.state_machine_name}:*"
-    executions = machine.stack.format_arn(service="states", resource=runs)
-    return [
-        Permission("states:StartExecution", machine.state_machine_arn, chars),
-        Permission("states:DescribeExecution", executions, chars, _ANY_RUN),
+        Permission("states:StartExecution", machine.state_machine_arn, machine_chars),
+        Permission("states:DescribeExecution", executions, machine_chars, _ANY_RUN),
     ]
 
 
@@ -77,7 +74,7 @@ def finding_the_stage(scope: Construct, stage: StageResources) -> list[Permissio
 
 def using_keys(stage: StageResources) -> list[Permission]:
     keys = filter(None, (stage.key, stage.bucket.encryption_key))
-    return [Permission(USE_KEY, key.key_arn, ARN_PREFIX_CHARS + 26) for key in keys]
+    return [Permission(USE_KEY, key.key_arn, ARN_PREFIX_CHARS + _UUID_CHARS) for key in keys]
 
 
 def for_consumer(consumer: Pipeline) -> list[Permission]:
@@ -98,7 +95,7 @@ def for_consumer(consumer: Pipeline) -> list[Permission]:
             Permission(
                 "lambda:GetEventSourceMapping lambda:UpdateEventSourceMapping",
                 consumer.poller.event_source_mapping_arn,
-                ARN_PREFIX_CHARS + 44,
+                ARN_PREFIX_CHARS + len("event-source-mapping:") + _UUID_CHARS,
             ),
         )
     if output := consumer.output_bucket:

@@ -17,14 +17,7 @@ LOG_RETENTION_DAYS = (
     *(1, 3, 5, 7, 14, 30, 60, 90, 120, 150, 180, 365, 400, 545, 731),
     *(1096, 1827, 2192, 2557, 2922, 3288, 3653),
 )
-_SWITCHES = (
-    "ephemeral",
-    "kms",
-    "private_network",
-    "keep_extension",
-    "access_logs",
-    "point_in_time_recovery",
-)
+_SWITCHES = ("ephemeral", "kms", "private_network", "access_logs", "point_in_time_recovery")
 _MAX_TYPES_CHARS = 3000  # a function's environment and a parameter each hold 4 KB
 
 
@@ -38,7 +31,6 @@ class StageSettings:
     )
 
     types: Sequence[str] = ()
-    keep_extension: bool = True
     upload_origins: Sequence[str] = ()
     ephemeral: bool = False
     kms: bool = False

@@ -1,15 +1,13 @@
 """Permissions for any number of consumers, spread over managed policies that each fit IAM."""
 
-import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jsii
-from aws_cdk import Aspects, IAspect, Stack
+from aws_cdk import Stack
 from aws_cdk import aws_iam as iam
-from constructs import Construct, IConstruct
+from constructs import Construct
 
 from claimcheck.cdk.permissions import acknowledge_wildcards, allow
 
@@ -28,7 +26,7 @@ class Permission:
 
     @property
     def kind(self) -> str:
-        """Permissions of one kind share a statement. It is as long as they are in a policy."""
+        """Permissions of one kind share a statement. This text has its length in the policy."""
         parts = [
             self.actions.split(),
             *([{"Condition": self.conditions}] if self.conditions else []),
@@ -44,25 +42,18 @@ class SplitPolicy:
         *,
         description: str,
         on_policy: Callable[[iam.ManagedPolicy], None],
-        consumers_per_policy: int | None = None,
     ) -> None:
         self._scope = scope
         self._id = id
         self._description = description
         self._on_policy = on_policy
-        self._consumers_per_policy = consumers_per_policy
         self.policies: list[iam.ManagedPolicy] = []
         self._statements: dict[str, iam.PolicyStatement] = {}  # of the last policy, by kind
         self._chars = 0
-        self._consumers = 0
 
-    def add_consumer(self, permissions: Sequence[Permission]) -> None:
-        self.add(permissions, start_another=self._consumers == self._consumers_per_policy)
-        self._consumers += 1
-
-    def add(self, permissions: Sequence[Permission], *, start_another: bool = False) -> None:
-        full = self._chars + self._cost(permissions) > MAX_POLICY_CHARS
-        if start_another or full or not self.policies:
+    def add(self, permissions: Sequence[Permission]) -> None:
+        """All go into one policy."""
+        if not self.policies or self._chars + self._cost(permissions) > MAX_POLICY_CHARS:
             self._start()
         self._chars += self._cost(permissions)
         policy = self.policies[-1]
@@ -76,10 +67,6 @@ class SplitPolicy:
             if each.wildcard:
                 acknowledge_wildcards(policy, [each.arn], each.wildcard)
 
-    def add_last(self, permissions: Sequence[Permission]) -> None:
-        """At synthesis, after every consumer, so that it pushes none into a later policy."""
-        Aspects.of(self.policies[0].node.children[0]).add(_Once(lambda: self.add(permissions)))
-
     def _cost(self, permissions: Sequence[Permission]) -> int:
         new = {each.kind for each in permissions} - self._statements.keys()
         statements = sum(_STATEMENT_CHARS + len(kind) for kind in new)
@@ -91,17 +78,8 @@ class SplitPolicy:
             self._scope, f"{self._id}{number}", description=self._description
         )
         self.policies.append(policy)
-        self._statements, self._chars, self._consumers = {}, _DOCUMENT_CHARS, 0
+        self._statements, self._chars = {}, _DOCUMENT_CHARS
         self._on_policy(policy)
-
-
-@jsii.implements(IAspect)
-class _Once:
-    def __init__(self, action: Callable[[], None]) -> None:
-        self._action = functools.cache(action)
-
-    def visit(self, node: IConstruct) -> None:
-        self._action()
 
 
 def attach(policy: iam.ManagedPolicy | iam.Policy, identity: iam.IIdentity) -> None:

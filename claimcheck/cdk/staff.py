@@ -31,7 +31,7 @@ class Staff:
         for policy in self.policies:
             self._attach(policy, identity)
 
-    def policy_in(self, scope: Construct, consumers_per_policy: int | None = None) -> SplitPolicy:
+    def policy_in(self, scope: Construct) -> SplitPolicy:
         id, settings = f"Shared{self._title}", self._settings
 
         def on_policy(policy: iam.ManagedPolicy) -> None:
@@ -42,13 +42,8 @@ class Staff:
             for identity in self._holders:
                 self._attach(policy, identity)
 
-        return SplitPolicy(
-            scope,
-            id,
-            description=f"{self._verb} {settings.name} {settings.stage}",
-            on_policy=on_policy,
-            consumers_per_policy=consumers_per_policy,
-        )
+        description = f"{self._verb} {settings.name} {settings.stage}"
+        return SplitPolicy(scope, id, description=description, on_policy=on_policy)
 
     def _attach(self, policy: iam.ManagedPolicy, identity: iam.IIdentity) -> None:
         # CDK cannot add a policy to an imported user or group. For an imported role, it minds

@@ -85,7 +85,6 @@ class Storage(Construct):
             bucket=self.bucket.bucket_name,
             types=list(settings.types),
             noncurrent_days=None if bucket else settings.noncurrent_life_days,
-            keep_extension=settings.keep_extension,
         )
         describe(self, settings, "storage", lambda: asdict(config))
         self._bucket_name = CfnOutput(self, "BucketName", value=self.bucket.bucket_name)

@@ -25,12 +25,12 @@ from claimcheck.cdk.permissions import (
 )
 from claimcheck.cdk.resources import StageResources
 from claimcheck.cdk.split_policy import Permission
-from claimcheck.core.config import METRIC_NAMESPACE, SWEEP_SECONDS, stack_name
+from claimcheck.core.config import METRIC_NAMESPACE, SWEEP_SECONDS, service_name
 
 # The sweep renews rows whose version outlives them, and can change nothing else in a row.
 _RENEWING = ["key", "version_id", "expires_at"]
 # IAM counts the attributes in a write's condition too.
-_SEALING = ["sealed_until", "revision", "updated_at", "state", "lease_token"]
+_SEALING = ["sealed_until", "revision"]
 
 
 class Sweep(Construct):
@@ -44,7 +44,7 @@ class Sweep(Construct):
             "Function",
             stage=stage,
             description="the daily sweep",
-            bundle=library_bundle("claimcheck.ops.sweep", ["ssm"], local=settings.local),
+            bundle=library_bundle("claimcheck.ops.sweep", local=settings.local),
             memory_mb=1024,
             timeout_seconds=SWEEP_SECONDS,
             # It finds the consumers in SSM: they would not fit in 4 KB here.
@@ -128,7 +128,7 @@ class Sweep(Construct):
         return permissions
 
     def _metric(self, name: str) -> cloudwatch.Metric:
-        service = stack_name(self._settings.name, self._settings.stage, "sweep")
+        service = service_name(self._settings.name, self._settings.stage, "sweep")
         return cloudwatch.Metric(
             namespace=METRIC_NAMESPACE,
             metric_name=name,

@@ -32,11 +32,7 @@ def sweep(
 ) -> None:
     """Run the daily sweep now, and wait for it. Exit 1 if it reports anything."""
     older_than = age_in_seconds("--older-than", age)
-    if not (machine := deployment.operations.sweep_machine):
-        raise ClaimCheckError(
-            "this stage's sweep can only run on its schedule. Deploy the stage with this version's "
-            f"constructs, or run: {deployment.command('reconcile')}"
-        )
+    machine = deployment.operations.sweep_machine
     client, logs = deployment.client("stepfunctions"), deployment.command("logs --since 2d")
     given = json.dumps({"older_than": older_than, "time_limit": time_limit})
     arn = client.start_execution(stateMachineArn=machine, input=given)["executionArn"]

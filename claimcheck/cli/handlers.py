@@ -91,21 +91,20 @@ def _declared(root: Path) -> dict[str, list[Path]]:
 
 
 def _calls(root: Path) -> Iterator[tuple[str, dict[str | None, ast.expr]]]:
-    """The name and keywords of each `add_consumer(...)` and `Consumer(...)`. Nothing is run."""
+    """The name and keywords of each `add_consumer(...)`. Nothing is run."""
     # Without cdk.json this could be any folder, however large.
     for path in _modules(root) if (root / "cdk.json").is_file() else root.glob("*.py"):
         try:
             source = path.read_bytes()
-            if b"add_consumer(" not in source and b"Consumer(" not in source:
+            if b"add_consumer(" not in source:
                 continue
             tree = ast.parse(source)
         except (SyntaxError, ValueError, OSError):
             continue
         for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
             given = {each.arg: each.value for each in call.keywords}
-            called = getattr(call.func, "attr", None) or getattr(call.func, "id", None)
-            match called, next(iter(call.args), given.get("name")):
-                case "add_consumer" | "Consumer", ast.Constant(str(name)):
+            match call.func, next(iter(call.args), given.get("name")):
+                case ast.Attribute(attr="add_consumer"), ast.Constant(str(name)):
                     yield name, given
 
 

@@ -18,7 +18,7 @@ from claimcheck.core import uploads
 from claimcheck.core.claim_types import requested_type
 from claimcheck.core.errors import UsageError
 from claimcheck.core.folders import require_readable
-from claimcheck.core.ids import extension_of, key_for, key_for_path
+from claimcheck.core.ids import key_for, key_for_path
 from claimcheck.core.labels import Labels
 from claimcheck.core.states import FINAL
 from claimcheck.core.text import plain
@@ -59,11 +59,10 @@ def upload(
     """Upload claims under claims/, with their type and SHA-256."""
     labels = Labels(pairs("--tag", tag), pairs("--metadata", metadata))
     _require_sources(paths, id)
-    planned = _plan(paths, id, deployment.storage.keep_extension)
+    planned = _plan(paths, id)
     type = requested_type(type, deployment.types)
     if wait:
         _ = deployment.consumers  # a producer may not read them: find that out before uploading
-    _warn_of_renaming(planned)
     arrived: dict[str, uploads.Upload] = {}
     found: list[Status] = []
     interrupted = False
@@ -117,29 +116,14 @@ def _require_sources(paths: list[Path], id: str | None) -> None:
             require_readable(path)
 
 
-def _plan(paths: list[Path], id: str | None, keep_extension: bool) -> dict[str, Path]:
+def _plan(paths: list[Path], id: str | None) -> dict[str, Path]:
     """Every key is settled before the first byte is sent."""
     planned: dict[str, Path] = {}
     for path in paths:
-        key = key_for_path(path, id, keep_extension=keep_extension)
+        key = key_for_path(path, id)
         if planned.setdefault(key, path) != path:
             raise UsageError(f"{planned[key]} and {path} would both be {key}")
     return planned
-
-
-def _warn_of_renaming(planned: dict[str, Path]) -> None:
-    renamed = [
-        (path, key)
-        for key, path in planned.items()
-        if path.is_file() and not key.lower().endswith(extension_of(path.name).lower())
-    ]
-    if renamed:
-        path, key = renamed[0]
-        more = f" (and {len(renamed) - 1:,} more likewise)" if renamed[1:] else ""
-        notify(
-            f"Warning: {path} is stored as {key}{more}, with its bytes unchanged. "
-            "To keep a file's extension, turn on the stage's setting keep_extension."
-        )
 
 
 def _send(
@@ -217,7 +201,7 @@ def upload_url(
     as_json: Json = False,
 ) -> None:
     """Print a curl line with which someone without credentials can upload one claim."""
-    key = key_for(id, keep_extension=deployment.storage.keep_extension)
+    key = key_for(id)
     form = valet.upload_form(
         deployment.client("s3"),
         bucket=deployment.bucket,

@@ -62,7 +62,7 @@ def run(
     tags = {**({TYPE_TAG: type.strip().lower()} if type else {}), **labels.tags}
     if path != STDIN:
         require_readable(path)
-    key = key or key_for_path(path, "stdin" if path == STDIN else None, keep_extension=True)
+    key = key or key_for_path(path, "stdin" if path == STDIN else None)
     if output:
         if output.exists() and not output.is_dir():
             raise UsageError(f"-o takes a folder, and {output} is not one")

@@ -16,8 +16,6 @@ MAX_BUSY_WAIT_SECONDS = 900
 SWEEP_SECONDS = 900  # the longest that one invocation of the sweep can last
 SMOKE_MARK = "claimcheck-smoke"  # starts the id of every test claim
 PARAMETER_ROOT = "/claimcheck"
-# In a stage with its own two stacks, each consumer's config is also an output with this prefix.
-CONSUMER_OUTPUT_PREFIX = "ConsumerConfig"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,8 +55,7 @@ class ConsumerConfig:
 
     @property
     def service(self) -> str:
-        """The name that its log lines and metrics carry."""
-        return f"{self.app}-{self.stage}-{self.name}"
+        return service_name(self.app, self.stage, self.name)
 
     def covers(self, key: str) -> bool:
         """Whether an object at this key is this consumer's concern. Folder markers never are."""
@@ -72,7 +69,6 @@ class StorageConfig:
     bucket: str
     types: list[str]
     noncurrent_days: int | None = None  # None for a bucket that the stage did not make
-    keep_extension: bool = False
 
     @property
     def existing_bucket(self) -> bool:
@@ -86,8 +82,8 @@ class OperationsConfig:
     dashboard_url: str
     sweep_function: str
     sweep_failed_alarm: str
-    sweep_log_group: str | None = None  # None in a stage that an older release deployed
-    sweep_machine: str | None = None  # the same
+    sweep_log_group: str
+    sweep_machine: str
     delete_after_done_hours: int | None = None
     log_retention_days: int = 90
     point_in_time_recovery: bool = True
@@ -103,7 +99,8 @@ def parameter_path(app: str, stage: str) -> str:
     return f"{PARAMETER_ROOT}/{app}/{stage}"
 
 
-def stack_name(app: str, stage: str, part: str) -> str:
+def service_name(app: str, stage: str, part: str) -> str:
+    """The name that the log lines and metrics of a consumer, or of the sweep, carry."""
     return f"{app}-{stage}-{part}"
 
 

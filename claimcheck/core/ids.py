@@ -11,10 +11,6 @@ CLAIMS_PREFIX = "claims/"
 MAX_KEY_BYTES = 1024
 
 
-def spelled_out(claim_id: str) -> str:
-    return f"{CLAIMS_PREFIX}{claim_id.removesuffix('.zip')}.zip"
-
-
 def intake_prefix(name: str) -> str:
     return f"{CLAIMS_PREFIX}{name}/"
 
@@ -31,22 +27,20 @@ def extension_of(name: str) -> str:
     return found[0] if found else ""
 
 
-def key_for_path(path: Path, claim_id: str | None, *, keep_extension: bool) -> str:
-    """The key for a file or a folder, whose own name is the default id."""
-    if not keep_extension:
-        return key_for(id_of(path) if claim_id is None else claim_id)
+def key_for_path(path: Path, claim_id: str | None, prefix: str = CLAIMS_PREFIX) -> str:
+    """The key for a file or a folder, whose own name is the default id. It keeps the extension."""
     extension = ".zip" if path.is_dir() else extension_of(path.name)
     if claim_id is None:
         claim_id = id_of(path) if path.is_dir() else path.name
-    key_for(claim_id, keep_extension=True)  # an extension would hide an empty id
+    key_for(claim_id)  # an extension would hide an empty id
     if not claim_id.lower().endswith(extension.lower()):
         claim_id += extension
-    return key_for(claim_id, keep_extension=True)
+    return key_for(claim_id, prefix)
 
 
-def key_for(claim_id: str, *, keep_extension: bool = False) -> str:
+def key_for(claim_id: str, prefix: str = CLAIMS_PREFIX) -> str:
     """The key for a new claim, or a refusal that says what is wrong with its id."""
-    key = CLAIMS_PREFIX + claim_id if keep_extension else spelled_out(claim_id)
+    key = prefix + claim_id
     if claim_id.removesuffix(".zip") in ("", ".", ".."):
         problem = "is empty or only dots"
     elif claim_id != claim_id.strip():

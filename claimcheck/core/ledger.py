@@ -253,18 +253,10 @@ def _running_under(token: str) -> tuple[str, dict[str, Any]]:
 
 
 def _unchanged(row: Row) -> tuple[str, dict[str, Any]]:
-    """The condition that nobody has written since. Version 0.1 counts no revisions, so it is
-    caught by the other three."""
-    if row.updated_at is None:
-        return "attribute_not_exists(#updated_at)", {}
-    seen: dict[str, Any] = {
-        "revision": row.revision,
-        "updated_at": row.updated_at,
-        "state": row.state,
-    }
-    seen["lease_token"] = row.lease_token or ""
-    parts = [f"#{k} = :{k}" if v else f"attribute_not_exists(#{k})" for k, v in seen.items()]
-    return " AND ".join(parts), {name: value for name, value in seen.items() if value}
+    """The condition that nobody has written since. A row of format 1 may have no revision."""
+    if not row.revision:
+        return "attribute_not_exists(#revision)", {}
+    return "#revision = :revision", {"revision": row.revision}
 
 
 def _primary_key(key: str, version_id: str) -> dict[str, Any]:

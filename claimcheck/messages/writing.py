@@ -27,7 +27,7 @@ def require_writable(id: str | None, type: str, fields: Mapping[str, Any]) -> No
     if id is not None:
         if not isinstance(id, str):
             raise UsageError("an id is text")
-        key_for(id, keep_extension=True)
+        key_for(id)
     if not isinstance(fields, Mapping) or not all(isinstance(name, str) for name in fields):
         raise UsageError("fields is a mapping whose names are text")
     if taken := [name for name in _OURS if name in fields]:

@@ -4,10 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from botocore.exceptions import ClientError
-
 from claimcheck.core.checks import Check
-from claimcheck.core.errors import DENIED, aws_code
 from claimcheck.core.letters import letter_expired
 from claimcheck.core.rows import Identity, Row
 from claimcheck.core.states import FINAL, Reason, State
@@ -86,13 +83,8 @@ def without_letters(
 
 
 def rows_with_live_letters(consumer: DeployedConsumer, key: str | None) -> list[Row]:
-    try:
-        rows = consumer.ledger.rows_for_key(key) if key else consumer.ledger.scan(State.DEAD)
-        return [row for row in rows if not letter_expired(consumer.config, row)]
-    except ClientError as error:
-        if aws_code(error) not in DENIED:  # version 0.1's policy allows no scan
-            raise
-        return []
+    rows = consumer.ledger.rows_for_key(key) if key else consumer.ledger.scan(State.DEAD)
+    return [row for row in rows if not letter_expired(consumer.config, row)]
 
 
 def selected(groups: list[LetterGroup], selection: Selection, key: str | None) -> list[LetterGroup]:

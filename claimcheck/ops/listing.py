@@ -8,10 +8,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import groupby
 
-from botocore.exceptions import ClientError
-
-from claimcheck.core.errors import DENIED, ClaimCheckError, aws_code
-from claimcheck.core.rows import Row
+from claimcheck.core.errors import ClaimCheckError
 from claimcheck.core.states import State
 from claimcheck.ops.status import Status, StatusReader, Upload
 from claimcheck.ops.times import iso
@@ -73,7 +70,7 @@ def _facts(
     deployment: Deployment, consumers: Sequence[DeployedConsumer]
 ) -> Iterator[tuple[str, str, str, bytes]]:
     for consumer in deployment.with_upstreams(consumers):
-        for row in _scan(consumer):
+        for row in consumer.ledger.scan():
             yield row.key, row.version_id, consumer.name, pickle.dumps(row)
     prefix = os.path.commonprefix([each.config.prefix for each in consumers])  # noqa: RUF071
     previous = None
@@ -82,19 +79,6 @@ def _facts(
             upload = Upload(entry["LastModified"].timestamp(), latest=entry["Key"] != previous)
             previous = entry["Key"]
             yield entry["Key"], entry["VersionId"], _BUCKET, pickle.dumps(upload)
-
-
-def _scan(consumer: DeployedConsumer) -> Iterator[Row]:
-    try:
-        yield from consumer.ledger.scan()
-    except ClientError as error:
-        if aws_code(error) not in DENIED:
-            raise
-        raise ClaimCheckError(
-            f"list needs dynamodb:Scan on the ledger of {consumer.name}. The stage's operator "
-            "policy allows it, unless version 0.1 deployed it: then deploy the stage again. "
-            "status, dlq list and reconcile work without it"
-        ) from None
 
 
 def _statuses(

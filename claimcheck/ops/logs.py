@@ -46,7 +46,8 @@ class Line:
 
 def sources(deployment: Deployment, consumer: str | None) -> list[Source]:
     found = [Source(x.name, x.log_group, bool(x.function)) for x in deployment.select(consumer)]
-    if consumer is None and (group := deployment.operations.sweep_log_group):
+    if consumer is None:
+        group = deployment.operations.sweep_log_group
         found.append(Source("sweep", group, one_claim_at_a_time=False))
     return found
 

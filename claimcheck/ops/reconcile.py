@@ -85,14 +85,6 @@ def is_older(moment: float, seconds: float) -> bool:
     return not seconds or moment <= time.time() - seconds
 
 
-def unfinished(
-    deployment: Deployment, consumers: Sequence[DeployedConsumer], older_than: float
-) -> Iterator[list[Standing]]:
-    """Yields once for each page and consumer, even if nothing is amiss. Old sweeps call this."""
-    for found in all_standings(deployment, consumers, older_than):
-        yield [each for each in found if each.unfinished]
-
-
 class Fixer:
     """Sends the missing checks. A `dead` version is left to `dlq redrive` while it has a letter."""
 

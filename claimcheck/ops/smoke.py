@@ -201,9 +201,8 @@ class Smoke:
     def _key(self, name: str) -> str:
         claim_id = f"{self._run}-{name}"
         if self._payload is None:
-            return key_for(claim_id)  # the made-up payload is a zip
-        keep_extension = self._deployment.storage.keep_extension
-        return key_for_path(self._payload, claim_id, keep_extension=keep_extension)
+            return key_for(f"{claim_id}.zip")
+        return key_for_path(self._payload, claim_id)
 
     def _upload(self, name: str) -> Check:
         key = self._key(name)

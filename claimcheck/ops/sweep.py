@@ -8,7 +8,7 @@ from typing import Any
 from aws_lambda_powertools import Logger
 
 from claimcheck.consuming.telemetry import count
-from claimcheck.core.config import SWEEP_SECONDS, stack_name
+from claimcheck.core.config import SWEEP_SECONDS, service_name
 from claimcheck.ops.reconcile import DEFAULT_AGE_SECONDS
 from claimcheck.ops.sweeping import Cursor, Sweep
 from claimcheck.stage.deployment import Deployment, new_session
@@ -19,7 +19,7 @@ RESERVE_SECONDS = 120  # for the page that is under way
 def handler(event: dict[str, Any], context: Any) -> dict[str, Any]:
     """It sends no checks. It raises if it cannot go on, so that silence means all is well."""
     name, stage = os.environ["CLAIMCHECK_NAME"], os.environ["CLAIMCHECK_STAGE"]
-    service = stack_name(name, stage, "sweep")
+    service = service_name(name, stage, "sweep")
     options = {
         "older_than": event.get("older_than", DEFAULT_AGE_SECONDS),
         "time_limit": event.get("time_limit", SWEEP_SECONDS),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from claimcheck.core.errors import UsageError
-from claimcheck.core.ids import CLAIMS_PREFIX, extension_of, intake_prefix, spelled_out
+from claimcheck.core.ids import CLAIMS_PREFIX, extension_of, intake_prefix
 from claimcheck.core.intakes import NO_VERSION
 from claimcheck.core.output_keys import output_prefix, version_and_name
 from claimcheck.core.states import State
@@ -93,9 +93,7 @@ def _stored(
 def _is_called(deployment: Deployment, key: str, claim: str) -> bool:
     """Other commands also take a local path, and `a.zip` for `a.zip.bak`. This one destroys."""
     names = [claim.removeprefix(f"s3://{deployment.bucket}/"), CLAIMS_PREFIX + claim]
-    if not deployment.storage.keep_extension:
-        names.append(spelled_out(claim))
     # The end of `john.smith` is no extension, so `john` must not erase it.
-    elif not extension_of(claim) and any(mimetypes.MimeTypes().guess_type(key.lower())):
+    if not extension_of(claim) and any(mimetypes.MimeTypes().guess_type(key.lower())):
         names.append(CLAIMS_PREFIX + claim + extension_of(key))
     return composed(key) in map(composed, names)

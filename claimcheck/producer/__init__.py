@@ -28,8 +28,7 @@ __all__ = ["Producer", "Upload", "UploadForm"]
 class Producer:
     """Finds the bucket and the claim types from the stage's description. Threads may share one.
 
-    Given `bucket` and `types`, it looks nothing up. `keep_extension` is then on by default;
-    otherwise it defaults to the stage's setting. `prefix` is the one given to `grant_upload`.
+    Given `bucket` and `types`, it looks nothing up. `prefix` is the one given to `grant_upload`.
     """
 
     def __init__(
@@ -40,23 +39,20 @@ class Producer:
         session: "boto3.Session | None" = None,
         bucket: str | None = None,
         types: Sequence[str] | None = None,
-        keep_extension: bool | None = None,
         prefix: str = CLAIMS_PREFIX,
     ) -> None:
         core = new_session() if session is None else session._session
         if bucket is None and types is None:
-            self._deployment = Deployment(name or default_name(), stage, core)
-            storage = self._deployment.storage
+            deployment = Deployment(name or default_name(), stage, core, prefix)
         else:
-            self._deployment = Deployment(name or "", stage, core)
-            storage = _given_storage(bucket, types)
-        if keep_extension is not None:
-            storage = replace(storage, keep_extension=keep_extension)
-        self._deployment.storage = storage
-        self._bucket = storage.bucket
-        self._prefix = prefix
-        self._keep_extension = storage.keep_extension
-        self._s3 = self._deployment.client("s3")
+            deployment = Deployment(name or "", stage, core, prefix)
+            deployment.storage = _given_storage(bucket, types)
+        self._use(deployment)
+
+    def _use(self, deployment: Deployment) -> None:
+        self._deployment = deployment
+        self._bucket = deployment.bucket
+        self._s3 = deployment.client("s3")
 
     def upload(
         self,
@@ -126,7 +122,7 @@ class Producer:
         form = valet.upload_form(
             self._s3,
             bucket=self._bucket,
-            key=self._under_prefix(key_for(id, keep_extension=self._keep_extension)),
+            key=key_for(id, self._deployment.prefix),
             type=requested_type(type, self._deployment.types),
             max_bytes=max_bytes,
             sha256=sha256,
@@ -152,22 +148,14 @@ class Producer:
 
     def _key(self, source: Source, id: str | None) -> str:
         if isinstance(source, str | os.PathLike):
-            key = key_for_path(Path(source), id, keep_extension=self._keep_extension)
-        elif id is None:
+            return key_for_path(Path(source), id, self._deployment.prefix)
+        if id is None:
             raise UsageError("bytes and streams have no name, so give the claim an id")
-        else:
-            key = key_for(id, keep_extension=self._keep_extension)
-        return self._under_prefix(key)
-
-    def _under_prefix(self, key: str) -> str:
-        moved = self._prefix + key.removeprefix(CLAIMS_PREFIX)
-        if len(moved.encode()) > MAX_KEY_BYTES:
-            raise UsageError(f"the prefix and the id make a key of over {MAX_KEY_BYTES:,} bytes")
-        return moved
+        return key_for(id, self._deployment.prefix)
 
 
 def _given_storage(bucket: str | None, types: Sequence[str] | None) -> StorageConfig:
     if not bucket or not types or isinstance(types, str):
         raise UsageError("give both bucket, as a name, and types, as a list; or give neither")
     cleaned = [each.strip().lower() for each in types]
-    return StorageConfig(bucket=bucket, types=cleaned, keep_extension=True)
+    return StorageConfig(bucket=bucket, types=cleaned)

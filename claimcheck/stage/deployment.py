@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -10,18 +11,21 @@ from typing import Any
 
 import botocore.session
 from botocore.config import Config
+from botocore.exceptions import ClientError
 
 from claimcheck.core.clients import Client, s3_client
 from claimcheck.core.config import (
+    PARAMETER_ROOT,
     ConsumerConfig,
     OperationsConfig,
     StorageConfig,
     command,
     known_fields,
+    parameter_path,
 )
-from claimcheck.core.errors import ClaimCheckError, UsageError
+from claimcheck.core.errors import ClaimCheckError, UsageError, aws_code
+from claimcheck.core.ids import CLAIMS_PREFIX
 from claimcheck.core.ledger import Ledger
-from claimcheck.stage.discovery import Description, Discovery
 
 _CONFIG = Config(
     retries={"mode": "standard", "total_max_attempts": 5},
@@ -71,12 +75,17 @@ def new_session(profile: str | None = None, region: str | None = None) -> botoco
 
 
 class Deployment:
-    def __init__(self, name: str, stage: str, session: botocore.session.Session) -> None:
+    """A claim's id stands for a key under `prefix`."""
+
+    def __init__(
+        self, name: str, stage: str, session: botocore.session.Session, prefix: str = CLAIMS_PREFIX
+    ) -> None:
+        self.prefix = prefix
         self.name = name
         self.stage = stage
         self.session = session
         self._clients: dict[str, Client] = {}
-        self._discovery = Discovery(name, stage, self.client)
+        self._path = parameter_path(name, stage)
 
     def client(self, service: str) -> Client:
         if service not in self._clients:
@@ -97,15 +106,26 @@ class Deployment:
     # Read apart from the rest, which a producer may not read.
     @cached_property
     def storage(self) -> StorageConfig:
-        return known_fields(StorageConfig, self._discovery.storage())
+        try:
+            found = self.client("ssm").get_parameter(Name=f"{self._path}/storage")
+        except ClientError as error:
+            if aws_code(error) != "ParameterNotFound":
+                raise
+            raise self._not_deployed() from None
+        return known_fields(StorageConfig, _parsed(found["Parameter"]))
 
     @cached_property
-    def _description(self) -> Description:
-        return self._discovery.description()
+    def _description(self) -> dict[str, dict[str, Any]]:
+        """Each parameter, by its name under the stage's path."""
+        start = len(self._path) + 1
+        found = {each["Name"][start:]: _parsed(each) for each in self._parameters(self._path)}
+        if "operations" not in found:
+            raise self._not_deployed()
+        return found
 
     @property
     def operations(self) -> OperationsConfig:
-        return known_fields(OperationsConfig, self._description.operations)
+        return known_fields(OperationsConfig, self._description["operations"])
 
     @property
     def bucket(self) -> str:
@@ -118,7 +138,8 @@ class Deployment:
     @cached_property
     def consumers(self) -> list[DeployedConsumer]:
         found = []
-        for each in sorted(self._description.consumers, key=lambda each: each["name"]):
+        described = (x for name, x in self._description.items() if name.startswith("consumers/"))
+        for each in sorted(described, key=lambda each: each["name"]):
             config = ConsumerConfig.of(each | {"bucket": self.bucket, "known_types": self.types})
             ledger = Ledger(self.client("dynamodb"), config)
             found.append(
@@ -151,3 +172,33 @@ class Deployment:
 
     def select(self, name: str | None) -> list[DeployedConsumer]:
         return self.consumers if name is None else [self.consumer(name)]
+
+    def _parameters(self, path: str) -> list[dict[str, str]]:
+        paginator = self.client("ssm").get_paginator("get_parameters_by_path")
+        return [
+            x for page in paginator.paginate(Path=path, Recursive=True) for x in page["Parameters"]
+        ]
+
+    def _not_deployed(self) -> ClaimCheckError:
+        advice = "Look at --stage, --name, and your AWS profile and region"
+        with suppress(ClientError):
+            paths = [each["Name"].split("/") for each in self._parameters(PARAMETER_ROOT)]
+            if others := [
+                f"--name {p[2]} --stage {p[3]}" for p in paths if p[4:] == ["operations"]
+            ]:
+                advice = f"Deployed there: {'; '.join(sorted(others))}"
+        return ClaimCheckError(
+            f"stage {self.stage!r} is not deployed: {self.region} has no parameters under "
+            f"{self._path}. {advice}"
+        )
+
+
+def _parsed(parameter: dict[str, str]) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(found := json.loads(parameter["Value"]), dict):
+            return found
+    raise ClaimCheckError(
+        f"the parameter {parameter['Name']} is not a JSON object. Either it was changed by hand, "
+        "or a worker's environment has a value that gained a quote, a backslash or a line break "
+        "as it was deployed. Mend that, and deploy again"
+    )

@@ -24,18 +24,17 @@ def prefixes(text: str) -> list[str]:
     return list(dict.fromkeys([whole[: shared + 1], apart[: shared + 2]]))
 
 
-def keys_from_upload(given: str, *, keep_extension: bool) -> list[str]:
+def keys_from_upload(given: str, prefix: str) -> list[str]:
     """The keys that `upload` makes of this path. One that is gone may have been a folder."""
     path, keys = Path(given), []
     with suppress(UsageError, OSError):  # `upload` would have refused it too
         if path.exists():
-            return [key_for_path(path, None, keep_extension=keep_extension)]
+            return [key_for_path(path, None, prefix)]
         if given.startswith(CLAIMS_PREFIX):  # a key, and claims/web/a.zip is not claims/a.zip
             return []
-        keys.append(key_for(path.name))
-        # The id 2025.17 is no file of the claim 2025.
-        if not given.endswith(("/", os.sep)) and (keep_extension or not path.suffix[1:].isdigit()):
-            keys.append(key_for_path(path, None, keep_extension=keep_extension))
+        keys.append(key_for(f"{path.name.removesuffix('.zip')}.zip", prefix))
+        if not given.endswith(("/", os.sep)):
+            keys.append(key_for_path(path, None, prefix))
     return keys
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from claimcheck.core.checks import Check
 from claimcheck.core.clients import Client
 from claimcheck.core.errors import ClaimCheckError, UsageError
-from claimcheck.core.ids import CLAIMS_PREFIX, MAX_KEY_BYTES, extension_of, spelled_out
+from claimcheck.core.ids import CLAIMS_PREFIX, MAX_KEY_BYTES, extension_of
 from claimcheck.core.output_keys import output_prefix
 from claimcheck.stage.deployment import Deployment
 from claimcheck.stage.spellings import composed, forms, keys_from_upload, prefixes, told_apart
@@ -47,32 +47,28 @@ def versions_of(s3: Client, bucket: str, key: str) -> list[Version]:
     return versions
 
 
-def possible_keys(deployment: Deployment, claim: str, *, expired: bool = True) -> Iterator[str]:
+def possible_keys(
+    deployment: Deployment, claim: str, *, expired: bool = True, as_path: bool = True
+) -> Iterator[str]:
     """What a CLAIM may mean, in order: an s3:// URI, an exact key, a file's name, an id.
 
     Last, for a caller that found none of those, comes the one claim that has this name in another
     Unicode form, or that `upload` makes of this path. With `expired`, a claim is also found when
     only a consumer's row or output is left.
     """
-    return _possible_keys(deployment, claim, expired=expired, as_path=True)
-
-
-def _possible_keys(
-    deployment: Deployment, claim: str, *, expired: bool, as_path: bool
-) -> Iterator[str]:
     tried = _exact_keys(deployment, claim)
     yield from tried
-    is_uri, keep_extension = claim.startswith("s3://"), deployment.storage.keep_extension
+    is_uri, named = claim.startswith("s3://"), deployment.prefix + claim
     near: set[str] = set()
-    if keep_extension and not is_uri:
-        near = _with_extension(deployment, claim, expired)
-        exact = {key for key in near if key.startswith(f"{CLAIMS_PREFIX}{claim}.")}
-        # The ledger may still know a claim from before the setting was turned on.
-        keys = _only(claim, exact) or _short_enough([spelled_out(claim)])
+    if not is_uri:
+        near = _with_extension(deployment, named, expired)
+        exact = {key for key in near if key.startswith(f"{named}.")}
+        # A ledger cannot be searched by the start of a key, so try the commonest extension.
+        keys = _only(claim, exact) or _short_enough([f"{named.removesuffix('.zip')}.zip"])
         yield from keys
         tried += keys
     if as_path and not is_uri:
-        uploaded = set(keys_from_upload(claim, keep_extension=keep_extension)) - set(tried)
+        uploaded = set(keys_from_upload(claim, deployment.prefix)) - set(tried)
         # As any exact key, the one that `upload` made wins over its twin in another form.
         yield from _only(claim, {key for key in uploaded if _is_known(deployment, key, expired)})
         tried += uploaded
@@ -88,13 +84,13 @@ def _only(claim: str, keys: set[str]) -> list[str]:
     return list(keys)
 
 
-def _with_extension(deployment: Deployment, claim: str, expired: bool) -> set[str]:
-    """The keys that are the id, in any Unicode form, and one extension."""
-    start = f"{CLAIMS_PREFIX}{claim}."
-    keys = _extended(claim, _keys_like(deployment, start))
+def _with_extension(deployment: Deployment, stem: str, expired: bool) -> set[str]:
+    """The keys that are the stem, in any Unicode form, and one extension."""
+    start = f"{stem}."
+    keys = _extended(stem, _keys_like(deployment, start))
     if expired:
         for each in _short_enough(list({start, *forms(start)})):
-            keys |= _extended(claim, _keys_with_output(deployment, each))
+            keys |= _extended(stem, _keys_with_output(deployment, each))
     return keys
 
 
@@ -124,8 +120,7 @@ def _is_known(deployment: Deployment, key: str, expired: bool) -> bool:
 
 
 def _exact_keys(deployment: Deployment, claim: str) -> list[str]:
-    zipped = [] if deployment.storage.keep_extension else [spelled_out(claim)]
-    keys = list(dict.fromkeys([claim, *zipped, CLAIMS_PREFIX + claim]))
+    keys = [claim, deployment.prefix + claim]
     if claim.startswith("s3://"):
         bucket, _, key = claim.removeprefix("s3://").partition("/")
         if bucket != deployment.bucket:
@@ -133,6 +128,8 @@ def _exact_keys(deployment: Deployment, claim: str) -> list[str]:
         keys = [key]
     if not keys[0] or claim.encode(errors="replace").decode() != claim:
         raise UsageError("name a claim by its id, its key or its s3:// URI, in UTF-8")
+    if deployment.prefix != CLAIMS_PREFIX:  # the rest of the bucket is someone else's
+        keys = [key for key in keys if key.startswith(deployment.prefix)]
     return _short_enough(keys)
 
 
@@ -140,9 +137,9 @@ def _short_enough(keys: list[str]) -> list[str]:
     return [key for key in keys if len(key.encode()) <= MAX_KEY_BYTES]
 
 
-def _extended(claim: str, keys: Iterable[str]) -> set[str]:
-    """Those that are the id and one extension: march.csv, but not march.old.csv."""
-    return {k for k in keys if composed(k) == composed(CLAIMS_PREFIX + claim + extension_of(k))}
+def _extended(stem: str, keys: Iterable[str]) -> set[str]:
+    """Those that are the stem and one extension: march.csv, but not march.old.csv."""
+    return {k for k in keys if composed(k) == composed(stem + extension_of(k))}
 
 
 def _keys_under(s3: Client, bucket: str, prefix: str) -> Iterator[str]:
@@ -163,11 +160,11 @@ def no_such_claim(deployment: Deployment, claim: str, version_id: str | None) ->
     what = f"version {version_id!r} of claim" if version_id else "claim"
     keys = _exact_keys(deployment, claim)
     hint = ""
-    if keys and deployment.storage.keep_extension and not claim.startswith("s3://"):
-        keys.append(f"{CLAIMS_PREFIX}{claim}.*")
+    if keys and not claim.startswith("s3://"):
+        keys.append(f"{deployment.prefix}{claim}.*")
         if not extension_of(claim):
             hint = ". If its payload is gone or was never committed, name it with its extension"
-    tried = (", ".join(map(repr, keys)) or "nothing: it is too long") + hint
+    tried = (", ".join(map(repr, keys)) or "nothing: it is too long, or outside the prefix") + hint
     return ClaimCheckError(f"no {what} {claim!r} in s3://{deployment.bucket}; looked for {tried}")
 
 
@@ -175,7 +172,7 @@ def find_version(
     deployment: Deployment, claim: str, version_id: str | None = None, *, as_path: bool = True
 ) -> Version:
     """The version with this id, or the newest one."""
-    for key in _possible_keys(deployment, claim, expired=False, as_path=as_path):
+    for key in possible_keys(deployment, claim, expired=False, as_path=as_path):
         for version in versions_of(deployment.client("s3"), deployment.bucket, key):
             if version_id in (None, version.check.version_id):
                 return version
