@@ -14,7 +14,7 @@ from benchmarks.measuring import Row
 from benchmarks.staging import NAME, staged
 from claimcheck.local.emulator import Emulator
 from claimcheck.ops.queues import depth, set_polling
-from claimcheck.ops.reconcile import unfinished
+from claimcheck.ops.reconcile import all_standings
 from claimcheck.stage.deployment import Deployment
 from tests.support.large_photos import measured
 
@@ -65,7 +65,8 @@ def drain(emulator: Emulator, deployment: Deployment, claims: int) -> dict[str, 
         "own": sum(map(cpu_seconds, workers(emulator))) - before[1],
         "peak": max(map(peak_mib, workers(emulator))),
     }
-    assert not any(unfinished(deployment, [consumer], 0))
+    pages = all_standings(deployment, [consumer], 0)
+    assert not any(each.unfinished for page in pages for each in page)
     return figures
 
 

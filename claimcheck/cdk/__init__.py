@@ -6,7 +6,7 @@ from claimcheck.cdk.intake import Intake
 from claimcheck.cdk.options import ConsumerOptions
 from claimcheck.cdk.settings import StageSettings
 from claimcheck.cdk.storage import Storage
-from claimcheck.cdk.validation import SettingsError
+from claimcheck.core.errors import SettingsError
 
 __all__ = [
     "ClaimCheck",

@@ -16,7 +16,7 @@ from claimcheck.cdk.library import imported_parts, library_files
 from claimcheck.cdk.packages import Packages, packages, read_text
 from claimcheck.cdk.sources import Sources, shown, sources
 from claimcheck.cdk.target import RUNTIME, Target, target
-from claimcheck.cdk.validation import SettingsError
+from claimcheck.core.errors import SettingsError
 from claimcheck.core.project import project_root
 
 __all__ = ["RUNTIME", "Bundle", "bundle", "library_bundle"]

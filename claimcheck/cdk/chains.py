@@ -8,7 +8,8 @@ from constructs import Construct
 
 from claimcheck.cdk.consumer import Consumer
 from claimcheck.cdk.options import ConsumerOptions
-from claimcheck.cdk.validation import SettingsError, one_of
+from claimcheck.cdk.validation import one_of
+from claimcheck.core.errors import SettingsError
 
 
 def upstreams_of(

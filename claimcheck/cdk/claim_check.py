@@ -1,9 +1,9 @@
 """One stage: a bucket, its consumers, and the alarms, sweep and policies around them."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Unpack
 
 from aws_cdk import CfnOutput, Stack
 from aws_cdk import aws_ec2 as ec2
@@ -19,28 +19,21 @@ from claimcheck.cdk.chains import inheriting, upstreams_of
 from claimcheck.cdk.consumer import Consumer
 from claimcheck.cdk.intake import Intake
 from claimcheck.cdk.late import once_at_synthesis
-from claimcheck.cdk.options import ConsumerOptions
+from claimcheck.cdk.options import ConsumerOptions, LimitKeywords, OptionKeywords
 from claimcheck.cdk.parameters import describe
 from claimcheck.cdk.pipeline import Pipeline
 from claimcheck.cdk.resources import StageResources
-from claimcheck.cdk.settings import StageSettings
+from claimcheck.cdk.settings import SettingKeywords, StageSettings
 from claimcheck.cdk.split_policy import SplitPolicy
 from claimcheck.cdk.stack_share import StackShare
 from claimcheck.cdk.staff import Staff
 from claimcheck.cdk.storage import Storage
 from claimcheck.cdk.sweep import Sweep
-from claimcheck.cdk.validation import SettingsError, build, one_of, require
+from claimcheck.cdk.validation import build, one_of, require
 from claimcheck.core.config import OperationsConfig
+from claimcheck.core.errors import SettingsError
 
 Folder = str | os.PathLike[str]
-_INTAKE_OPTIONS = (
-    "memory_mb",
-    "timeout_seconds",
-    "max_concurrency",
-    "max_payload_bytes",
-    "max_attempts",
-    "grants",
-)
 
 
 class ClaimCheck(Construct):
@@ -61,7 +54,7 @@ class ClaimCheck(Construct):
         vpc: ec2.IVpc | None = None,
         vpc_subnets: ec2.SubnetSelection | None = None,
         storage: Storage | None = None,
-        **settings: Any,
+        **settings: Unpack[SettingKeywords],
     ) -> None:
         super().__init__(scope, id)
         if storage is None:
@@ -136,7 +129,7 @@ class ClaimCheck(Construct):
         shared: Sequence[Folder] = (),
         role: iam.IRole | None = None,
         scope: Construct | None = None,
-        **options: Any,
+        **options: Unpack[OptionKeywords],
     ) -> Consumer:
         """`code` is a folder with `handler.py`, and `shared` names more folders that it imports.
 
@@ -175,7 +168,7 @@ class ClaimCheck(Construct):
         type: str,
         buckets: Sequence[s3.IBucket | str] = (),
         scope: Construct | None = None,
-        **limits: Any,
+        **limits: Unpack[LimitKeywords],
     ) -> Intake:
         """A queue whose every message becomes a claim. Pointers may name only `buckets`.
 
@@ -184,7 +177,8 @@ class ClaimCheck(Construct):
         share = self._share_for(scope)
         try:
             for each in limits:
-                require(each in _INTAKE_OPTIONS, "an option", each, one_of(each, _INTAKE_OPTIONS))
+                known = LimitKeywords.__annotations__
+                require(each in known, "an option", each, one_of(each, known))
             chosen = self._options(name, limits, share)
             intake = Intake(
                 share.scope, stage=self._stage, options=chosen, buckets=buckets, type=type
@@ -226,7 +220,7 @@ class ClaimCheck(Construct):
         for role, consumers in self._given_roles.items():
             quotas.warn_of_inline_policies(role, consumers)
 
-    def _options(self, name: str, given: dict[str, Any], share: StackShare) -> ConsumerOptions:
+    def _options(self, name: str, given: Mapping[str, Any], share: StackShare) -> ConsumerOptions:
         chosen = build(ConsumerOptions, {"name": name, **given}, "an option")
         chosen.validate(self._stage.settings)
         taken = chosen.construct_id in self._ids or share.scope.node.try_find_child(

@@ -34,12 +34,13 @@ from claimcheck.cdk.pipeline import Pipeline
 from claimcheck.cdk.resources import StageResources
 from claimcheck.cdk.settings import StageSettings
 from claimcheck.cdk.split_policy import attach, is_upstream
-from claimcheck.cdk.validation import SettingsError, require
+from claimcheck.cdk.validation import require
 from claimcheck.core.config import (
     CLAIM_DEAD,
     CLAIM_DONE,
     EVENT_SOURCE,
 )
+from claimcheck.core.errors import SettingsError
 
 
 @jsii.implements(iam.IGrantable)

@@ -14,7 +14,7 @@ from claimcheck.cdk import zips
 from claimcheck.cdk.library import NOT_FOR_FUNCTIONS
 from claimcheck.cdk.sources import Sources, shown
 from claimcheck.cdk.target import RUNTIME, Target
-from claimcheck.cdk.validation import SettingsError
+from claimcheck.core.errors import SettingsError
 from claimcheck.core.outline import Import, Outline, outline
 
 Modules = dict[str, str | None]  # each one's file, or None for a folder with no __init__.py

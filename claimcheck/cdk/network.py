@@ -9,7 +9,8 @@ from constructs import Construct
 from claimcheck.cdk.network_policy import NetworkPolicy
 from claimcheck.cdk.permissions import acknowledge
 from claimcheck.cdk.settings import StageSettings
-from claimcheck.cdk.validation import SettingsError, require
+from claimcheck.cdk.validation import require
+from claimcheck.core.errors import SettingsError
 
 _GATEWAYS = ("s3", "dynamodb")
 _ALWAYS_CALLED = (*_GATEWAYS, "sqs", "ssm")

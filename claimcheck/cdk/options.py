@@ -3,12 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from typing import TypedDict
 
 from aws_cdk import aws_iam as iam
 
 from claimcheck.cdk.settings import StageSettings
 from claimcheck.cdk.validation import (
-    SettingsError,
     one_of,
     require,
     require_int,
@@ -22,6 +22,7 @@ from claimcheck.core.config import (
     MAX_BUSY_WAIT_SECONDS,
     TAG_POLL_SECONDS,
 )
+from claimcheck.core.errors import SettingsError
 
 MIB = 2**20
 LAMBDA_BYTES_PER_SECOND = 78_000_000
@@ -33,6 +34,33 @@ def require_variable(name: str, value: object) -> None:
     free = name not in (CONFIG_VARIABLE, HANDLER_VARIABLE)
     require(free, "a name in environment", name, "left to the stack")
     require(isinstance(value, str), f"environment[{name!r}]", value, "a string")
+
+
+class LimitKeywords(TypedDict, total=False):
+    """The options that an intake takes too."""
+
+    memory_mb: int
+    timeout_seconds: int
+    max_concurrency: int
+    max_payload_bytes: int
+    max_attempts: int
+    grants: Sequence[iam.PolicyStatement]
+
+
+class OptionKeywords(LimitKeywords, total=False):
+    """The fields of `ConsumerOptions`, as keywords that an editor and mypy can see."""
+
+    types: Sequence[str] | None
+    prefix: str
+    after: Sequence[str]
+    announce: bool
+    worker: bool
+    lease_seconds: int | None
+    output: bool
+    output_cold_after_days: int | None
+    log_exception_text: bool
+    environment: Mapping[str, str]
+    acknowledge: Mapping[str, str]
 
 
 @dataclass(frozen=True)

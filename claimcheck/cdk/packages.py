@@ -15,7 +15,7 @@ from uv import find_uv_bin
 from claimcheck.cdk import zips
 from claimcheck.cdk.cache import cached, digest
 from claimcheck.cdk.target import Target
-from claimcheck.cdk.validation import SettingsError
+from claimcheck.core.errors import SettingsError
 
 _MODELS = "botocore/data"
 _PINS = Path(__file__).with_name("requirements.txt")

@@ -13,8 +13,8 @@ from constructs import Construct
 from claimcheck.cdk.late import once_at_synthesis
 from claimcheck.cdk.quotas import warn_of_size
 from claimcheck.cdk.settings import StageSettings
-from claimcheck.cdk.validation import SettingsError
 from claimcheck.core.config import parameter_path
+from claimcheck.core.errors import SettingsError
 
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 _BRACES = re.compile(r"\{(?=\{(?!resolve:))")

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 from aws_cdk import RemovalPolicy
 
@@ -19,6 +19,35 @@ LOG_RETENTION_DAYS = (
 )
 _SWITCHES = ("ephemeral", "kms", "private_network", "access_logs", "point_in_time_recovery")
 _MAX_TYPES_CHARS = 3000  # a function's environment and a parameter each hold 4 KB
+
+
+class SettingKeywords(TypedDict, total=False):
+    """The fields of `StageSettings`, as keywords that an editor and mypy can see."""
+
+    name: str
+    stage: str
+    local: bool
+    types: Sequence[str]
+    upload_origins: Sequence[str]
+    ephemeral: bool
+    kms: bool
+    private_network: bool
+    outside_principals: Sequence[str]
+    extra_endpoints: Sequence[str]
+    existing_endpoints: Sequence[str]
+    alarm_email: str | None
+    retention_days: int
+    delete_after_done_hours: int | None
+    queue_retention_days: int
+    dlq_retention_days: int
+    noncurrent_days: int | None
+    ledger_ttl_days: int | None
+    tag_wait_seconds: int
+    retry_base_seconds: int
+    retry_max_seconds: int
+    access_logs: bool
+    log_retention_days: int
+    point_in_time_recovery: bool
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 
 from claimcheck.cdk.target import Target
-from claimcheck.cdk.validation import SettingsError
+from claimcheck.core.errors import SettingsError
 from claimcheck.core.project import import_top, imported_by
 
 _LEFT_OUT = {"__pycache__", "cdk.out", "node_modules"}

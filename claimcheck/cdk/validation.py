@@ -6,12 +6,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import fields
 from typing import Any, TypeVar
 
+from claimcheck.core.errors import SettingsError
+
 T = TypeVar("T")
 _NAME = r"[a-z][a-z0-9]*(-[a-z0-9]+)*"
-
-
-class SettingsError(ValueError):
-    """A setting or a consumer's option that must not be deployed."""
 
 
 def require(condition: object, name: str, value: object, wanted: str) -> None:

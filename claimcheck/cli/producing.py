@@ -2,9 +2,12 @@
 
 import sys
 import threading
+import warnings
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,12 +21,12 @@ from claimcheck.core import uploads
 from claimcheck.core.claim_types import requested_type
 from claimcheck.core.errors import UsageError
 from claimcheck.core.folders import require_readable
-from claimcheck.core.ids import key_for, key_for_path
+from claimcheck.core.ids import key_for_path
 from claimcheck.core.labels import Labels
 from claimcheck.core.states import FINAL
 from claimcheck.core.text import plain
 from claimcheck.ops.status import Status, wait_for
-from claimcheck.producer import valet
+from claimcheck.producer import Producer, valet
 from claimcheck.stage.deployment import Deployment
 from claimcheck.stage.versions import find_version
 
@@ -67,7 +70,8 @@ def upload(
     found: list[Status] = []
     interrupted = False
     try:
-        _send(deployment, planned, type, labels, if_absent, arrived)
+        options: dict[str, Any] = {"type": type, "id": id, "if_absent": if_absent, **vars(labels)}
+        _send(partial(Producer._on(deployment).upload, **options), planned, arrived)
     except KeyboardInterrupt:
         interrupted = True
     sent = [arrived[key] for key in planned if key in arrived]
@@ -127,15 +131,11 @@ def _plan(paths: list[Path], id: str | None) -> dict[str, Path]:
 
 
 def _send(
-    deployment: Deployment,
+    upload: Callable[..., uploads.Upload],
     planned: dict[str, Path],
-    type: str,
-    labels: Labels,
-    if_absent: bool,
     arrived: dict[str, uploads.Upload],
 ) -> None:
     """Fills `arrived` as it goes, so that an interruption loses none of it."""
-    s3, bucket = deployment.client("s3"), deployment.bucket
     stopping = False
     all_queued = threading.Event()
 
@@ -152,16 +152,7 @@ def _send(
         task = bar.add_task(plain(key), total=None)
         source = sys.stdin.buffer if planned[key] == STDIN else planned[key]
         try:
-            arrived[key] = uploads.upload(
-                s3,
-                source,
-                bucket=bucket,
-                key=key,
-                type=type,
-                if_absent=if_absent,
-                progress=progress,
-                labels=labels,
-            )
+            arrived[key] = upload(source, progress=progress)
         except EXPECTED as error:
             # One failure must not hide which of the others arrived.
             notify(f"Error: {planned[key]} was not uploaded: {one_line(error)}")
@@ -201,21 +192,14 @@ def upload_url(
     as_json: Json = False,
 ) -> None:
     """Print a curl line with which someone without credentials can upload one claim."""
-    key = key_for(id)
-    form = valet.upload_form(
-        deployment.client("s3"),
-        bucket=deployment.bucket,
-        key=key,
-        type=requested_type(type, deployment.types),
-        max_bytes=max_bytes,
-        sha256=sha256,
-        expires_in=expires_in,
-    )
-    _warn_of_early_expiry(deployment, expires_in)
+    with _printing_warnings():
+        form = Producer._on(deployment).upload_url(
+            id, type=type, max_bytes=max_bytes, sha256=sha256, expires_in=expires_in
+        )
     if as_json:
         print_json(asdict(form))
     else:
-        say(form.curl(file or f"./{key.partition('/')[2]}"))
+        say(form.curl(file or f"./{id}"))
 
 
 @on_deployment
@@ -227,15 +211,20 @@ def share(
     as_json: Json = False,
 ) -> None:
     """Print a short-lived, read-only URL for one version."""
-    check = find_version(deployment, claim, version_id).check
-    url = valet.read_url(deployment.client("s3"), check, expires_in)
-    _warn_of_early_expiry(deployment, expires_in)
+    check = find_version(deployment, claim, version_id).check  # a person may also name a path
+    with _printing_warnings():
+        url = Producer._on(deployment).share(
+            check.uri, version_id=check.version_id, expires_in=expires_in
+        )
     if as_json:
         print_json({"url": url})
     else:
         say(url)
 
 
-def _warn_of_early_expiry(deployment: Deployment, expires_in: int) -> None:
-    if warning := valet.early_expiry(deployment.client("s3"), expires_in):
-        notify(f"Warning: {warning}")
+@contextmanager
+def _printing_warnings() -> Iterator[None]:
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+        yield
+    for each in caught or []:
+        notify(f"Warning: {each.message}")

@@ -7,27 +7,104 @@ import shutil
 import sys
 import tempfile
 import traceback
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import redirect_stdout
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from claimcheck.cli.handlers import locate, upstreams_of
 from claimcheck.cli.options import Json, pairs
 from claimcheck.cli.output import counted, notify, print_json, say
-from claimcheck.cli.trial import Ran, StoredFile, Trial, UpstreamFailed
+from claimcheck.consuming.claim import Claim, Upstream, run_handler
+from claimcheck.consuming.lambda_entry import handler_in, load
 from claimcheck.core.checks import Check
-from claimcheck.core.claim_types import TYPE_TAG
 from claimcheck.core.errors import Reject, Unprocessable, UsageError
 from claimcheck.core.folders import require_readable, zip_folder
 from claimcheck.core.ids import key_for_path
 from claimcheck.core.labels import Labels
 from claimcheck.core.text import plain
+from claimcheck.testing.claims import LocalPayload
 
 STDIN = Path("-")
 Ignored = Annotated[str | None, typer.Option(hidden=True)]  # what other commands take
+
+
+@dataclass
+class Ran:
+    consumer: str
+    outputs: dict[str, Path] = field(default_factory=dict)  # by name
+    result: Any = None
+    error: BaseException | None = None
+
+
+class UpstreamFailed(BaseException):
+    """Passes a handler's broad `except`, since a deployed step would never have started."""
+
+    def __init__(self, ran: Ran) -> None:
+        self.ran = ran
+
+
+class Trial:
+    """One claim, on which each consumer runs at most once."""
+
+    def __init__(self, payload: LocalPayload, scratch: Path) -> None:
+        self.payload = payload
+        self._scratch = scratch
+        self._finished: dict[str, Ran] = {}
+        self._started: list[str] = []
+
+    def run(self, name: str, code: Path | None = None) -> Ran:
+        """Raises only if the handler is not found."""
+        if name in self._finished:
+            return self._finished[name]
+        if name in self._started:
+            raise UsageError(f"{name} is its own upstream: {' -> '.join([*self._started, name])}")
+        top, path = locate(name, code, None)
+        self._started.append(name)
+        claim, outputs = self.payload.claim(self._scratch)
+        claim.upstream = _Upstreams(self, name, claim)  # type: ignore[assignment]
+        ran = Ran(name, outputs)
+        try:
+            ran.result = json.loads(run_handler(handler_in(load(path, top)), claim)[0])
+        except (Exception, SystemExit, UpstreamFailed) as error:
+            ran.error = error
+        self._finished[self._started.pop()] = ran
+        return ran
+
+
+class _Upstreams(Mapping[str, Upstream]):
+    """Runs a consumer when it is first asked for."""
+
+    def __init__(self, trial: Trial, consumer: str, claim: Claim) -> None:
+        self._trial = trial
+        self._consumer = consumer
+        self._claim = claim
+
+    @cached_property
+    def _declared(self) -> list[str] | None:
+        return upstreams_of(self._consumer)
+
+    def __getitem__(self, name: str) -> Upstream:
+        if self._declared is not None and name not in self._declared:
+            raise KeyError(f"{name!r} is not in the after of {self._consumer}")
+        try:
+            ran = self._trial.run(name)
+        except UsageError as error:
+            raise KeyError(str(error).replace("with --code", "in add_consumer")) from None
+        if ran.error:
+            raise ran.error if isinstance(ran.error, UpstreamFailed) else UpstreamFailed(ran)
+        return self._trial.payload.upstream(self._claim, ran.result, ran.outputs)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._declared or ())
+
+    def __len__(self) -> int:
+        return len(self._declared or ())
 
 
 def run(
@@ -59,7 +136,6 @@ def run(
 ) -> None:
     """Run a consumer's handler once on a file, here, with no stack and no AWS."""
     labels = Labels(pairs("--tag", tag), pairs("--metadata", metadata))
-    tags = {**({TYPE_TAG: type.strip().lower()} if type else {}), **labels.tags}
     if path != STDIN:
         require_readable(path)
     key = key or key_for_path(path, "stdin" if path == STDIN else None)
@@ -72,7 +148,7 @@ def run(
         # As in S3, each run is of a new version, and so has its own idempotency key.
         now = datetime.now(UTC)
         check = Check("local-bucket", key, f"{now:%Y%m%dT%H%M%S.%f}", file.stat().st_size, now)
-        trial = Trial(StoredFile(check, file, labels.metadata), tags, Path(scratch))
+        trial = Trial(LocalPayload(check, file, type, labels.tags, labels.metadata), Path(scratch))
         with redirect_stdout(sys.stderr):
             ran = trial.run(consumer, code)
         outputs = [

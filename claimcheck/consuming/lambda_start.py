@@ -1,27 +1,13 @@
 """What Lambda calls. It imports the user's module itself, so that a failure reaches the ledger."""
 
-import importlib
-import inspect
 import os
 from contextlib import suppress
 from typing import Any
 
 from claimcheck.consuming.claim import Claim
-from claimcheck.consuming.lambda_entry import ConsumerFunction
+from claimcheck.consuming.lambda_entry import ConsumerFunction, load
 from claimcheck.core.config import HANDLER_VARIABLE
 from claimcheck.core.errors import CannotStart, describe
-
-
-def load(path: str) -> Any:
-    module, _, name = path.rpartition(".")
-    function = getattr(importlib.import_module(module), name)
-    # Not by its class alone: another decorator may be wrapped around @consumer.
-    if not isinstance(function, ConsumerFunction):
-        try:
-            inspect.signature(function, follow_wrapped=False).bind("event", "context")
-        except TypeError:
-            raise CannotStart(f"{path} is not decorated with @consumer") from None
-    return function
 
 
 def handler(event: dict[str, Any], context: Any) -> Any:

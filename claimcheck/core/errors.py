@@ -25,6 +25,10 @@ class UsageError(ClaimCheckError, ValueError):
     """A request that was wrong in itself, refused before it changed anything."""
 
 
+class SettingsError(ValueError):
+    """A setting or a consumer's option that must not be deployed."""
+
+
 class StepFailed(ClaimCheckError):
     """Another program failed, and its last lines say why."""
 

@@ -47,28 +47,10 @@ class Measured:
     sha256: str
 
 
-def upload(
-    s3: Client,
-    source: Source,
-    *,
-    bucket: str,
-    key: str,
-    type: str,
-    if_absent: bool,
-    progress: Progress,
-    labels: Labels | None = None,
-) -> Upload:
+def upload(s3: Client, source: Source, **options: Any) -> Upload:
+    """Takes the options of `upload_measured`."""
     with rereadable(source) as file:
-        return upload_measured(
-            s3,
-            measure(file),
-            bucket=bucket,
-            key=key,
-            type=type,
-            if_absent=if_absent,
-            progress=progress,
-            labels=labels,
-        )
+        return upload_measured(s3, measure(file), **options)
 
 
 def measure(file: IO[bytes]) -> Measured:

@@ -53,7 +53,6 @@ class IntakeDelivery(Delivery):
                 key=check.key,
                 type=listed_type({declared}, config.known_types),
                 if_absent=True,
-                progress=lambda sent, size: None,
             )
         return Outcome(
             Ending.DONE, result=storable({"key": stored.key, "version_id": stored.version_id})

@@ -207,13 +207,7 @@ class Smoke:
     def _upload(self, name: str) -> Check:
         key = self._key(name)
         uploads.upload(
-            self._s3,
-            self._body,
-            bucket=self._deployment.bucket,
-            key=key,
-            type=self._type,
-            if_absent=False,
-            progress=lambda sent, size: None,
+            self._s3, self._body, bucket=self._deployment.bucket, key=key, type=self._type
         )
         return find_version(self._deployment, key).check
 

@@ -3,15 +3,14 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from claimcheck.core import uploads
 from claimcheck.core.claim_types import requested_type
 from claimcheck.core.config import StorageConfig
 from claimcheck.core.errors import UsageError
-from claimcheck.core.ids import CLAIMS_PREFIX, MAX_KEY_BYTES, key_for, key_for_path
+from claimcheck.core.ids import CLAIMS_PREFIX, key_for, key_for_path
 from claimcheck.core.labels import Labels
 from claimcheck.core.uploads import Progress, Source, Upload
 from claimcheck.producer import tickets, valet
@@ -48,6 +47,12 @@ class Producer:
             deployment = Deployment(name or "", stage, core, prefix)
             deployment.storage = _given_storage(bucket, types)
         self._use(deployment)
+
+    @classmethod
+    def _on(cls, deployment: Deployment) -> Self:
+        """For a caller that has found the stage already."""
+        (producer := cls.__new__(cls))._use(deployment)
+        return producer
 
     def _use(self, deployment: Deployment) -> None:
         self._deployment = deployment

@@ -5,10 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-import botocore.session
 import fastjsonschema
-from botocore.config import Config
-from botocore.exceptions import ClientError
 
 from claimcheck import Reject
 
@@ -56,6 +53,9 @@ NO_ANSWER = Opinion("no_valid_answer")
 
 
 def bedrock_client() -> Any:
+    import botocore.session  # here, since it takes a third of an assessment with no model
+    from botocore.config import Config
+
     # Two slow tries still fit the function's timeout. After them the consumer loop backs off.
     config = Config(read_timeout=90, retries={"mode": "standard", "total_max_attempts": 2})
     return botocore.session.get_session().create_client("bedrock-runtime", config=config)
@@ -94,7 +94,7 @@ class Model:
                 toolConfig={"tools": [{"toolSpec": tool}]},
                 inferenceConfig={"maxTokens": 4000},
             )
-        except ClientError as error:
+        except self._client.exceptions.ClientError as error:
             code = error.response["Error"]["Code"]
             if code == "ModelErrorException":
                 return NO_ANSWER

@@ -21,7 +21,7 @@ def _end_with_supervisor(lifeline: int, channel: int) -> None:
 def _serve(channel: Connection) -> None:
     # Imported after the fork, so that the watcher stays small.
     from claimcheck.consuming.delivery import Delivery
-    from claimcheck.consuming.loading import load_handler
+    from claimcheck.consuming.lambda_entry import handler_in, load
     from claimcheck.consuming.outside.child import LEASED
     from claimcheck.consuming.outside.printing import telemetry_for
     from claimcheck.consuming.worker import Worker
@@ -30,7 +30,7 @@ def _serve(channel: Connection) -> None:
     program = channel.recv()
     config, telemetry = program.config, telemetry_for(program)
     try:
-        handler = load_handler(program.root, program.handler)
+        handler = handler_in(load(program.handler, program.root))
     except BaseException:
         channel.send(traceback.format_exc())  # no claim has been read, so it can quote none
         return

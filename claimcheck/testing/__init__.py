@@ -1,0 +1,48 @@
+"""Testing a handler with bytes and a type: no emulator, no AWS."""
+
+import json
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from claimcheck.consuming.claim import run_handler
+from claimcheck.consuming.lambda_entry import handler_in
+from claimcheck.core.checks import Check
+from claimcheck.core.errors import Reject, Unprocessable
+from claimcheck.testing.claims import LocalPayload
+
+__all__ = ["Handled", "run"]
+
+
+@dataclass(frozen=True)
+class Handled:
+    result: Any  # as the ledger would give it back
+    outputs: dict[str, bytes] = field(default_factory=dict)  # by name
+
+
+def run(
+    handler: Callable[..., Any],
+    payload: bytes,
+    type: str | None = None,
+    *,
+    key: str = "claims/test.zip",
+    tags: Mapping[str, str] | None = None,
+    metadata: Mapping[str, str] | None = None,
+    upstream: Mapping[str, Handled] | None = None,
+) -> Handled:
+    """Runs a `@consumer` handler once. What it raises is raised; so is `Reject`, for a result
+    that could not be stored. `upstream` holds, by name, what the consumers before it gave."""
+    check = Check("test-bucket", key, "test-version", len(payload), datetime.now(UTC))
+    with tempfile.TemporaryDirectory(prefix="claimcheck-test-") as scratch:
+        local = LocalPayload(check, payload, type, tags or {}, metadata or {})
+        claim, outputs = local.claim(Path(scratch))
+        for name, each in (upstream or {}).items():
+            claim.upstream[name] = local.upstream(claim, each.result, each.outputs)
+        try:
+            result, _ = run_handler(handler_in(handler), claim)
+        except Unprocessable as failure:
+            raise Reject(failure.detail) from None
+        return Handled(json.loads(result), {k: path.read_bytes() for k, path in outputs.items()})

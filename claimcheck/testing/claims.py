@@ -1,0 +1,75 @@
+"""A claim on bytes or on a file of this machine, for `testing.run` and `claimcheck run` alike."""
+
+import hashlib
+import io
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+from claimcheck.consuming.claim import Claim, Upstream
+from claimcheck.core.checks import Check
+from claimcheck.core.claim_types import TYPE_TAG
+from claimcheck.core.labels import as_headers
+from claimcheck.core.output_keys import output_key
+
+
+@dataclass
+class LocalPayload:
+    check: Check
+    content: bytes | Path
+    type: str | None = None
+    tags: Mapping[str, str] = field(default_factory=dict)
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    size: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        content = self.content
+        self.size = content.stat().st_size if isinstance(content, Path) else len(content)
+
+    def claim(self, scratch: Path) -> tuple[Claim, dict[str, Path]]:
+        """With its outputs by name, which fill up as the handler writes them into `scratch`."""
+        sink = _Sink(self, scratch)
+        typed = {TYPE_TAG: self.type.strip().lower()} if self.type else {}
+        return Claim(self, sink, {**self.tags, **typed}), sink.outputs
+
+    def upstream(self, claim: Claim, result: Any, outputs: Mapping[str, bytes | Path]) -> Upstream:
+        sources = {name: LocalPayload(self.check, each) for name, each in outputs.items()}
+        return Upstream(result, sources, claim._download)
+
+    def open(self) -> IO[bytes]:
+        content = self.content
+        return content.open("rb") if isinstance(content, Path) else io.BytesIO(content)
+
+    def headers(self) -> dict[str, Any]:
+        """As S3 gives them for one of our uploads: names in lower case, and a digest."""
+        with self.open() as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+        lowered = {name.lower(): value for name, value in as_headers(self.metadata).items()}
+        return {"Metadata": {"sha256": digest} | lowered}
+
+    def fetch(self, file: IO[bytes] | None) -> str:
+        if file:
+            with self.open() as source:
+                shutil.copyfileobj(source, file)
+        return "length_only"
+
+
+class _Sink:
+    def __init__(self, payload: LocalPayload, scratch: Path) -> None:
+        self.outputs: dict[str, Path] = {}
+        self._payload = payload
+        self._scratch = scratch
+
+    def write(self, name: str, data: bytes | IO[bytes], content_type: str | None) -> str:
+        key = output_key(*self._payload.check.identity, name)
+        with tempfile.NamedTemporaryFile(dir=self._scratch, delete=False) as file:
+            shutil.copyfileobj(io.BytesIO(data) if isinstance(data, bytes) else data, file)
+        self.outputs[name] = Path(file.name)
+        return key
+
+    def copy(self, name: str, headers: dict[str, Any], tags: dict[str, str]) -> str:
+        with self._payload.open() as file:
+            return self.write(name, file, None)
