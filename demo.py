@@ -9,18 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from claimcheck.core.errors import ClaimCheckError
-from claimcheck.core.ids import id_of
 from claimcheck.local.deploy import Report, deploy, run
 from claimcheck.local.emulator import Emulator
 from claimcheck.local.environment import without_aws
+from claimcheck.model.errors import ClaimCheckError
+from claimcheck.model.names import id_of
 from claimcheck.ops import dlq
-from claimcheck.ops.queues import send_checks
-from claimcheck.ops.reopen import retag
-from claimcheck.ops.status import Status, wait_for
+from claimcheck.ops.resend import retag
 from claimcheck.producer import Producer
-from claimcheck.stage.deployment import DeployedConsumer, Deployment, new_session
-from claimcheck.stage.versions import find_version
+from claimcheck.stage.deployment import DeployedConsumer, Deployment, new_session, send_checks
+from claimcheck.stage.names import find_version
+from claimcheck.stage.status import Status, wait_for
 
 ASSESSOR, ARCHIVE, REPORTER = "damage-assessment", "archive", "report"
 PAGE = "report.html"

@@ -21,8 +21,8 @@ from botocore.httpsession import URLLib3Session
 from benchmarks.measuring import Row, medians
 from benchmarks.thread_loop import create_idempotency_table
 from claimcheck import consumer
-from claimcheck.core.config import CONFIG_VARIABLE, ConsumerConfig
 from claimcheck.local.emulator import Emulator
+from claimcheck.model.config import CONFIG_VARIABLE, ConsumerConfig
 from tests.support.rig import create_ledger, s3_event, sqs_record
 
 LATENCY_SECONDS = 0.020

@@ -12,12 +12,11 @@ from datetime import UTC, datetime
 from typing import Any
 
 from benchmarks.staging import staged
-from claimcheck.core.checks import Check
-from claimcheck.ops.queues import depth, send_checks
-from claimcheck.ops.reopen import replay
+from claimcheck.model.checks import Check
+from claimcheck.ops.resend import replay
 from claimcheck.ops.scan import scan
-from claimcheck.stage.deployment import Deployment
-from claimcheck.stage.versions import check_for, listing
+from claimcheck.s3.downloads import check_for, listing
+from claimcheck.stage.deployment import Deployment, depth, send_checks
 from tests.support.isolation import isolate
 
 SWITCH, JOURNAL = "faults-on", "journal.jsonl"  # in the emulator's folder, for faulty_server

@@ -12,7 +12,7 @@ from unittest import mock
 import boto3
 
 from benchmarks.measuring import Row, medians, python
-from claimcheck.core.config import CONFIG_VARIABLE, ConsumerConfig
+from claimcheck.model.config import CONFIG_VARIABLE, ConsumerConfig
 from tests.support.rig import s3_event, sqs_record
 
 ARCHIVE = Path(__file__).parents[1] / "functions" / "archive"
@@ -44,7 +44,7 @@ def start(code: str, *arguments: object) -> float:
 
 
 def rows() -> Iterator[Row]:
-    from claimcheck.cdk.bundling import bundle
+    from claimcheck.bundling.bundles import bundle
 
     names = dict.fromkeys(["app", "stage", "name", "queue_url", "dlq_url", "table"], "bench")
     config = ConsumerConfig(**names, bucket="payloads", known_types=[])

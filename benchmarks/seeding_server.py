@@ -8,7 +8,7 @@ from ministack import app
 from ministack.services import dynamodb, s3, sqs
 
 from claimcheck.local import server
-from claimcheck.local.patches.wrapping import wrap
+from claimcheck.local.patches import wrap
 
 FRONT = 20  # more than the benchmark's workers hold at once
 _emulator = app.app

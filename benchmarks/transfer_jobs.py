@@ -9,16 +9,16 @@ from typing import Any
 
 
 def our_client() -> Any:
-    from claimcheck.core.clients import Clients
+    from claimcheck.s3.clients import Clients
 
     return Clients.for_function(900).s3
 
 
 def our_claim(s3: Any, size: int) -> Any:
-    from claimcheck.consuming.claim import Claim
-    from claimcheck.consuming.outputs import Outputs
-    from claimcheck.core.checks import Check
-    from claimcheck.core.payloads import Payload
+    from claimcheck.model.checks import Check
+    from claimcheck.runtime.claim import Claim
+    from claimcheck.runtime.outputs import Outputs
+    from claimcheck.s3.downloads import Payload
 
     check = Check("payloads", str(size), "1", size, datetime.now(UTC))
     return Claim(Payload(s3, check), Outputs(s3, None, check), {})
@@ -34,7 +34,7 @@ def verify(s3: Any, size: int) -> None:
 
 
 def upload(s3: Any, size: int) -> None:
-    from claimcheck.core import uploads
+    from claimcheck.s3 import uploads
 
     with tempfile.NamedTemporaryFile() as file:
         file.truncate(size)

@@ -1,7 +1,7 @@
 """The claim-check pattern on AWS: S3's event is the check, and each consumer redeems it."""
 
-from claimcheck.consuming.claim import Claim
-from claimcheck.consuming.lambda_entry import consumer
-from claimcheck.core.errors import ClaimCheckError, Reject
+from claimcheck.model.errors import ClaimCheckError, Reject
+from claimcheck.runtime.claim import Claim
+from claimcheck.runtime.entry import consumer
 
 __all__ = ["Claim", "ClaimCheckError", "Reject", "consumer"]

@@ -9,11 +9,11 @@ from typing import Any
 from botocore.exceptions import BotoCoreError, ClientError
 
 from claimcheck import Claim, Reject
-from claimcheck.consuming.delivery import Delivery
-from claimcheck.consuming.outside.child import LEASED
-from claimcheck.consuming.outside.job import Job, visibility_for
-from claimcheck.consuming.worker import Worker
-from claimcheck.core.clients import Clients
+from claimcheck.runtime.attempt import Setup
+from claimcheck.runtime.delivery import Delivery
+from claimcheck.runtime.worker.child import LEASED
+from claimcheck.runtime.worker.supervisor import Job, visibility_for
+from claimcheck.s3.clients import Clients
 from simulation.referee import Referee
 from simulation.scheduler import Actor, Killed, current
 from simulation.stand_ins.sqs import Message
@@ -27,7 +27,7 @@ class Consumers:
         self._world, self._referee, self._scheduler = world, referee, world.scheduler
         self._clients, self._runs = Clients(**world.clients), itertools.count(1)
         self._workers = {
-            name: Worker(
+            name: Setup(
                 self._handle, config, self._clients, referee, self._clock, self._scheduler.sleep
             )
             for name, config in world.configs.items()
@@ -142,7 +142,7 @@ class Consumers:
 class _Child:
     """A worker's child process, and the channel to it."""
 
-    def __init__(self, world: World, worker: Worker, traits: dict[str, Any]) -> None:
+    def __init__(self, world: World, worker: Setup, traits: dict[str, Any]) -> None:
         self.channel = self
         self._scheduler, self._worker, self._traits = world.scheduler, worker, traits
         self._supervisor, self._waiting = current(), False

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 
-from claimcheck.core.output_keys import version_prefix
-from claimcheck.ops.letter_groups import LetterGroup
+from claimcheck.model.names import version_prefix
+from claimcheck.ops.dlq import LetterGroup
 from simulation.consumers import Consumers
 from simulation.operators import Operators
 from simulation.referee import Referee

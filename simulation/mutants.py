@@ -4,8 +4,8 @@ import importlib.util
 import sys
 from pathlib import Path
 
-LEDGER, DELIVERY = "claimcheck.core.ledger", "claimcheck.consuming.delivery"
-OUTCOMES, DELETION = "claimcheck.consuming.outcomes", "claimcheck.ops.deletion"
+LEDGER, DELIVERY = "claimcheck.model.ledger", "claimcheck.runtime.delivery"
+OUTCOMES, DELETION = "claimcheck.runtime.outcomes", "claimcheck.functions.sweep"
 
 # A module, text that it holds exactly once, and what replaces that text.
 MUTANTS = {
@@ -77,7 +77,7 @@ MUTANTS = {
     ),
     "rerun-on-no-other": (LEDGER, "is_newer(basis, row.basis)", "basis != row.basis"),
     "tag-deletes-last": (
-        "claimcheck.ops.reopen",
+        "claimcheck.ops.resend",
         "        stale = list(scanned.letters.values())\n",
         "        scanned.delete(list(scanned.letters.values()))\n        stale = []\n",
     ),

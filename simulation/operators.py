@@ -7,14 +7,15 @@ from typing import Any
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from claimcheck.core.config import SWEEP_SECONDS
-from claimcheck.core.errors import ClaimCheckError, Unprocessable
-from claimcheck.ops import dlq, reopen
+from claimcheck.functions.sweep import Cursor, Sweep
+from claimcheck.model.config import SWEEP_SECONDS
+from claimcheck.model.errors import ClaimCheckError, Unprocessable
+from claimcheck.ops import dlq
+from claimcheck.ops import resend as reopen
+from claimcheck.ops.dlq import LetterGroup
 from claimcheck.ops.erasure import Erasure
-from claimcheck.ops.letter_groups import LetterGroup
-from claimcheck.ops.reconcile import Fixer, all_standings
-from claimcheck.ops.status import stored_check
-from claimcheck.ops.sweeping import Cursor, Sweep
+from claimcheck.ops.resend import Fixer, all_standings
+from claimcheck.stage.status import stored_check
 from simulation.referee import Referee
 from simulation.scheduler import Actor, current
 from simulation.world import BUCKET, World

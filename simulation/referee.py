@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from claimcheck.consuming.outcomes import Outcome
+from claimcheck.runtime.outcomes import Outcome
 from simulation.faults import MAX_SKEW
 from simulation.scheduler import Actor, current
 from simulation.stand_ins.dynamodb import Item

@@ -90,7 +90,7 @@ def virtual(scheduler: Scheduler, rng: random.Random) -> Iterator[None]:
     places = [
         (module, name)
         for path, module in list(sys.modules.items())
-        if path.startswith(("claimcheck.core.", "claimcheck.consuming.", "claimcheck.ops."))
+        if path.startswith("claimcheck.")
         for name, real in _REAL.items()
         if vars(module).get(name) is real
     ]

@@ -9,8 +9,8 @@ from typing import Any
 
 from greenlet import getcurrent
 
-from claimcheck.core.checks import Check
-from claimcheck.core.config import CLAIM_DONE, ConsumerConfig, StorageConfig
+from claimcheck.model.checks import Check
+from claimcheck.model.config import CLAIM_DONE, ConsumerConfig, StorageConfig
 from claimcheck.stage.deployment import Deployment
 from simulation.faults import Client, Faults
 from simulation.scheduler import START, Scheduler

@@ -3,9 +3,10 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from functools import cached_property
 from typing import Any, Unpack
 
-from aws_cdk import CfnOutput, Stack
+from aws_cdk import CfnOutput, CfnResource, Stack
 from aws_cdk import aws_ec2 as ec2
 from aws_cdk import aws_iam as iam
 from aws_cdk import aws_kms as kms
@@ -13,25 +14,72 @@ from aws_cdk import aws_s3 as s3
 from aws_cdk import aws_sns as sns
 from constructs import Construct
 
-from claimcheck.cdk import eraser, operator, quotas
-from claimcheck.cdk.alarms import Alarms
-from claimcheck.cdk.chains import inheriting, upstreams_of
-from claimcheck.cdk.consumer import Consumer
-from claimcheck.cdk.intake import Intake
-from claimcheck.cdk.late import once_at_synthesis
-from claimcheck.cdk.options import ConsumerOptions, LimitKeywords, OptionKeywords
+from claimcheck.cdk import parameters
+from claimcheck.cdk.consumer import Consumer, Intake, inheriting, upstreams_of
+from claimcheck.cdk.monitoring import Alarms, Dashboard
 from claimcheck.cdk.parameters import describe
+from claimcheck.cdk.permissions import SplitPolicy, at_synthesis, once_at_synthesis
 from claimcheck.cdk.pipeline import Pipeline
-from claimcheck.cdk.resources import StageResources
-from claimcheck.cdk.settings import SettingKeywords, StageSettings
-from claimcheck.cdk.split_policy import SplitPolicy
-from claimcheck.cdk.stack_share import StackShare
-from claimcheck.cdk.staff import Staff
-from claimcheck.cdk.storage import Storage
+from claimcheck.cdk.settings import (
+    ConsumerOptions,
+    LimitKeywords,
+    OptionKeywords,
+    SettingKeywords,
+    StageSettings,
+)
+from claimcheck.cdk.staff import (
+    Staff,
+    eraser_on_consumer,
+    eraser_on_stage,
+    operator_on_consumer,
+    operator_on_stage,
+)
+from claimcheck.cdk.storage import StageResources, Storage, access_log_bucket, log_by_bucket_policy
 from claimcheck.cdk.sweep import Sweep
 from claimcheck.cdk.validation import build, one_of, require
-from claimcheck.core.config import OperationsConfig
-from claimcheck.core.errors import SettingsError
+from claimcheck.model.config import OperationsConfig
+from claimcheck.model.errors import SettingsError
+
+MAX_STACK_RESOURCES = 500
+
+
+class StackShare:
+    def __init__(
+        self,
+        scope: Construct,
+        settings: StageSettings,
+        *,
+        operator: SplitPolicy,
+        eraser: SplitPolicy,
+        sweep: SplitPolicy,
+    ) -> None:
+        self.scope = scope
+        self.operator = operator
+        self.eraser = eraser
+        self.sweep = sweep
+        self.shared = Construct(scope, "Shared")
+        log_by_bucket_policy(self.shared)
+        self.dashboard = Dashboard(self.shared)
+        self._settings = settings
+        at_synthesis(scope, lambda: _overflow(Stack.of(scope)))
+
+    @cached_property
+    def access_logs(self) -> s3.Bucket | None:
+        return access_log_bucket(self.shared, self._settings)
+
+
+def _overflow(stack: Stack) -> list[str]:
+    resources = [each for each in stack.node.find_all() if isinstance(each, CfnResource)]
+    if len(resources) > MAX_STACK_RESOURCES:  # but those of nested stacks do not count
+        resources = [each for each in resources if each.stack is stack]
+    if len(resources) <= MAX_STACK_RESOURCES:
+        return []
+    return [
+        f"The stack {stack.node.path} has {len(resources)} resources, and CloudFormation "
+        f"allows {MAX_STACK_RESOURCES}. Each consumer takes about 17, so put new ones in "
+        "another stack: add_consumer(..., scope=other_stack)"
+    ]
+
 
 Folder = str | os.PathLike[str]
 
@@ -104,8 +152,8 @@ class ClaimCheck(Construct):
         self.alarm_topic = self._alarms.topic
         self._sweep = Sweep(self, stage=stage, alarms=self._alarms)
         home.dashboard.add_sweep(self._sweep.unfinished)
-        home.operator.add(operator.for_stage(self, stage, self._sweep))
-        home.eraser.add(eraser.for_stage(self, stage))
+        home.operator.add(operator_on_stage(self, stage, self._sweep))
+        home.eraser.add(eraser_on_stage(self, stage))
         operations = OperationsConfig(
             dashboard_url=home.dashboard.url,
             sweep_function=self._sweep.function.function_name,
@@ -214,11 +262,11 @@ class ClaimCheck(Construct):
 
     def _warn_of_quotas(self) -> None:
         sweeping = [policy for each in self._shares.values() for policy in each.sweep.policies]
-        quotas.warn_of_managed_policies(self._sweep, "The sweep's role", sweeping)
-        quotas.warn_of_managed_policies(self, "An operator", self._operators.policies)
-        quotas.warn_of_managed_policies(self, "An eraser", self._erasers.policies)
+        parameters.warn_of_managed_policies(self._sweep, "The sweep's role", sweeping)
+        parameters.warn_of_managed_policies(self, "An operator", self._operators.policies)
+        parameters.warn_of_managed_policies(self, "An eraser", self._erasers.policies)
         for role, consumers in self._given_roles.items():
-            quotas.warn_of_inline_policies(role, consumers)
+            parameters.warn_of_inline_policies(role, consumers)
 
     def _options(self, name: str, given: Mapping[str, Any], share: StackShare) -> ConsumerOptions:
         chosen = build(ConsumerOptions, {"name": name, **given}, "an option")
@@ -233,8 +281,8 @@ class ClaimCheck(Construct):
         self._ids.add(added.node.id)
         self._alarms.watch(added)
         share.dashboard.add_consumer(added)
-        share.operator.add(operator.for_consumer(added))
-        share.eraser.add(eraser.for_consumer(added))
+        share.operator.add(operator_on_consumer(added))
+        share.eraser.add(eraser_on_consumer(added))
         CfnOutput(share.scope, f"DlqUrl{added.node.id}", value=added.dlq_console_url)
 
     def _share_for(self, scope: Construct | None) -> StackShare:

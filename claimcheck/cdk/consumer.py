@@ -1,7 +1,7 @@
-"""Everything that one call of `add_consumer` yields."""
+"""What `add_consumer` and `add_intake` yield."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Any, Self, cast
@@ -14,11 +14,8 @@ from aws_cdk import aws_kms as kms
 from aws_cdk import aws_s3 as s3
 from constructs import Construct
 
-from claimcheck.cdk.buckets import private_bucket
-from claimcheck.cdk.bundling import bundle, handler_of
+from claimcheck.bundling.bundles import bundle, handler_of, library_bundle
 from claimcheck.cdk.function import log_group
-from claimcheck.cdk.inbox import announced_by
-from claimcheck.cdk.options import ConsumerOptions, require_variable
 from claimcheck.cdk.permissions import (
     ANY_PARAMETER,
     LIST_VERSIONS,
@@ -27,20 +24,19 @@ from claimcheck.cdk.permissions import (
     WRITE_OBJECTS,
     acknowledge_wildcards,
     allow,
+    attach,
+    is_upstream,
     parameter_arns,
     unique_name,
+    use_key,
 )
-from claimcheck.cdk.pipeline import Pipeline
-from claimcheck.cdk.resources import StageResources
-from claimcheck.cdk.settings import StageSettings
-from claimcheck.cdk.split_policy import attach, is_upstream
-from claimcheck.cdk.validation import require
-from claimcheck.core.config import (
-    CLAIM_DEAD,
-    CLAIM_DONE,
-    EVENT_SOURCE,
-)
-from claimcheck.core.errors import SettingsError
+from claimcheck.cdk.pipeline import Pipeline, announced_by
+from claimcheck.cdk.settings import ConsumerOptions, StageSettings, require_variable
+from claimcheck.cdk.storage import StageResources, private_bucket
+from claimcheck.cdk.validation import one_of, require
+from claimcheck.model.config import CLAIM_DEAD, CLAIM_DONE, EVENT_SOURCE
+from claimcheck.model.errors import SettingsError
+from claimcheck.model.names import intake_prefix
 
 
 @jsii.implements(iam.IGrantable)
@@ -54,7 +50,7 @@ class Consumer(Pipeline):
         stage: StageResources,
         options: ConsumerOptions,
         upstreams: Sequence["Consumer"],
-        earlier: Sequence[Construct],  # in the stacks that its own refers to
+        earlier: Sequence[Construct],  # constructs in the stacks that this stack refers to
         code: str | os.PathLike[str] | None,
         shared: Sequence[str | os.PathLike[str]],
         role: iam.IRole | None,
@@ -199,3 +195,69 @@ class Consumer(Pipeline):
             )
             rules.append(s3.LifecycleRule(transitions=[cold]))
         return private_bucket(self, "Output", settings, key=key, logs=logs, rules=rules)
+
+
+def upstreams_of(
+    options: ConsumerOptions, added: Mapping[str, Consumer], *, scope: Construct, stage: Construct
+) -> list[Consumer]:
+    for name in options.after:
+        if name not in added:
+            choices = f", {one_of(name, added)}" if added else ""
+            raise SettingsError(
+                f"after names the unknown consumer {name!r}. It must name one that was added "
+                f"earlier{choices}. That order also rules out a cycle"
+            )
+        if Stack.of(scope) is Stack.of(stage) and Stack.of(added[name]) is not Stack.of(stage):
+            raise SettingsError(
+                f"it comes after {name}, which is in another stack, so give it that scope too: "
+                "the stage's stack cannot refer to that one"
+            )
+    return [added[name] for name in dict.fromkeys(options.after)]
+
+
+def inheriting(options: ConsumerOptions, upstreams: list[Consumer]) -> ConsumerOptions:
+    """It takes only what all of its upstreams take."""
+    if not upstreams:
+        return options
+    prefix = max((each.options.prefix for each in upstreams), key=len)
+    wanted = [set(each.options.types) for each in upstreams if each.options.types is not None]
+    types = sorted(set.intersection(*wanted)) if wanted else None
+    if types == [] or not all(prefix.startswith(each.options.prefix) for each in upstreams):
+        raise SettingsError("its upstreams have no type or prefix in common, so it could never run")
+    return replace(options, prefix=prefix, types=types)
+
+
+_READ = "s3:GetObject s3:GetObjectVersion s3:GetObjectAttributes s3:GetObjectVersionAttributes"
+
+
+class Intake(Pipeline):
+    """Made by `ClaimCheck.add_intake`. Point the senders at its `queue`."""
+
+    def __init__(
+        self,
+        scope: Construct,
+        *,
+        stage: StageResources,
+        options: ConsumerOptions,
+        buckets: Sequence[s3.IBucket | str],
+        type: str,
+    ) -> None:
+        types = stage.settings.types
+        require(type in types, "type", type, one_of(type, types))
+        require(isinstance(buckets, list | tuple), "buckets", buckets, "a list of buckets")
+        super().__init__(scope, stage=stage, options=options)
+        sources = [
+            s3.Bucket.from_bucket_name(self, f"Source{n}", each) if isinstance(each, str) else each
+            for n, each in enumerate(buckets)
+        ]
+        names = [each.bucket_name for each in sources]
+        self.config = replace(self.config, intake={"buckets": names, "type": type})
+        self._allow_objects(WRITE_OBJECTS, stage.bucket, intake_prefix(options.name))
+        for each in sources:
+            self._allow_objects(_READ, each)
+            # Or a missing payload would answer 403, and be retried instead of reported.
+            self._statements.append(allow("s3:ListBucket s3:ListBucketVersions", each.bucket_arn))
+        self._statements += use_key(*(each.encryption_key for each in sources))
+        self._add_function(
+            library_bundle("claimcheck.functions.intake", local=stage.settings.local)
+        )

@@ -1,20 +1,20 @@
-"""The SSM parameters in which a stage describes itself to the commands."""
+"""The SSM parameters in which a stage describes itself, and warnings for AWS's quotas."""
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import jsii
-from aws_cdk import IStableStringProducer, Lazy, Stack
+from aws_cdk import Annotations, IStableStringProducer, Lazy, Stack
+from aws_cdk import aws_iam as iam
 from aws_cdk import aws_ssm as ssm
 from constructs import Construct
 
-from claimcheck.cdk.late import once_at_synthesis
-from claimcheck.cdk.quotas import warn_of_size
+from claimcheck.cdk.permissions import once_at_synthesis
 from claimcheck.cdk.settings import StageSettings
-from claimcheck.core.config import parameter_path
-from claimcheck.core.errors import SettingsError
+from claimcheck.model.config import parameter_path
+from claimcheck.model.errors import SettingsError
 
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 _BRACES = re.compile(r"\{(?=\{(?!resolve:))")
@@ -58,3 +58,60 @@ def reserve_path(scope: Construct, settings: StageSettings) -> None:
             "own name or stage"
         )
     Construct(stack, marker)
+
+
+MAX_SETTING_BYTES = 4096  # of a function's environment, and of a standard SSM parameter
+MAX_INLINE_CHARS = 10_240
+DEFAULT_MANAGED_POLICIES = 10
+_REFERENCE_CHARS = 90  # a typical ARN or URL: the real one is known only once it is deployed
+
+
+def warn_of_size(scope: Construct, what: str, value: Any) -> None:
+    if (size := _likely_size(scope, value)) > MAX_SETTING_BYTES:
+        Annotations.of(scope).add_warning_v2(
+            "claimcheck:size",
+            f"{what} will take about {size:,} bytes, and AWS allows {MAX_SETTING_BYTES:,}. "
+            "Shorten the environment, or the list of types.",
+        )
+
+
+def warn_of_inline_policies(role: iam.IRole, consumers: Iterable[Construct]) -> None:
+    policies = [x for each in consumers for x in each.node.find_all() if isinstance(x, iam.Policy)]
+    if (size := sum(_likely_size(x, x.document) for x in policies)) > MAX_INLINE_CHARS:
+        Annotations.of(role).add_warning_v2(
+            "claimcheck:inline-policies",
+            f"The consumers that share this role give it about {size:,} characters of inline "
+            f"policies, and IAM allows {MAX_INLINE_CHARS:,}. Give some of them another role.",
+        )
+
+
+def warn_of_managed_policies(scope: Construct, holder: str, policies: Collection[Any]) -> None:
+    if len(policies) > DEFAULT_MANAGED_POLICIES:
+        Annotations.of(scope).add_warning_v2(
+            "claimcheck:managed-policies",
+            f"{holder} needs {len(policies)} managed policies, and IAM allows "
+            f'{DEFAULT_MANAGED_POLICIES} by default. Raise the quota "Managed policies per role", '
+            "or put the consumers in fewer stacks.",
+        )
+
+
+def _likely_size(scope: Construct, value: Any) -> int:
+    filled = _filled(Stack.of(scope).resolve(value))
+    if not isinstance(filled, str):
+        filled = json.dumps(filled, separators=(",", ":"), ensure_ascii=False)
+    return len(filled.encode(errors="replace"))
+
+
+def _filled(value: Any) -> Any:
+    match value:
+        case {"Fn::Join": [str(separator), list(parts)]}:
+            return separator.join(str(_filled(part)) for part in parts)
+        case {"Ref": str(name)} if name.startswith("AWS::"):
+            return "x" * 12
+        case dict() if any(name == "Ref" or name.startswith("Fn::") for name in value):
+            return "x" * _REFERENCE_CHARS
+        case dict():
+            return {name: _filled(each) for name, each in value.items()}
+        case list():
+            return list(map(_filled, value))
+    return value

@@ -1,8 +1,10 @@
 """What a consumer and an intake share: a queue, its DLQ, a ledger, and perhaps a function."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from aws_cdk import Aws, CfnCondition, Duration, Fn, Stack, Token
 from aws_cdk import aws_dynamodb as dynamodb
 from aws_cdk import aws_events as events
 from aws_cdk import aws_iam as iam
@@ -10,28 +12,132 @@ from aws_cdk import aws_kms as kms
 from aws_cdk import aws_lambda as lambda_
 from aws_cdk import aws_logs as logs
 from aws_cdk import aws_s3 as s3
+from aws_cdk import aws_sqs as sqs
 from constructs import Construct
 
-from claimcheck.cdk.bundling import Bundle
-from claimcheck.cdk.inbox import Inbox
-from claimcheck.cdk.late import once_at_synthesis
-from claimcheck.cdk.options import ConsumerOptions
-from claimcheck.cdk.parameters import describe, late_json
+from claimcheck.bundling.bundles import Bundle
+from claimcheck.cdk.function import polling_function
+from claimcheck.cdk.parameters import describe, late_json, warn_of_size
 from claimcheck.cdk.permissions import (
     ANY_KEY,
     acknowledge,
     acknowledge_wildcards,
     allow,
+    once_at_synthesis,
 )
-from claimcheck.cdk.polling import polling_function
-from claimcheck.cdk.quotas import warn_of_size
-from claimcheck.cdk.resources import StageResources
-from claimcheck.cdk.settings import StageSettings
-from claimcheck.core.config import (
+from claimcheck.cdk.settings import EVENTBRIDGE_RETRY_DAYS, ConsumerOptions, StageSettings
+from claimcheck.cdk.storage import StageResources
+from claimcheck.model.config import (
+    CLAIM_DONE,
     CONFIG_VARIABLE,
+    EVENT_SOURCE,
     HANDLER_VARIABLE,
     ConsumerConfig,
 )
+from claimcheck.model.letters import OTHER_CONSOLES, USUAL_CONSOLE, console_host
+
+
+def console_url(scope: Construct, service_path: str, fragment: str) -> str:
+    return f"https://{_host(Stack.of(scope))}/{service_path}?region={Aws.REGION}#{fragment}"
+
+
+def _host(stack: Stack) -> str:
+    if not Token.is_unresolved(stack.region):
+        return console_host(stack.region)
+    # Conditions, since a mapping would fail the deploy in a partition that it does not list.
+    host = USUAL_CONSOLE
+    for name, other in OTHER_CONSOLES.items():
+        id = f"ClaimCheckIn{name.title().replace('-', '')}"
+        condition = stack.node.try_find_child(id) or CfnCondition(
+            stack, id, expression=Fn.condition_equals(Aws.PARTITION, f"aws-{name}")
+        )
+        assert isinstance(condition, CfnCondition)
+        host = Fn.condition_if(condition.logical_id, other, host).to_string()
+    return f"{Aws.REGION}.{host}"
+
+
+def announced_by(settings: StageSettings, names: Sequence[str]) -> dict[str, list[str]]:
+    """The `detail` of a pattern for these consumers' events."""
+    return {"app": [settings.name], "stage": [settings.stage], "consumer": list(names)}
+
+
+class Inbox:
+    def __init__(
+        self, scope: Construct, *, stage: StageResources, consumer: ConsumerOptions
+    ) -> None:
+        settings, key = stage.settings, stage.key
+
+        def queue(id: str, days: int, dead_letters: sqs.DeadLetterQueue | None) -> sqs.Queue:
+            return sqs.Queue(
+                scope,
+                id,
+                retention_period=Duration.days(days),
+                visibility_timeout=Duration.seconds(
+                    consumer.visibility_seconds if dead_letters else 30
+                ),
+                dead_letter_queue=dead_letters,
+                # Never the AWS-managed key: EventBridge cannot deliver under it.
+                encryption=sqs.QueueEncryption.KMS if key else sqs.QueueEncryption.SQS_MANAGED,
+                encryption_master_key=key,
+                enforce_ssl=True,
+                removal_policy=settings.removal_policy,
+            )
+
+        self.dlq = queue("Dlq", settings.dlq_retention_days, None)
+        backstop = sqs.DeadLetterQueue(
+            queue=self.dlq, max_receive_count=consumer.max_receives(settings)
+        )
+        self.queue = queue("Queue", settings.queue_retention_days, backstop)
+
+        dlq = f"sqs.{Aws.REGION}.{Aws.URL_SUFFIX}%2F{Aws.ACCOUNT_ID}%2F{self.dlq.queue_name}"
+        self.dlq_console_url = console_url(scope, "sqs/v3/home", f"/queues/https%3A%2F%2F{dlq}")
+        self._scope, self._stage, self._consumer = scope, stage, consumer
+
+    def subscribe(self) -> events.CfnRule:
+        scope, consumer = self._scope, self._consumer
+        settings, bucket = self._stage.settings, self._stage.bucket
+        # Entries of one array are ORed, so a prefix cannot also leave out folder markers;
+        # the consumer loop drops those.
+        keys = {"prefix": consumer.prefix} if consumer.prefix else {"anything-but": {"suffix": "/"}}
+        pattern: dict[str, object] = {
+            "source": ["aws.s3"],
+            "detail-type": ["Object Created"],
+            "detail": {"bucket": {"name": [bucket.bucket_name]}, "object": {"key": [keys]}},
+        }
+        if consumer.after:
+            detail = announced_by(settings, consumer.after)
+            pattern = {"source": [EVENT_SOURCE], "detail-type": [CLAIM_DONE], "detail": detail}
+        # Written out, because CDK's target drops the rule's condition under a customer key.
+        rule = events.CfnRule(
+            scope,
+            "Rule",
+            description=f"{settings.name} {settings.stage}: checks for {consumer.name}",
+            state="ENABLED",
+            event_pattern=pattern,
+            targets=[
+                events.CfnRule.TargetProperty(
+                    id="Queue",
+                    arn=self.queue.queue_arn,
+                    dead_letter_config=events.CfnRule.DeadLetterConfigProperty(
+                        arn=self.dlq.queue_arn
+                    ),
+                    retry_policy=events.CfnRule.RetryPolicyProperty(
+                        maximum_event_age_in_seconds=EVENTBRIDGE_RETRY_DAYS * 86_400,
+                        maximum_retry_attempts=185,
+                    ),
+                )
+            ],
+        )
+        for target in (self.queue, self.dlq):
+            target.add_to_resource_policy(
+                allow(
+                    "sqs:SendMessage",
+                    target.queue_arn,
+                    principals=[iam.ServicePrincipal("events.amazonaws.com")],
+                    conditions={"ArnEquals": {"aws:SourceArn": rule.attr_arn}},
+                )
+            )
+        return rule
 
 
 class Pipeline(Construct):

@@ -5,27 +5,29 @@ from aws_cdk import aws_cloudwatch as cloudwatch
 from aws_cdk import aws_events as events
 from aws_cdk import aws_events_targets as targets
 from aws_cdk import aws_iam as iam
+from aws_cdk import aws_lambda as lambda_
+from aws_cdk import aws_stepfunctions as sfn
 from constructs import Construct
 
-from claimcheck.cdk.alarms import PERIOD, Alarms, rule_failures
-from claimcheck.cdk.bundling import library_bundle
+from claimcheck.bundling.bundles import library_bundle
 from claimcheck.cdk.consumer import Consumer
 from claimcheck.cdk.function import Function
-from claimcheck.cdk.loop import Loop
+from claimcheck.cdk.monitoring import PERIOD, Alarms, rule_failures
 from claimcheck.cdk.permissions import (
     ANY_KEY,
     ANY_PARAMETER,
     BUCKET_ARN_CHARS,
     QUEUE_ARN_CHARS,
     READ_PARAMETERS,
+    Permission,
+    acknowledge,
     acknowledge_wildcards,
     allow,
     longest_arn,
     parameter_arns,
 )
-from claimcheck.cdk.resources import StageResources
-from claimcheck.cdk.split_policy import Permission
-from claimcheck.core.config import METRIC_NAMESPACE, SWEEP_SECONDS, service_name
+from claimcheck.cdk.storage import StageResources
+from claimcheck.model.config import METRIC_NAMESPACE, SWEEP_SECONDS, service_name
 
 # The sweep renews rows whose version outlives them, and can change nothing else in a row.
 _RENEWING = ["key", "version_id", "expires_at"]
@@ -44,7 +46,7 @@ class Sweep(Construct):
             "Function",
             stage=stage,
             description="the daily sweep",
-            bundle=library_bundle("claimcheck.ops.sweep", local=settings.local),
+            bundle=library_bundle("claimcheck.functions.sweep", local=settings.local),
             memory_mb=1024,
             timeout_seconds=SWEEP_SECONDS,
             # It finds the consumers in SSM: they would not fit in 4 KB here.
@@ -136,3 +138,31 @@ class Sweep(Construct):
             statistic="Maximum",
             period=Duration.hours(1),
         )
+
+
+class Loop(Construct):
+    def __init__(self, scope: Construct, id: str, function: lambda_.IFunction) -> None:
+        super().__init__(scope, id)
+        invoke = iam.PolicyDocument(
+            statements=[allow("lambda:InvokeFunction", function.function_arn)]
+        )
+        role = iam.Role(
+            self,
+            "Role",
+            assumed_by=iam.ServicePrincipal("states.amazonaws.com"),
+            inline_policies={"Access": invoke},
+        )
+        # CDK's own task would grant every version and alias of the function as well.
+        step = sfn.CustomState(
+            self, "Step", state_json={"Type": "Task", "Resource": function.function_arn}
+        )
+        # A killed invocation starts again from the cursor that it was given.
+        step.add_retry(errors=[sfn.Errors.ALL], interval=Duration.seconds(2), max_attempts=4)
+        more = sfn.Choice(self, "More").when(sfn.Condition.is_present("$.cursor"), step)
+        body = step.next(more.otherwise(sfn.Succeed(self, "Finished")))
+        self.machine = sfn.StateMachine(
+            self, "Default", role=role, definition_body=sfn.DefinitionBody.from_chainable(body)
+        )
+        self.machine.node.default_child.add_deletion_override("DependsOn")  # type: ignore[union-attr]
+        for finding in ("AwsSolutions-SF1", "AwsSolutions-SF2"):
+            acknowledge(self.machine, finding, "It only repeats one function, which has a log.")

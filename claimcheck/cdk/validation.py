@@ -2,11 +2,13 @@
 
 import difflib
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields
 from typing import Any, TypeVar
 
-from claimcheck.core.errors import SettingsError
+from aws_cdk import Token
+
+from claimcheck.model.errors import SettingsError
 
 T = TypeVar("T")
 _NAME = r"[a-z][a-z0-9]*(-[a-z0-9]+)*"
@@ -47,3 +49,61 @@ def build(kind: type[T], values: Mapping[str, Any], what: str) -> T:
     for name in values:
         require(name in known, what, name, one_of(name, known))
     return kind(**values)
+
+
+_PRINCIPAL = (
+    r"arn:[a-z*?-]+:(iam::([0-9]{12}|[0-9]*[*?][0-9*?]*):(root|\*|(role|user)/[!-~]+)"
+    r"|sts::[0-9*?]+:federated-user/[!-~]+)"
+)
+
+
+def require_principals(arns: object) -> None:
+    require(isinstance(arns, list | tuple), "outside_principals", arns, "a list of IAM ARNs")
+    wanted = (
+        "the ARN of an IAM role or user, such as 'arn:aws:iam::111122223333:role/ops-*' "
+        "(for an assumed role, give the role's ARN and not the session's)"
+    )
+    for arn in arns:  # type: ignore[attr-defined]
+        valid = matches(_PRINCIPAL, arn) or (isinstance(arn, str) and Token.is_unresolved(arn))
+        require(valid, "an entry of outside_principals", arn, wanted)
+
+
+def require_services(name: str, services: object) -> None:
+    valid = isinstance(services, list | tuple) and all(
+        matches(r"(?!(cn\.)?com\.)[a-z][a-z0-9]*([.-][a-z0-9]+)*", each) for each in services
+    )
+    require(valid, name, services, "a list of short service names, such as ['sqs', 'ecr.api']")
+
+
+_EXAMPLE = "'https://app.example.com'"
+_TOKEN = r"\$\{Token\[[^]]*\]\}"
+_HOST_AND_PORT = r"((\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*|\[[0-9a-f:]+\])(:[1-9][0-9]{0,4})?"
+
+
+def require_origins(origins: Sequence[str]) -> None:
+    """S3 compares text, so it would deploy any other spelling and then match no browser."""
+    listed = isinstance(origins, list | tuple)
+    require(listed, "upload_origins", origins, f"a list, such as [{_EXAMPLE}]")
+    for origin in origins:
+        fault = _fault(origin)
+        require(not fault, "an origin in upload_origins", origin, f"{fault}, such as {_EXAMPLE}")
+
+
+def _fault(origin: object) -> str | None:
+    if not isinstance(origin, str):
+        return "text"
+    if origin == "*" or matches(_TOKEN, origin):
+        return None
+    # A value that is known only at deployment may stand for a host or a port.
+    scheme, _, rest = re.sub(_TOKEN, "1", origin).partition("://")
+    if scheme not in ("https", "http"):
+        return "written with its scheme, https:// or http://"
+    if re.search("[/?#]", rest):
+        return "written with no path or trailing slash"
+    if rest != rest.lower():
+        return "in lower case"
+    if rest.endswith(":443" if scheme == "https" else ":80"):
+        return "written without the default port, which a browser leaves out"
+    if not matches(_HOST_AND_PORT, rest):
+        return "a scheme, one host name in ASCII and perhaps a port"
+    return None

@@ -16,11 +16,11 @@ from claimcheck.cli.output import (
     say,
     say_steps,
 )
-from claimcheck.core.errors import UsageError
-from claimcheck.core.states import State
-from claimcheck.ops import downloads, reopen
-from claimcheck.ops import status as statuses
-from claimcheck.ops.times import local
+from claimcheck.model.errors import UsageError
+from claimcheck.model.rows import State
+from claimcheck.model.text import local
+from claimcheck.ops import downloads, resend
+from claimcheck.stage import status as statuses
 from claimcheck.stage.deployment import Deployment
 
 
@@ -125,7 +125,7 @@ def tag(
 ) -> None:
     """Correct a version's type, and reopen it for the consumers that are not done."""
     check = statuses.stored_check(deployment, claim, version_id)
-    reopened = reopen.retag(deployment, check, type, notify)
+    reopened = resend.retag(deployment, check, type, notify)
     say(f"Tagged {check.key}, version {check.version_id}, as {type.strip().lower()}.")
     say(f"Reopened for: {', '.join(reopened)}" if reopened else "Every consumer was already done.")
 
@@ -142,7 +142,7 @@ def replay(
         raise UsageError("--version-id goes with one claim")
     deployed = deployment.consumer(consumer)
     checks = list(dict.fromkeys(statuses.stored_check(deployment, c, version_id) for c in claims))
-    reopen.replay(deployment, deployed, checks, notify)
+    resend.replay(deployment, deployed, checks, notify)
     for check in checks:
         say(f"Sent {check.key}, version {check.version_id}, to {deployed.name}.")
     if deployed.config.after:

@@ -22,11 +22,11 @@ from claimcheck.cli.output import (
     say,
     say_steps,
 )
-from claimcheck.core.errors import UsageError
-from claimcheck.core.letters import REASONS, remedy
+from claimcheck.model.errors import UsageError
+from claimcheck.model.letters import REASONS, remedy
+from claimcheck.model.text import iso, local, moment
 from claimcheck.ops import dlq
-from claimcheck.ops.letter_groups import LetterGroup
-from claimcheck.ops.times import iso, local, moment
+from claimcheck.ops.dlq import LetterGroup
 from claimcheck.stage.deployment import Deployment
 
 Claim = Annotated[str | None, typer.Argument(metavar="[CLAIM]", help=CLAIM_HELP)]

@@ -10,14 +10,11 @@ import typer
 
 from claimcheck.cli.options import ClaimArgument, Json, OlderThan, on_deployment
 from claimcheck.cli.output import confirm, counted, notify, print_json, print_table, say
-from claimcheck.core.config import SWEEP_SECONDS
-from claimcheck.core.errors import ClaimCheckError
-from claimcheck.core.text import shell_word
-from claimcheck.ops.erasure import Erasure
-from claimcheck.ops.receipts import out_of_reach
-from claimcheck.ops.reconcile import DEFAULT_AGE_SECONDS
-from claimcheck.ops.times import age_in_seconds
-from claimcheck.ops.traces import Trace
+from claimcheck.model.config import SWEEP_SECONDS
+from claimcheck.model.errors import ClaimCheckError
+from claimcheck.model.text import age_in_seconds, shell_word
+from claimcheck.ops.erasure import Erasure, Trace, out_of_reach
+from claimcheck.ops.resend import DEFAULT_AGE_SECONDS
 from claimcheck.stage.deployment import Deployment
 
 

@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from claimcheck.core.errors import UsageError
-from claimcheck.core.project import import_top, imported_by, project_root
+from claimcheck.bundling.project import import_top, imported_by, project_root
+from claimcheck.model.errors import UsageError
 
 _NOT_SOURCES = {"__pycache__", "cdk.out", "node_modules", "tests"}
 _MARKS_OF_TOOLS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}

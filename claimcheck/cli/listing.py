@@ -1,18 +1,28 @@
-"""The command that shows many claims at once: list."""
+"""Commands that show many claims at once: list, also as CSV, and logs."""
 
-from typing import Annotated
+import csv
+import io
+import json
+import math
+import re
+import sys
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import fields
+from typing import Annotated, Any
 
 import typer
 
-from claimcheck.cli.options import Json, OneConsumer, on_deployment
-from claimcheck.cli.output import say
-from claimcheck.cli.spreadsheet import print_csv
-from claimcheck.cli.streaming import stream_items, until_pipe_closes
-from claimcheck.core.errors import UsageError
-from claimcheck.core.states import State
-from claimcheck.ops.listing import Listing, Wanted, list_statuses
-from claimcheck.ops.times import local, moment
+from claimcheck.cli.options import CLAIM_HELP, Json, OneConsumer, on_deployment
+from claimcheck.cli.output import notify, say, stream_items, until_pipe_closes
+from claimcheck.model.errors import ClaimCheckError, UsageError
+from claimcheck.model.rows import State
+from claimcheck.model.text import iso, local, moment, plain
+from claimcheck.ops.dlq import key_of
+from claimcheck.ops.logs import Line, LogReader, sources
 from claimcheck.stage.deployment import Deployment
+from claimcheck.stage.listing import Listing, Wanted, list_statuses
+from claimcheck.stage.status import Status
 
 
 @on_deployment
@@ -75,3 +85,103 @@ def _show(found: Listing) -> None:
         cells = [local(x.updated_at), x.consumer, x.state, x.key, x.version_id]
         why = ": ".join(filter(None, [x.reason, x.detail]))
         say("  ".join([*map(str.ljust, cells, widths), why]).rstrip())
+
+
+MAX_RESULT_COLUMNS = 1000
+_OWN = ["updated_at", *(f.name for f in fields(Status) if f.name not in ("updated_at", "result"))]
+
+
+def print_csv(found: Listing) -> None:
+    columns: dict[str, None] = {}
+    for each in found:
+        columns |= dict.fromkeys(name for name, _ in _flattened("result", each.result))
+        if len(columns) > MAX_RESULT_COLUMNS:
+            raise ClaimCheckError(
+                f"these results have more than {MAX_RESULT_COLUMNS:,} different fields, which is "
+                "too many columns: choose fewer rows, or use --json"
+            )
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
+    sys.stdout.write("\ufeff")  # without it, Excel does not read UTF-8
+    writer = csv.writer(sys.stdout)
+    writer.writerow(map(_cell, [*_OWN, *columns]))
+    for each in found:
+        values = vars(each) | {"waiting_for": " ".join(each.waiting_for)}
+        result = dict(_flattened("result", each.result))
+        writer.writerow(map(_cell, [*map(values.get, _OWN), *map(result.get, columns)]))
+
+
+def _flattened(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict) and value:
+        for name, inner in value.items():
+            # Quoted, a field named a.b is told apart from b inside a.
+            step = json.dumps(name, ensure_ascii=False) if re.search(r'[."]', name) else name
+            yield from _flattened(f"{path}.{step}", inner)
+    elif value is not None or path != "result":
+        yield path, value
+
+
+def _cell(value: Any) -> object:
+    if value is None or type(value) is int or (type(value) is float and math.isfinite(value)):
+        return value
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)", lambda x: plain(x[0]), text)
+    if re.fullmatch(r"-[0-9]+(\.[0-9]+)?", text):
+        return text
+    # Some locales' spreadsheets start a new cell at each semicolon, and then at each line.
+    text = re.sub(r'([;\t\n])(?=[ "]*[=+@-])', r"\1'", text)
+    first = next((char for char in text if char.isprintable() and not char.isspace()), "")
+    return f"'{text}" if unicodedata.normalize("NFKC", first) in ("=", "+", "-", "@") else text
+
+
+@on_deployment
+def logs(
+    deployment: Deployment,
+    claim: Annotated[str | None, typer.Argument(metavar="[CLAIM]", help=CLAIM_HELP)] = None,
+    consumer: OneConsumer = None,
+    since: Annotated[
+        str | None,
+        typer.Option(
+            metavar="WHEN", help="15m, 2d, a date or a time. Default: 1h, or all of a claim's."
+        ),
+    ] = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Wait for new lines.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show log lines, oldest first. A claim's include what its handler printed."""
+    if since is None and claim is None:
+        since = "1h"
+    start = 0 if since is None else moment("--since", since)
+    key = key_of(deployment, claim, [])
+    reader = LogReader(deployment.client("logs"), sources(deployment, consumer), key, notify)
+    with until_pipe_closes():
+        if as_json and not follow:
+            stream_items(map(_item, reader.read(start)))
+            return
+        line = None
+        for line in reader.follow(start) if follow else reader.read(start):
+            if as_json:
+                print(json.dumps(_item(line)))
+            else:
+                _show_line(line, with_key=key is None)
+            if follow:
+                sys.stdout.flush()
+        if line is None:
+            notify(f"No log lines since {local(iso(start))}." if since else "No log lines.")
+
+
+def _item(line: Line) -> dict[str, Any]:
+    item = vars(line) | {"time": iso(line.time, "milliseconds")}
+    del item["id"]
+    return item
+
+
+def _show_line(line: Line, *, with_key: bool) -> None:
+    # A claim's versions are told apart by the start of their ids.
+    subject = line.key if with_key else str(line.version_id or "")[:8]
+    fields = " ".join(f"{name}={value}" for name, value in line.fields.items())
+    parts = [local(iso(line.time)), line.consumer, subject, line.level]
+    first, *rest = f"{line.message}  {fields}".rstrip().expandtabs(4).split("\n")
+    say("  ".join(map(str, filter(None, [*parts, first]))))
+    for each in rest:
+        say(f"    {each}")

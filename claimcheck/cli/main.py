@@ -7,7 +7,7 @@ import sys
 import typer
 
 from claimcheck.cli.output import notify
-from claimcheck.core.errors import StepFailed, UsageError
+from claimcheck.model.errors import StepFailed, UsageError
 
 # Each as module.function, so that a command imports only its own module.
 COMMANDS = {
@@ -22,12 +22,12 @@ COMMANDS = {
     "share": "producing.share",
     "status": "claims.status",
     "list": "listing.list_rows",
-    "logs": "logs.logs",
+    "logs": "listing.logs",
     "get": "claims.get",
     "tag": "claims.tag",
     "replay": "claims.replay",
     "info": "stage.info",
-    "reconcile": "reconcile.reconcile",
+    "reconcile": "stage.reconcile",
     "sweep": "ending.sweep",
     "erase": "ending.erase",
     "pause": "stage.pause",

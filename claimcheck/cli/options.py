@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from claimcheck.core.errors import UsageError
-from claimcheck.core.project import project_root
+from claimcheck.bundling.project import project_root
+from claimcheck.model.errors import UsageError
 
 if TYPE_CHECKING:
     from claimcheck.stage.deployment import Deployment

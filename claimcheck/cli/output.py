@@ -2,13 +2,15 @@
 
 import io
 import json
+import os
 import shutil
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import IO, TYPE_CHECKING, Any
 
-from claimcheck.core.text import plain
+from claimcheck.model.text import plain
 
 if TYPE_CHECKING:  # rich is slow to load, so only what draws with it imports it
     from rich.progress import Progress
@@ -93,3 +95,21 @@ def progress_bar(*, of_bytes: bool) -> "Progress":
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+@contextmanager
+def until_pipe_closes() -> Iterator[None]:
+    """A reader such as `head` may have seen enough."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Python flushes once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def stream_items(items: Iterable[dict[str, Any]]) -> None:
+    print('{"items": [', end="")
+    for index, item in enumerate(items):
+        print(f"{',' if index else ''}\n  {json.dumps(item)}", end="")
+    print("\n]}")

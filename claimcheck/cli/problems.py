@@ -4,7 +4,7 @@ import errno
 
 from botocore import exceptions
 
-from claimcheck.core.errors import DENIED, ClaimCheckError, Unprocessable, aws_code
+from claimcheck.model.errors import DENIED, ClaimCheckError, Unprocessable, aws_code
 
 EXPECTED = (
     ClaimCheckError,

@@ -17,18 +17,17 @@ from claimcheck.cli.claims import show_statuses
 from claimcheck.cli.options import ClaimArgument, Json, Type, VersionId, on_deployment, pairs
 from claimcheck.cli.output import notify, print_json, progress_bar, say
 from claimcheck.cli.problems import EXPECTED, one_line
-from claimcheck.core import uploads
-from claimcheck.core.claim_types import requested_type
-from claimcheck.core.errors import UsageError
-from claimcheck.core.folders import require_readable
-from claimcheck.core.ids import key_for_path
-from claimcheck.core.labels import Labels
-from claimcheck.core.states import FINAL
-from claimcheck.core.text import plain
-from claimcheck.ops.status import Status, wait_for
+from claimcheck.model.errors import UsageError
+from claimcheck.model.labels import Labels
+from claimcheck.model.names import key_for_path, requested_type
+from claimcheck.model.rows import FINAL
+from claimcheck.model.text import plain
 from claimcheck.producer import Producer, valet
+from claimcheck.s3 import uploads
+from claimcheck.s3.files import require_readable
 from claimcheck.stage.deployment import Deployment
-from claimcheck.stage.versions import find_version
+from claimcheck.stage.names import find_version
+from claimcheck.stage.status import Status, wait_for
 
 FILES_AT_ONCE = 4
 STDIN = Path("-")

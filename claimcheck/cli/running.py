@@ -20,14 +20,14 @@ import typer
 from claimcheck.cli.handlers import locate, upstreams_of
 from claimcheck.cli.options import Json, pairs
 from claimcheck.cli.output import counted, notify, print_json, say
-from claimcheck.consuming.claim import Claim, Upstream, run_handler
-from claimcheck.consuming.lambda_entry import handler_in, load
-from claimcheck.core.checks import Check
-from claimcheck.core.errors import Reject, Unprocessable, UsageError
-from claimcheck.core.folders import require_readable, zip_folder
-from claimcheck.core.ids import key_for_path
-from claimcheck.core.labels import Labels
-from claimcheck.core.text import plain
+from claimcheck.model.checks import Check
+from claimcheck.model.errors import Reject, Unprocessable, UsageError
+from claimcheck.model.labels import Labels
+from claimcheck.model.names import key_for_path
+from claimcheck.model.text import plain
+from claimcheck.runtime.claim import Claim, Upstream, run_handler
+from claimcheck.runtime.entry import handler_in, load
+from claimcheck.s3.files import require_readable, zip_folder
 from claimcheck.testing.claims import LocalPayload
 
 STDIN = Path("-")

@@ -16,15 +16,13 @@ from claimcheck.cli.handlers import locate
 from claimcheck.cli.options import on_deployment
 from claimcheck.cli.output import confirm, notify
 from claimcheck.cli.problems import EXPECTED, one_line
-from claimcheck.consuming.outside.child import Program
-from claimcheck.consuming.outside.printing import TerminalTelemetry
-from claimcheck.consuming.outside.supervisor import Supervisor
-from claimcheck.consuming.telemetry import Telemetry
-from claimcheck.core.clients import Clients, fitted_config
-from claimcheck.core.config import CONFIG_VARIABLE, DEFAULT_LEASE_SECONDS
-from claimcheck.core.errors import UsageError
-from claimcheck.ops import queues
-from claimcheck.stage.deployment import DeployedConsumer, Deployment
+from claimcheck.model.config import CONFIG_VARIABLE, DEFAULT_LEASE_SECONDS
+from claimcheck.model.errors import UsageError
+from claimcheck.runtime.reporting import Telemetry
+from claimcheck.runtime.worker.child import Program, TerminalTelemetry
+from claimcheck.runtime.worker.supervisor import Supervisor
+from claimcheck.s3.clients import Clients, fitted_config
+from claimcheck.stage.deployment import DeployedConsumer, Deployment, is_paused, set_polling
 
 Consumer = Annotated[str, typer.Argument(metavar="CONSUMER", help="The consumer's name.")]
 Code = Annotated[
@@ -132,16 +130,16 @@ def _paused(deployment: Deployment, deployed: DeployedConsumer) -> Iterator[None
         yield
         return
     resume = deployment.command(f"resume {deployed.name}")
-    if queues.is_paused(deployment, deployed):
+    if is_paused(deployment, deployed):
         notify(f"{deployed.name} is already paused, and will stay so. To resume it: {resume}")
         yield
         return
     notify(f"Pausing {deployed.name}. If this command is killed, resume it with: {resume}")
     try:
-        queues.set_polling(deployment, deployed, enabled=False)
+        set_polling(deployment, deployed, enabled=False)
         yield
     finally:
-        queues.set_polling(deployment, deployed, enabled=True)
+        set_polling(deployment, deployed, enabled=True)
         notify(f"Resumed {deployed.name}.")
 
 

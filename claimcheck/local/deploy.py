@@ -13,9 +13,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from claimcheck.core.cache_folder import cache_folder
-from claimcheck.core.errors import ClaimCheckError, StepFailed, UsageError
-from claimcheck.local.emulator import Emulator
+from claimcheck.bundling.project import cache_folder
+from claimcheck.local.emulator import Emulator, uninterrupted
 from claimcheck.local.environment import (
     ACCOUNT,
     BUNDLE_FOR_EMULATOR,
@@ -24,7 +23,7 @@ from claimcheck.local.environment import (
     REGION_FILE,
     without_aws,
 )
-from claimcheck.local.interrupts import uninterrupted
+from claimcheck.model.errors import ClaimCheckError, StepFailed, UsageError
 from claimcheck.stage.deployment import app_context, new_session
 
 Report = Callable[[str], None]

@@ -19,9 +19,8 @@ from typing import Self
 import trustme
 from botocore.httpsession import DEFAULT_CA_BUNDLE
 
-from claimcheck.core.errors import ClaimCheckError
 from claimcheck.local.environment import client_environment, server_environment
-from claimcheck.local.interrupts import uninterrupted
+from claimcheck.model.errors import ClaimCheckError
 
 SERVER_MODULE = "claimcheck.local.server"
 
@@ -130,3 +129,21 @@ def _write_certificates(folder: Path) -> None:
     authority.cert_pem.write_to_path(folder / "ca.pem")
     usual = Path(ssl.get_default_verify_paths().cafile or DEFAULT_CA_BUNDLE).read_bytes()
     (folder / "trusted.pem").write_bytes(usual + b"\n" + authority.cert_pem.bytes())
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Delivers them afterwards. One that lands inside Popen leaves a child that nobody can stop."""
+    held: list[int] = []
+    # Handlers and not a signal mask, which the child would inherit.
+    handlers = {
+        number: signal.signal(number, lambda number, _: held.append(number))
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    }
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for each in held:
+            signal.raise_signal(each)

@@ -1,6 +1,7 @@
 """Checks in your own messages, for any broker. It needs a bucket, and no stage."""
 
-from claimcheck.messages.errors import (
+from claimcheck.messages.store import CheckedIn, Store
+from claimcheck.messages.wire import (
     BucketNotAllowed,
     ChecksumMismatch,
     NotACheck,
@@ -9,7 +10,6 @@ from claimcheck.messages.errors import (
     RedeemError,
     TooLarge,
 )
-from claimcheck.messages.store import CheckedIn, Store
 
 __all__ = [
     "BucketNotAllowed",

@@ -1,22 +1,43 @@
 """Checking a payload in, and redeeming the check."""
 
 import base64
+import codecs
+import hashlib
+import io
+import json
+import tempfile
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import IO, TYPE_CHECKING, Any, Literal
 
 import botocore.session
 from botocore.config import Config
+from botocore.exceptions import ClientError
 
-from claimcheck.core import uploads
-from claimcheck.core.clients import s3_client
-from claimcheck.core.errors import UsageError
-from claimcheck.core.ids import MAX_KEY_BYTES
-from claimcheck.core.uploads import Measured, Source
-from claimcheck.messages import redeeming, writing
-from claimcheck.messages.pointers import is_utf8
-from claimcheck.messages.wire import EXTENDED
+from claimcheck.messages import wire
+from claimcheck.messages.wire import (
+    EXTENDED,
+    BucketNotAllowed,
+    ChecksumMismatch,
+    Inline,
+    PayloadMissing,
+    PayloadUnreadable,
+    Pointer,
+    TooLarge,
+    is_utf8,
+)
+from claimcheck.model.checks import Check
+from claimcheck.model.config import Client
+from claimcheck.model.errors import Unprocessable, UsageError, aws_code
+from claimcheck.model.labels import Labels
+from claimcheck.model.names import MAX_KEY_BYTES, key_for
+from claimcheck.s3 import uploads
+from claimcheck.s3.clients import s3_client
+from claimcheck.s3.downloads import Payload
+from claimcheck.s3.uploads import Measured, Source
 
 if TYPE_CHECKING:
     import boto3
@@ -63,7 +84,7 @@ class Store:
         format: Literal["claimcheck", "extended", "extended-legacy"] = "claimcheck",
     ) -> CheckedIn:
         """Takes bytes, text, a `Path` or a binary stream. A `str` is never a file's name."""
-        writing.require_writable(id, type, fields := fields or {})
+        require_writable(id, type, fields := fields or {})
         if format not in ("claimcheck", *EXTENDED):
             raise UsageError('the format is "claimcheck", "extended" or "extended-legacy"')
         if format in EXTENDED and fields:
@@ -82,12 +103,12 @@ class Store:
 
     def redeem(self, body: str | bytes, *, max_bytes: int | None = None) -> IO[bytes]:
         """The payload as a temporary file, verified before it is returned. Nothing is deleted."""
-        return redeeming.redeem(self._s3, body, self._buckets, max_bytes)
+        return redeem(self._s3, body, self._buckets, max_bytes)
 
     def _check(self, payload: Measured, type: str, id: str, fields: Mapping[str, Any]) -> str:
         def body(**where: str) -> str:
             facts = {"size": payload.size, "sha256": payload.sha256}
-            return writing.check_body(id, type, fields, where | facts)
+            return check_body(id, type, fields, where | facts)
 
         key = self._key(id)
         if len(body(inline="")) + 4 * -(-payload.size // 3) <= self._limit:
@@ -100,8 +121,8 @@ class Store:
 
     def _extended(self, payload: Measured, type: str, id: str, class_name: str) -> str:
         key = self._key(id)
-        body = self._fitting(writing.extended_body(class_name, self._bucket, key))
-        writing.require_utf8(payload.file)
+        body = self._fitting(extended_body(class_name, self._bucket, key))
+        require_utf8(payload.file)
         self._put(payload, key, type)
         return body
 
@@ -130,3 +151,106 @@ def _source(payload: Source) -> Source:
     if not is_utf8(payload):
         raise UsageError("the text holds a lone surrogate, which UTF-8 cannot carry")
     return payload.encode()
+
+
+_OURS = ("claimId", "type", "payload")
+
+
+def check_body(id: str, type: str, fields: Mapping[str, Any], payload: dict[str, Any]) -> str:
+    return _json({"claimId": id, "type": type, **fields, "payload": payload})
+
+
+def extended_body(class_name: str, bucket: str, key: str) -> str:
+    return _json([class_name, {"s3BucketName": bucket, "s3Key": key}])
+
+
+def require_writable(id: str | None, type: str, fields: Mapping[str, Any]) -> None:
+    Labels(tags={"type": type})  # it becomes the object's tag
+    if not type.strip():
+        raise UsageError("the type is blank")
+    if id is not None:
+        if not isinstance(id, str):
+            raise UsageError("an id is text")
+        key_for(id)
+    if not isinstance(fields, Mapping) or not all(isinstance(name, str) for name in fields):
+        raise UsageError("fields is a mapping whose names are text")
+    if taken := [name for name in _OURS if name in fields]:
+        raise UsageError(f"the field {taken[0]!r} is one that the check itself sets")
+    try:
+        _json(dict(fields))
+    except (TypeError, ValueError, RecursionError):
+        raise UsageError("fields holds a value that JSON cannot carry") from None
+
+
+def require_utf8(file: IO[bytes]) -> None:
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    file.seek(0)
+    try:
+        while chunk := file.read(2**20):
+            decoder.decode(chunk)
+        decoder.decode(b"", final=True)
+    except UnicodeDecodeError:
+        raise UsageError("AWS's extended clients read only UTF-8, and the payload is not") from None
+
+
+def _json(value: object) -> str:
+    # ASCII, so that its length is its size and no broker objects to a character.
+    return json.dumps(value, separators=(",", ":"), allow_nan=False)
+
+
+_BY_REASON = {
+    each.reason: each for each in (ChecksumMismatch, PayloadMissing, PayloadUnreadable, TooLarge)
+}
+# The last two are S3's answers to a version id and a key that it could never have stored.
+_MISSING = {"NoSuchKey", "NoSuchBucket", "InvalidArgument", "InvalidURI"}
+
+
+class _MaybeUnversioned(Check):
+    @property
+    def address(self) -> dict[str, str]:
+        return {name: value for name, value in super().address.items() if value}
+
+
+def redeem(
+    s3: Client, body: str | bytes, buckets: Sequence[str], max_bytes: int | None
+) -> IO[bytes]:
+    """A ref that names no bucket means the first of `buckets`."""
+    found = wire.read(body)
+    if isinstance(found, Inline):
+        return _inline(found, max_bytes)
+    bucket = next(iter(buckets), "") if found.bucket is None else found.bucket
+    if bucket not in buckets:
+        raise BucketNotAllowed(f"the bucket {bucket[:80]!r} is not one that this reader may use")
+    with ExitStack() as on_failure:
+        file = on_failure.enter_context(tempfile.TemporaryFile())
+        _fetch(s3, bucket, found, file, max_bytes)
+        _require_size(file.tell(), found.size)
+        file.seek(0)
+        on_failure.pop_all()
+    return file
+
+
+def _inline(found: Inline, max_bytes: int | None) -> IO[bytes]:
+    if max_bytes is not None and len(found.data) > max_bytes:
+        raise TooLarge(f"{len(found.data):,} bytes against a limit of {max_bytes:,}")
+    _require_size(len(found.data), found.size)
+    if found.sha256 not in (None, hashlib.sha256(found.data).hexdigest()):
+        raise ChecksumMismatch("the bytes do not match the check's sha256")
+    return io.BytesIO(found.data)
+
+
+def _fetch(s3: Client, bucket: str, found: Pointer, file: IO[bytes], max_bytes: int | None) -> None:
+    check = _MaybeUnversioned(bucket, found.key, found.version_id or "", 0, datetime.now(UTC))
+    try:
+        Payload(s3, check, max_bytes=max_bytes, sha256=found.sha256).fetch(file)
+    except Unprocessable as failure:
+        raise _BY_REASON[failure.reason](f"{check.uri!r}: {failure.detail}") from None
+    except ClientError as error:
+        if (code := aws_code(error)) not in _MISSING:
+            raise
+        raise PayloadMissing(f"{check.uri!r} does not exist; S3 answered {code}") from None
+
+
+def _require_size(size: int, declared: int | None) -> None:
+    if declared not in (None, size):
+        raise ChecksumMismatch(f"the payload has {size:,} bytes, and its check says {declared:,}")

@@ -1,13 +1,115 @@
-"""Telling the forms of a message's body apart. docs/messages.md lists them."""
+"""Reading a message's body, in any of the forms that docs/messages.md lists.
 
+Anyone may have written it, so every field is checked. No error quotes a payload.
+"""
+
+import base64
 import json
+import posixpath
 import re
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 from urllib.parse import unquote_plus
 
-from claimcheck.core.intakes import LEGACY_SIZE_MARK, POINTER_MARKS, SIZE_MARK
-from claimcheck.messages.errors import NotACheck
-from claimcheck.messages.pointers import Inline, Pointer, inline, is_utf8, pointer
+from claimcheck.model.checks import LEGACY_SIZE_MARK, POINTER_MARKS, SIZE_MARK
+from claimcheck.model.errors import ClaimCheckError
+from claimcheck.model.names import MAX_KEY_BYTES
+from claimcheck.model.rows import Reason
+
+
+class RedeemError(ClaimCheckError):
+    """The fault is in the message or its payload. `reason` is what a dead letter would give."""
+
+    reason: ClassVar[Reason]
+
+
+class NotACheck(RedeemError):
+    """`plain_text` is the message's own text, or None if it looks like a broken check."""
+
+    reason = Reason.MALFORMED_CHECK
+
+    def __init__(self, detail: str, plain_text: str | None = None) -> None:
+        super().__init__(detail)
+        self.plain_text = plain_text
+
+
+class BucketNotAllowed(RedeemError):
+    reason = Reason.BUCKET_NOT_ALLOWED
+
+
+class PayloadMissing(RedeemError):
+    reason = Reason.PAYLOAD_MISSING
+
+
+class PayloadUnreadable(RedeemError):
+    reason = Reason.PAYLOAD_UNREADABLE
+
+
+class ChecksumMismatch(RedeemError):
+    reason = Reason.CHECKSUM_MISMATCH
+
+
+class TooLarge(RedeemError):
+    reason = Reason.TOO_LARGE
+
+
+@dataclass(frozen=True)
+class Inline:
+    data: bytes
+    size: int | None
+    sha256: str | None
+
+
+@dataclass(frozen=True)
+class Pointer:
+    bucket: str | None  # None for the reader's own
+    key: str
+    version_id: str | None
+    size: int | None
+    sha256: str | None
+
+
+def inline(encoded: Any, size: Any, sha256: Any) -> Inline:
+    try:
+        data = base64.b64decode(encoded, validate=True)
+    except (ValueError, TypeError):
+        raise NotACheck("the check's inline payload is not base64") from None
+    return Inline(data, _size(size), _sha256(sha256))
+
+
+def pointer(
+    bucket: str | None, key: Any, version_id: Any = None, size: Any = None, sha256: Any = None
+) -> Pointer:
+    # S3 refuses a key that climbs out of its bucket, and a proxy might follow it into another.
+    if not _is_name(key) or posixpath.normpath(key.lstrip("/")).split("/")[0] == "..":
+        raise NotACheck("the check's key is not one that S3 could have")
+    if version_id is not None and not _is_name(version_id):
+        raise NotACheck("the check's version id is not one that S3 could have")
+    return Pointer(bucket, key, version_id, _size(size), _sha256(sha256))
+
+
+def is_utf8(text: str) -> bool:
+    """False for a lone surrogate, which JSON can spell and UTF-8 cannot."""
+    return not re.search("[\ud800-\udfff]", text)
+
+
+def _is_name(value: Any) -> bool:
+    return isinstance(value, str) and is_utf8(value) and 0 < len(value.encode()) <= MAX_KEY_BYTES
+
+
+def _size(value: Any) -> int | None:
+    if value is None or (type(value) is int and 0 <= value < 2**63):
+        return value
+    raise NotACheck("the check's size is not a number of bytes")
+
+
+def _sha256(value: Any) -> str | None:
+    if value is None:
+        return None
+    if isinstance(value, str) and re.fullmatch("[0-9a-fA-F]{64}", value):
+        return value.lower()
+    raise NotACheck("the check's sha256 is not a SHA-256 digest in hex")
+
 
 # AWS's extended clients send a class's name with the pointer, and mark it with an attribute.
 EXTENDED = {

@@ -10,15 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from claimcheck.core.checks import Check
-from claimcheck.core.clients import Client
-from claimcheck.core.errors import ClaimCheckError, UsageError
-from claimcheck.core.ids import extension_of
-from claimcheck.core.output_keys import ORDER_METADATA, output_prefix, version_and_name
-from claimcheck.core.payloads import Payload
-from claimcheck.core.text import plain
+from claimcheck.model.checks import Check
+from claimcheck.model.config import Client
+from claimcheck.model.errors import ClaimCheckError, UsageError
+from claimcheck.model.names import ORDER_METADATA, extension_of, output_prefix, version_and_name
+from claimcheck.model.text import plain
+from claimcheck.s3.downloads import Payload, check_for, listing, versions_of
 from claimcheck.stage.deployment import DeployedConsumer, Deployment
-from claimcheck.stage.versions import check_for, listing, possible_keys, versions_of
+from claimcheck.stage.names import possible_keys
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from typing import Any
 
 from botocore.exceptions import ClientError
 
-from claimcheck.core.clients import Client
-from claimcheck.core.errors import aws_code
-from claimcheck.ops.scan import Notify
+from claimcheck.model.config import Client
+from claimcheck.model.errors import aws_code
+from claimcheck.model.text import Notify
 from claimcheck.stage.deployment import Deployment
 
 Event = dict[str, Any]
@@ -26,7 +26,7 @@ _ROUTINE_FIELDS = ("location", "timestamp", "service", "xray_trace_id")
 
 
 @dataclass(frozen=True)
-class Source:
+class LogSource:
     name: str
     group: str
     one_claim_at_a_time: bool  # in each stream, as on Lambda
@@ -44,16 +44,16 @@ class Line:
     fields: dict[str, Any]
 
 
-def sources(deployment: Deployment, consumer: str | None) -> list[Source]:
-    found = [Source(x.name, x.log_group, bool(x.function)) for x in deployment.select(consumer)]
+def sources(deployment: Deployment, consumer: str | None) -> list[LogSource]:
+    found = [LogSource(x.name, x.log_group, bool(x.function)) for x in deployment.select(consumer)]
     if consumer is None:
         group = deployment.operations.sweep_log_group
-        found.append(Source("sweep", group, one_claim_at_a_time=False))
+        found.append(LogSource("sweep", group, one_claim_at_a_time=False))
     return found
 
 
 class LogReader:
-    def __init__(self, logs: Client, sources: list[Source], key: str | None, notify: Notify):
+    def __init__(self, logs: Client, sources: list[LogSource], key: str | None, notify: Notify):
         self._logs = logs
         self._sources = sources
         self._key = key
@@ -76,14 +76,14 @@ class LogReader:
             since, seen = next_since, recent
             time.sleep(POLL_SECONDS)
 
-    def _of_source(self, source: Source, since: float) -> Iterable[Line]:
+    def _of_source(self, source: LogSource, since: float) -> Iterable[Line]:
         if self._key is None:
             return _lines(source, self._events(source, since))
         events = self._naming_key(source, since, self._key)
         lines = (x for x in _lines(source, events) if x.key == self._key and x.time >= since)
         return sorted(lines, key=lambda line: line.time) if source.one_claim_at_a_time else lines
 
-    def _naming_key(self, source: Source, since: float, key: str) -> Iterator[Event]:
+    def _naming_key(self, source: LogSource, since: float, key: str) -> Iterator[Event]:
         """With what was printed during each run, which may have begun before `since`."""
         if not source.one_claim_at_a_time:
             yield from self._events(source, since, filterPattern=_pattern(key))
@@ -97,7 +97,7 @@ class LogReader:
                         seen.add(id)
                         yield event
 
-    def _run(self, source: Source, started: Event) -> Iterator[Event]:
+    def _run(self, source: LogSource, started: Event) -> Iterator[Event]:
         """From a handler's start to its outcome or, after a crash, to the invocation's end."""
         yield started
         events = self._events(
@@ -116,7 +116,7 @@ class LogReader:
             if _says(fields, _ENDED) or event["message"].startswith((_REPORT, _START)):
                 return
 
-    def _events(self, source: Source, since: float, **more: Any) -> Iterator[Event]:
+    def _events(self, source: LogSource, since: float, **more: Any) -> Iterator[Event]:
         pages = self._logs.get_paginator("filter_log_events").paginate(
             logGroupName=source.group, startTime=max(0, round(since * 1000)), **more
         )
@@ -149,7 +149,7 @@ def _says(fields: dict[str, Any], message: str) -> bool:
     return fields.get("message") == message and "consumer" in fields
 
 
-def _lines(source: Source, events: Iterable[Event]) -> Iterator[Line]:
+def _lines(source: LogSource, events: Iterable[Event]) -> Iterator[Line]:
     running: dict[str, tuple[Any, Any]] = {}  # by stream
     for event in events:
         stream, text, fields = event["logStreamName"], event["message"].rstrip(), _fields(event)

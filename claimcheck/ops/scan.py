@@ -2,21 +2,18 @@
 
 import random
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from claimcheck.core.checks import Check
-from claimcheck.core.clients import Client
-from claimcheck.core.config import ConsumerConfig
-from claimcheck.core.errors import Unprocessable
-from claimcheck.core.intakes import message_check
-from claimcheck.core.rows import Identity
-from claimcheck.core.states import Reason
-from claimcheck.ops.queues import BATCH, depth, in_batches
+from claimcheck.model.checks import Check, message_check
+from claimcheck.model.config import Client, ConsumerConfig
+from claimcheck.model.errors import Unprocessable
+from claimcheck.model.rows import Identity, Reason
+from claimcheck.model.text import Notify
+from claimcheck.stage.deployment import BATCH, depth, in_batches
 
-Notify = Callable[[str], None]
 MIN_HOLD_SECONDS = 30
 _LETTERS_PER_SECOND = 50  # well under the pace of renewing their holds
 _CLOCK_SKEW_SECONDS = 5

@@ -6,17 +6,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from claimcheck.core import uploads
-from claimcheck.core.claim_types import requested_type
-from claimcheck.core.config import StorageConfig
-from claimcheck.core.errors import UsageError
-from claimcheck.core.ids import CLAIMS_PREFIX, key_for, key_for_path
-from claimcheck.core.labels import Labels
-from claimcheck.core.uploads import Progress, Source, Upload
+from claimcheck.model.config import StorageConfig
+from claimcheck.model.errors import UsageError
+from claimcheck.model.labels import Labels
+from claimcheck.model.names import CLAIMS_PREFIX, key_for, key_for_path, requested_type
 from claimcheck.producer import tickets, valet
 from claimcheck.producer.valet import UploadForm
+from claimcheck.s3 import uploads
+from claimcheck.s3.uploads import Progress, Source, Upload
 from claimcheck.stage.deployment import Deployment, default_name, new_session
-from claimcheck.stage.versions import find_version
+from claimcheck.stage.names import find_version
 
 if TYPE_CHECKING:
     import boto3

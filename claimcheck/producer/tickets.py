@@ -9,11 +9,11 @@ from typing import Self
 
 from botocore.exceptions import ClientError
 
-from claimcheck.core.clients import Client
-from claimcheck.core.errors import ClaimCheckError, UsageError, aws_code
-from claimcheck.core.labels import MAX_TAGS, Labels
-from claimcheck.core.multipart import parts_sent
-from claimcheck.core.uploads import (
+from claimcheck.model.config import Client
+from claimcheck.model.errors import ClaimCheckError, UsageError, aws_code
+from claimcheck.model.labels import MAX_TAGS, Labels
+from claimcheck.s3.downloads import versions_of
+from claimcheck.s3.uploads import (
     PART_BYTES,
     PartSender,
     Progress,
@@ -21,9 +21,9 @@ from claimcheck.core.uploads import (
     Upload,
     creation_request,
     measure,
+    parts_sent,
     rereadable,
 )
-from claimcheck.stage.versions import versions_of
 
 TICKET_TAG = "claimcheck-ticket"
 _FORMAT = "t1."

@@ -5,11 +5,11 @@ import re
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from claimcheck.core.checks import Check
-from claimcheck.core.claim_types import TYPE_TAG
-from claimcheck.core.clients import Client
-from claimcheck.core.errors import UsageError
-from claimcheck.core.text import shell_word
+from claimcheck.model.checks import Check
+from claimcheck.model.config import Client
+from claimcheck.model.errors import UsageError
+from claimcheck.model.names import TYPE_TAG
+from claimcheck.model.text import shell_word
 
 MAX_EXPIRY_SECONDS = 7 * 86_400  # SigV4's own limit
 MAX_POST_BYTES = 5 * 2**30

@@ -1,1 +1,1 @@
-"""Finding a deployed stage, and the versions in its bucket."""
+"""Finding a deployed stage, and reading where its versions stand."""

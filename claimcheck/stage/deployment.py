@@ -1,4 +1,4 @@
-"""A deployed stage: its description, and clients to reach it with."""
+"""A deployed stage: its description, clients to reach it with, and its consumers' queues."""
 
 import json
 import os
@@ -13,9 +13,9 @@ import botocore.session
 from botocore.config import Config
 from botocore.exceptions import ClientError
 
-from claimcheck.core.clients import Client, s3_client
-from claimcheck.core.config import (
+from claimcheck.model.config import (
     PARAMETER_ROOT,
+    Client,
     ConsumerConfig,
     OperationsConfig,
     StorageConfig,
@@ -23,9 +23,10 @@ from claimcheck.core.config import (
     known_fields,
     parameter_path,
 )
-from claimcheck.core.errors import ClaimCheckError, UsageError, aws_code
-from claimcheck.core.ids import CLAIMS_PREFIX
-from claimcheck.core.ledger import Ledger
+from claimcheck.model.errors import ClaimCheckError, UsageError, aws_code
+from claimcheck.model.ledger import Ledger
+from claimcheck.model.names import CLAIMS_PREFIX
+from claimcheck.s3.clients import s3_client
 
 _CONFIG = Config(
     retries={"mode": "standard", "total_max_attempts": 5},
@@ -202,3 +203,61 @@ def _parsed(parameter: dict[str, str]) -> dict[str, Any]:
         "or a worker's environment has a value that gained a quote, a backslash or a line break "
         "as it was deployed. Mend that, and deploy again"
     )
+
+
+BATCH = 10
+
+
+@dataclass(frozen=True)
+class Depth:
+    """SQS's approximate counts. `in_flight` includes checks that wait for a retry."""
+
+    visible: int
+    in_flight: int
+
+    @property
+    def total(self) -> int:
+        return self.visible + self.in_flight
+
+
+def depth(sqs: Client, queue_url: str) -> Depth:
+    names = ["ApproximateNumberOfMessages", "ApproximateNumberOfMessagesNotVisible"]
+    attributes = sqs.get_queue_attributes(QueueUrl=queue_url, AttributeNames=names)["Attributes"]
+    return Depth(*(int(attributes[name]) for name in names))
+
+
+def in_batches(operation: Any, queue_url: str, entries: Sequence[dict[str, Any]]) -> dict[int, str]:
+    """Returns the error code of each entry that failed: a batch can do that under HTTP 200."""
+    failures: dict[int, str] = {}
+    for start in range(0, len(entries), BATCH):
+        batch = [{"Id": str(n), **each} for n, each in enumerate(entries[start : start + BATCH])]
+        failed = operation(QueueUrl=queue_url, Entries=batch).get("Failed", [])
+        failures |= {start + int(each["Id"]): each["Code"] for each in failed}
+    return failures
+
+
+def send_checks(sqs: Client, consumer: DeployedConsumer, bodies: Sequence[str]) -> None:
+    send_entries(sqs, consumer, [{"MessageBody": body} for body in bodies])
+
+
+def send_entries(
+    sqs: Client, consumer: DeployedConsumer, entries: Sequence[dict[str, Any]]
+) -> None:
+    if failures := in_batches(sqs.send_message_batch, consumer.config.queue_url, entries):
+        raise ClaimCheckError(
+            f"the queue of {consumer.name} refused a check ({min(failures.values())}). "
+            "Nothing is lost: run this again"
+        )
+
+
+def set_polling(deployment: Deployment, consumer: DeployedConsumer, *, enabled: bool) -> None:
+    if consumer.poller is None:
+        raise ClaimCheckError(f"{consumer.name} has no function: stop or start its workers instead")
+    deployment.client("lambda").update_event_source_mapping(UUID=consumer.poller, Enabled=enabled)
+
+
+def is_paused(deployment: Deployment, consumer: DeployedConsumer) -> bool:
+    if consumer.poller is None:
+        return False
+    polling = deployment.client("lambda").get_event_source_mapping(UUID=consumer.poller)["State"]
+    return polling in ("Disabled", "Disabling")

@@ -8,10 +8,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from claimcheck.consuming.claim import run_handler
-from claimcheck.consuming.lambda_entry import handler_in
-from claimcheck.core.checks import Check
-from claimcheck.core.errors import Reject, Unprocessable
+from claimcheck.model.checks import Check
+from claimcheck.model.errors import Reject, Unprocessable
+from claimcheck.runtime.claim import run_handler
+from claimcheck.runtime.entry import handler_in
 from claimcheck.testing.claims import LocalPayload
 
 __all__ = ["Handled", "run"]

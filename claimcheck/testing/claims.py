@@ -9,11 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from claimcheck.consuming.claim import Claim, Upstream
-from claimcheck.core.checks import Check
-from claimcheck.core.claim_types import TYPE_TAG
-from claimcheck.core.labels import as_headers
-from claimcheck.core.output_keys import output_key
+from claimcheck.model.checks import Check
+from claimcheck.model.labels import as_headers
+from claimcheck.model.names import TYPE_TAG, output_key
+from claimcheck.runtime.claim import Claim, Upstream
 
 
 @dataclass

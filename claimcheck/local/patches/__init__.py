@@ -1,27 +1,35 @@
 """Where ministack 1.5.33 differs from AWS in a way that matters here, made to follow AWS."""
 
-from ministack import app
+from collections.abc import Callable
+from typing import Any
 
-from claimcheck.local.patches import (
-    alarms,
-    buckets,
-    bundles,
-    imports,
-    keys,
-    logs,
-    network,
-    permissions,
-    poller,
-    queues,
-    secrets,
-    stacks,
-    workers,
-)
+from ministack import app
+from ministack.core import lambda_runtime
+
+
+def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replaces a function with the decorated one, which gets the original first."""
+
+    def install(wrapper: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+    return install
+
+
+def edit_worker_script(old: str, new: str) -> None:
+    """A worker is the process that runs a function. This edits the program of Python's."""
+    before, after = lambda_runtime._PYTHON_WORKER_SCRIPT.split(old)
+    lambda_runtime._PYTHON_WORKER_SCRIPT = before + new + after
+
+
+def is_python(worker: Any) -> bool:
+    return bool(worker.config["Runtime"].startswith("python"))
 
 
 def apply() -> None:
+    from claimcheck.local.patches import functions, services, storage  # which import `wrap`
+
     app._port_is_bindable = lambda host, port: False  # or TLS also takes port 443
-    for service in (alarms, buckets, keys, network, permissions, queues, secrets, stacks):
-        service.apply()
-    for part_of_lambda in (bundles, imports, logs, poller, workers):
-        part_of_lambda.apply()
+    for patches in (storage, services, functions):
+        patches.apply()

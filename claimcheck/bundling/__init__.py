@@ -1,0 +1,1 @@
+"""A folder becomes a zip. Nothing here imports the CDK."""

@@ -1,0 +1,296 @@
+"""Which files go into a bundle, the user's and the library's, and that they can be imported."""
+
+import difflib
+import functools
+import keyword
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.util import resolve_name
+from itertools import chain
+from pathlib import Path
+from typing import NoReturn
+
+from claimcheck.bundling.packages import RUNTIME, Target, sizes
+from claimcheck.bundling.project import Import, Outline, import_top, imported_by, outline
+from claimcheck.model.errors import SettingsError
+
+_LEFT_OUT = {"__pycache__", "cdk.out", "node_modules"}
+_MARKS_OF_TOOLS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")  # an environment or a cache
+
+
+@dataclass(frozen=True)
+class Sources:
+    root: Path
+    folders: list[Path]  # the code's, then the shared ones
+    files: dict[str, Path]  # by their names in the bundle
+    module: str  # the handler's
+
+    def named(self, name: str) -> list[Path]:
+        """The files of this name in the code's parent, the code's folder and the shared ones."""
+        parent = self.folders[0].parent
+        folders = self.folders if self.root.is_relative_to(parent) else [parent, *self.folders]
+        return [folder / name for folder in dict.fromkeys(folders) if (folder / name).is_file()]
+
+
+def sources(code: str, shared: Sequence[str], root: Path, goal: Target) -> Sources:
+    folder = _existing("code", code, root)
+    _require_handler(folder, code, root)
+    places = [folder, *(_existing("shared", each, root) for each in shared)]
+    contents = {place: list(walk(place)) for place in places}
+    imported = set(imported_by(chain(*contents.values()), goal.interpreter))
+    tops = {place: import_top(place, root, imported) for place in places}
+    if folder != tops[folder] and not root.is_relative_to(folder.parent):
+        beside = (path for path in sorted(folder.parent.glob("[!.]*.py")) if path.is_file())
+        if folder.parent != tops[folder] or folder.is_relative_to(root):
+            contents[folder] += beside
+
+    files: dict[str, Path] = {}
+    for place, top in tops.items():
+        inits = (top / parent / "__init__.py" for parent in place.relative_to(top).parents[:-1])
+        for path in (*contents[place], *filter(Path.is_file, inits)):
+            name = path.relative_to(top).as_posix()
+            if not files.setdefault(name, path).samefile(path):
+                raise SettingsError(f"{files[name]} and {path} would both be {name} in the bundle")
+    parts = folder.relative_to(tops[folder]).parts
+    if bad := [part for part in parts if re.search(r"[.\s]", part)]:
+        raise SettingsError(
+            f"code is {code!r}, but Lambda cannot import from {bad[0]!r}: "
+            "rename that folder, without dots or spaces"
+        )
+    folders = [place for place in places if place.is_dir()]
+    return Sources(root, folders, dict(sorted(files.items())), ".".join([*parts, "handler"]))
+
+
+def walk(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """The files to ship. Links are followed, except back to a folder that they are in."""
+    if path.is_file():
+        yield path
+    elif not path.exists():
+        raise SettingsError(f"{path} is a link to nothing: mend it or remove it")
+    elif path.is_dir() and (real := path.resolve()) not in above:
+        for child in sorted(path.iterdir()):
+            scratch = child.name.startswith(".") or child.suffix == ".pyc"
+            if not (scratch or child.name in _LEFT_OUT or _belongs_to_a_tool(child)):
+                yield from walk(child, (*above, real))
+
+
+def shown(path: Path, root: Path) -> str:
+    return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
+
+
+def _belongs_to_a_tool(path: Path) -> bool:
+    return path.is_dir() and any((path / mark).exists() for mark in _MARKS_OF_TOOLS)
+
+
+def _existing(option: str, given: str, root: Path) -> Path:
+    # Links stay unresolved: a linked folder is imported by the link's name.
+    path = Path(os.path.normpath(root / given))
+    if path.exists():
+        inside = (above for above in reversed((path, *path.parents)) if above.samefile(root))
+        return root / path.relative_to(same) if (same := next(inside, None)) else path
+    missing = next(each for each in (path, *path.parents) if each.parent.exists())
+    close = _close(missing.name, missing.parent)
+    meant = close and shown(missing.with_name(close) / path.relative_to(missing), root)
+    hint = f"Did you mean {meant!r}?" if meant else f"Relative paths start at {root}."
+    raise SettingsError(f"{option} names {given!r}, but {path} does not exist. {hint}")
+
+
+def _require_handler(folder: Path, given: str, root: Path) -> None:
+    if folder.is_file():
+        hint = f"Did you mean {shown(folder.parent, root)!r}?"
+    elif "handler.py" not in {path.name for path in folder.iterdir()}:  # Lambda minds the case
+        deeper = [path.relative_to(folder).as_posix() for path in folder.glob("*/handler.py")]
+        others = [path.name for path in folder.glob("[!_]*.py")]
+        close = _close("handler.py", folder) or ", ".join(sorted(deeper or others))
+        hint = f"It has {close}." if close else "It has no Python module."
+    else:
+        return
+    raise SettingsError(f"code is {given!r}, but must be a folder with a handler.py. {hint}")
+
+
+def _close(name: str, folder: Path) -> str | None:
+    names = {path.name.lower(): path.name for path in sorted(folder.glob("*"))}
+    close = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.7)
+    return names[close[0]] if close else None
+
+
+NOT_FOR_FUNCTIONS = {"bundling", "cdk", "cli", "local", "testing", "_app"}
+_ALWAYS = ("__init__", "runtime")
+_LIBRARY = Path(__file__).parents[1]
+
+
+def library_files(parts: Iterable[str]) -> dict[str, bytes]:
+    """The files of these parts, of those that every function has, and of all that they import."""
+    files: dict[str, bytes] = {}
+    waiting, seen = {*_ALWAYS, *parts}, set(NOT_FOR_FUNCTIONS)
+    while waiting := waiting - seen:
+        seen.add(part := waiting.pop())
+        files |= _files(part)
+        waiting.update(imported_parts(_files(part), None))
+    return dict(sorted(files.items()))
+
+
+def imported_parts(files: Mapping[str, bytes], interpreter: str | None) -> Iterator[str]:
+    for source in (source for name, source in files.items() if name.endswith(".py")):
+        for each in outline(source, interpreter).imports:
+            package, *rest = each.module.split(".")
+            if package == "claimcheck":
+                yield from rest[:1] or each.names
+
+
+@functools.cache
+def _files(part: str) -> Mapping[str, bytes]:
+    places = (path for path in _LIBRARY.iterdir() if path.name in (part, f"{part}.py"))
+    paths = (path for place in places for path in walk(place))
+    return {f"claimcheck/{p.relative_to(_LIBRARY).as_posix()}": p.read_bytes() for p in paths}
+
+
+Modules = dict[str, str | None]  # each one's file, or None for a folder with no __init__.py
+
+
+def require_importable(
+    sources: Sources, code: Mapping[str, bytes], packages: Path, goal: Target
+) -> None:
+    """`code` is the user's files and the library's, and `packages` the zip of the rest."""
+    importer = _Importer(sources, code, _installed(packages), goal)
+    parts = sources.module.split(".")
+    for depth in range(1, len(parts) + 1):
+        importer.follow(".".join(parts[:depth]))
+    file = f"{'/'.join(parts)}.py"
+    where = shown(sources.files[file], sources.root)
+    if parts[0] in goal.standard_library and f"{parts[0]}/__init__.py" not in code:
+        raise SettingsError(f"{where}: {parts[0]!r} is a standard module. Rename the folder.")
+    if not outline(code[file], goal.interpreter).may_define("handler"):
+        raise SettingsError(
+            f"{where} defines no `handler`. Give that name to the function under @consumer."
+        )
+
+
+class _Importer:
+    def __init__(
+        self, sources: Sources, code: Mapping[str, bytes], installed: Modules, goal: Target
+    ) -> None:
+        self._sources, self._code, self._installed, self._goal = sources, code, installed, goal
+        self._own = _modules(code)
+        self._followed: set[str] = set()
+
+    def follow(self, module: str) -> None:
+        file = self._own.get(module)
+        if file not in self._sources.files or file in self._followed or not file.endswith(".py"):
+            return
+        self._followed.add(file)
+        found = self._outline(file)
+        if found.error:
+            self._refuse(file, found.error_line, f"does not parse: {found.error}.{self._parser()}")
+        for each in found.imports:
+            if each.always:
+                self._import(file, each)
+
+    def _import(self, file: str, statement: Import) -> None:
+        try:
+            module = resolve_name(statement.module, _package(file))
+        except ImportError:
+            problem = f"imports {statement.module!r}, which is above its top package."
+            self._refuse(file, statement.line, f"{problem} Import it by its full name.")
+        parts = module.split(".")
+        if parts[0] in self._goal.standard_library and not self._own.get(parts[0]):
+            return
+        for name in (".".join(parts[:depth]) for depth in range(1, len(parts) + 1)):
+            if self._installed.get(name) and not self._own.get(name):
+                return  # a package may make up its submodules as it runs, as six does
+            if name not in self._own and name not in self._installed:
+                self._lacks(file, statement, module)
+            self.follow(name)
+        source = self._own.get(module)
+        for name in statement.names:
+            inner = f"{module}.{name}"
+            if inner in self._own or inner in self._installed:
+                self.follow(inner)
+            elif name != "*" and not (source and self._may_define(source, name)):
+                self._lacks(file, statement, inner)
+
+    def _may_define(self, file: str, name: str) -> bool:
+        # Only a package's names are judged, since only there may one be a missing module.
+        if not file.endswith("/__init__.py") or name.startswith("__"):
+            return True
+        part_left_out = file == "claimcheck/__init__.py" and name in NOT_FOR_FUNCTIONS
+        return not part_left_out and self._outline(file).may_define(name)
+
+    def _lacks(self, file: str, statement: Import, module: str) -> NoReturn:
+        problem = f"imports {module!r}, which the function's bundle lacks."
+        self._refuse(file, statement.line, f"{problem} {self._way_out(file, module)}")
+
+    def _way_out(self, file: str, module: str) -> str:
+        top, *rest = module.split(".")
+        if top == "claimcheck" and rest and rest[0] in NOT_FOR_FUNCTIONS:
+            return f"claimcheck.{rest[0]} does not run in Lambda: move the import out of here."
+        if f"{_package(file)}.{top}" in self._own and top not in self._own:
+            name = f"{_package(file)}.{module}"
+            if not all(p.isidentifier() and not keyword.iskeyword(p) for p in name.split(".")):
+                name = f".{module}"
+            return f"It lies beside this file, so write `from {name} import ...`."
+        if place := self._on_disk(file, module):
+            return f"Add it with shared=[{place!r}]."
+        if top in self._own:
+            close = difflib.get_close_matches(module, self._own, n=1, cutoff=0.8)
+            return f"Did you mean {close[0]!r}?" if close else "No such module or name exists."
+        if elsewhere := [n for n in _modules(self._sources.files) if n.endswith(f".{module}")]:
+            return f"Did you mean {elsewhere[0]!r}? If not, add it to requirements.txt."
+        requirements = shown(self._sources.folders[0] / "requirements.txt", self._sources.root)
+        if top in sys.stdlib_module_names:
+            gone = f"It is not in the standard library of Lambda's Python {RUNTIME}."
+            return f"{gone} Add a package that provides it to {requirements}."
+        return f"Add its package to {requirements}, or its folder to shared=[...]."
+
+    def _on_disk(self, file: str, module: str) -> str | None:
+        """The outermost folder or file of the module's path that exists and is not bundled."""
+        parts, root = module.split("."), self._sources.root
+        known = (".".join(parts[: depth + 1]) in self._own for depth in range(len(parts)))
+        missing = Path(*parts[: sum(known) + 1])
+        for top in (self._sources.files[file].parents[file.count("/")], root, root / "src"):
+            for path in (top / missing, top / f"{missing}.py"):
+                if path.is_file() if path.suffix else path.is_dir():
+                    return Path(os.path.relpath(path, root)).as_posix()
+        return None
+
+    def _parser(self) -> str:
+        if self._goal.interpreter:
+            return ""
+        return (
+            f" Python {sys.version_info.major}.{sys.version_info.minor} read it, as there is no "
+            f"python{RUNTIME} on PATH. If the syntax is newer than that, install python{RUNTIME}."
+        )
+
+    def _outline(self, file: str) -> Outline:
+        return outline(self._code[file], self._goal.interpreter)
+
+    def _refuse(self, file: str, line: int, problem: str) -> NoReturn:
+        where = shown(self._sources.files[file], self._sources.root)
+        raise SettingsError(f"{where}, line {line}, {problem}")
+
+
+@functools.lru_cache(maxsize=16)
+def _installed(packages: Path) -> Modules:
+    return _modules(sizes(packages))
+
+
+def _modules(files: Mapping[str, object]) -> Modules:
+    modules: Modules = {}
+    for file in files:
+        *folders, name = file.split("/")
+        for depth in range(1, len(folders) + 1):
+            modules.setdefault(".".join(folders[:depth]), None)
+        stem = name.partition(".")[0]
+        if name == f"{stem}.py" or name.endswith((".so", ".pyd")):
+            if stem == "__init__":
+                modules[".".join(folders)] = file
+            elif not modules.get(module := ".".join([*folders, stem])):
+                modules[module] = file
+    return modules
+
+
+def _package(file: str) -> str:
+    return ".".join(file.split("/")[:-1])

@@ -1,0 +1,268 @@
+"""The alarm topic, alarms whose text says what to run, and a dashboard for each stack."""
+
+import math
+
+import jsii
+from aws_cdk import Aws, Duration, IStableStringProducer, Lazy
+from aws_cdk import aws_cloudwatch as cloudwatch
+from aws_cdk import aws_cloudwatch_actions as actions
+from aws_cdk import aws_iam as iam
+from aws_cdk import aws_kms as kms
+from aws_cdk import aws_lambda as lambda_
+from aws_cdk import aws_sns as sns
+from constructs import Construct
+
+from claimcheck.cdk.permissions import allow, change_at_synthesis
+from claimcheck.cdk.pipeline import Pipeline, console_url
+from claimcheck.cdk.settings import StageSettings
+from claimcheck.model.config import METRIC_NAMESPACE, command
+
+PERIOD = Duration.minutes(5)
+
+
+def rule_failures(rule_name: str) -> cloudwatch.Metric:
+    return cloudwatch.Metric(
+        namespace="AWS/Events",
+        metric_name="FailedInvocations",
+        dimensions_map={"RuleName": rule_name},
+        statistic="Sum",
+        period=PERIOD,
+    )
+
+
+def outcomes(consumer: Pipeline, outcome: str) -> cloudwatch.Metric:
+    return cloudwatch.Metric(
+        namespace=METRIC_NAMESPACE,
+        metric_name=outcome,
+        dimensions_map={"service": consumer.config.service},
+        statistic="Sum",
+    )
+
+
+class Alarms(Construct):
+    def __init__(
+        self,
+        scope: Construct,
+        *,
+        settings: StageSettings,
+        key: kms.IKey | None,
+        topic: sns.ITopic | None,
+    ) -> None:
+        super().__init__(scope, "Alarms")
+        self._settings = settings
+        # Never the AWS-managed key: CloudWatch cannot publish under it.
+        self.topic = topic or sns.Topic(self, "Topic", master_key=key, enforce_ssl=True)
+        change_at_synthesis(self, self._allow_publishing)
+        if settings.alarm_email:
+            sns.Subscription(
+                self,
+                "Email",
+                topic=self.topic,
+                protocol=sns.SubscriptionProtocol.EMAIL,
+                endpoint=settings.alarm_email,
+            )
+
+    def _allow_publishing(self) -> None:
+        """Any policy, even one added later, replaces the default that lets CloudWatch publish."""
+        if self.topic.node.try_find_child("Policy"):
+            self.topic.add_to_resource_policy(
+                allow(
+                    "sns:Publish",
+                    self.topic.topic_arn,
+                    principals=[iam.ServicePrincipal("cloudwatch.amazonaws.com")],
+                    conditions={"StringEquals": {"aws:SourceAccount": Aws.ACCOUNT_ID}},
+                )
+            )
+
+    def add(
+        self,
+        scope: Construct,
+        id: str,
+        metric: cloudwatch.IMetric,
+        *,
+        trouble: str,
+        run: str,
+        threshold: int = 1,
+        periods: int = 1,  # it is on while any of the latest so many reached the threshold
+        missing: cloudwatch.TreatMissingData = cloudwatch.TreatMissingData.NOT_BREACHING,
+    ) -> cloudwatch.Alarm:
+        line = command(run, self._settings.name, self._settings.stage)
+        alarm = cloudwatch.Alarm(
+            scope,
+            id,
+            metric=metric,
+            threshold=threshold,
+            evaluation_periods=periods,
+            datapoints_to_alarm=1 if periods > 1 else None,
+            comparison_operator=cloudwatch.ComparisonOperator.GREATER_THAN_OR_EQUAL_TO_THRESHOLD,
+            treat_missing_data=missing,
+            alarm_description=f"{trouble} Run: {line}",
+        )
+        alarm.add_alarm_action(actions.SnsAction(self.topic))
+        return alarm
+
+    def watch(self, consumer: Pipeline) -> None:
+        name = consumer.options.name
+        # Depth, because the redrive policy's moves are not counted as messages sent.
+        self.add(
+            consumer,
+            "DlqNotEmpty",
+            consumer.dead_letter_queue.metric_approximate_number_of_messages_visible(period=PERIOD),
+            trouble=f"{name} has dead letters, which expire after "
+            f"{self._settings.dlq_retention_days} days.",
+            run=f"dlq list --consumer {name}",
+        )
+        # Half an hour, or longer where one crash or a late tag can hold a healthy check that long.
+        longest = max(consumer.options.visibility_seconds, consumer.options.timeout_seconds)
+        age = max(1800, 2 * longest + self._settings.tag_wait_seconds)
+        self.add(
+            consumer,
+            "OldestMessage",
+            consumer.queue.metric_approximate_age_of_oldest_message(period=PERIOD),
+            threshold=age,
+            trouble=f"A check has waited over {age // 60} minutes for {name}: it is paused, "
+            "behind or failing.",
+            run="info",
+        )
+        if consumer.rule:
+            self.add(
+                consumer,
+                "RuleFailing",
+                rule_failures(consumer.rule.ref),
+                trouble=f"EventBridge could not put checks on the queue of {name}. They are "
+                "in its DLQ or, if that failed too, missing.",
+                run=f"reconcile --older-than 0 --consumer {name}",
+            )
+        if consumer.function:
+            self._watch_function(consumer, consumer.function)
+        else:
+            self._watch_workers(consumer)
+        # Nothing else shows these: with no ledger, no attempt is counted.
+        self.add(
+            consumer,
+            "LedgerUnreachable",
+            outcomes(consumer, "Error").with_(period=Duration.hours(1)),
+            threshold=5,
+            trouble=f"{name} cannot reach its ledger, DLQ or event bus. Its log says why.",
+            run=f"reconcile --older-than 0 --consumer {name}",
+        )
+
+    def _watch_function(self, consumer: Pipeline, function: lambda_.IFunction) -> None:
+        name = consumer.options.name
+        # The loop lets no exception out, so an error is a crash or a function that cannot start.
+        # The age alarm misses those: it ignores a message that has been received three times.
+        # A lone check is tried only once in each visibility timeout, so one failure must be
+        # enough, and must hold the alarm until the next, which is reported when it ends.
+        gap = consumer.options.visibility_seconds + consumer.options.timeout_seconds
+        self.add(
+            consumer,
+            "Crashing",
+            cloudwatch.MathExpression(
+                expression="FILL(errors, 0) + FILL(throttles, 0)",
+                using_metrics={
+                    "errors": function.metric_errors(),
+                    "throttles": function.metric_throttles(),
+                },
+                label="Errors and throttles",
+                period=PERIOD,
+            ),
+            periods=math.ceil(gap / PERIOD.to_seconds()) + 2,
+            trouble=f"The function of {name} timed out, ran out of memory, could not start or was "
+            "throttled. The dashboard shows throttles, and its log the rest.",
+            run=f"reconcile --older-than 0 --consumer {name}",
+        )
+
+    def _watch_workers(self, consumer: Pipeline) -> None:
+        """An idle worker polls in vain, and a busy one holds a check. SQS counts both."""
+        queue = consumer.queue
+        self.add(
+            consumer,
+            "NoWorkers",
+            cloudwatch.MathExpression(
+                expression="IF(FILL(idle, 0) + FILL(taken, 0) + FILL(held, 0) > 0, 0, 1)",
+                using_metrics={
+                    "idle": queue.metric_number_of_empty_receives(),
+                    "taken": queue.metric_number_of_messages_received(),
+                    "held": queue.metric_approximate_number_of_messages_not_visible(),
+                },
+                label="No worker",
+                period=Duration.minutes(15),
+            ),
+            missing=cloudwatch.TreatMissingData.BREACHING,  # an untouched queue reports nothing
+            trouble=f"No worker has polled the queue of {consumer.options.name} for 15 minutes.",
+            run="info",
+        )
+
+
+_OUTCOMES = ("Done", "Skipped", "Duplicate", "Waiting", "Retry", "Error", "Dead")
+
+
+class Dashboard(Construct):
+    def __init__(self, scope: Construct) -> None:
+        super().__init__(scope, "Dashboard")
+        self._dashboard = cloudwatch.Dashboard(self, "Default")
+        self._sources = _LogSources()
+        name = self._dashboard.dashboard_name
+        self.url = console_url(self, "cloudwatch/home", f"dashboards/dashboard/{name}")
+
+    def add_sweep(self, unfinished: cloudwatch.IMetric) -> None:
+        title = "Unfinished at the daily sweep"
+        self._dashboard.add_widgets(
+            cloudwatch.GraphWidget(title=title, left=[unfinished], width=24)
+        )
+
+    def add_consumer(self, consumer: Pipeline) -> None:
+        if not self._sources.names:
+            letters = cloudwatch.LogQueryWidget(
+                title="Latest dead letters",
+                width=24,
+                log_group_names=[Lazy.string(self._sources)],
+                query_lines=[
+                    "filter outcome = 'dead'",
+                    "fields @timestamp, consumer, reason, key, version_id, detail",
+                    "sort @timestamp desc",
+                    "limit 50",
+                ],
+            )
+            self._dashboard.add_widgets(letters)
+        self._sources.names.append(consumer.log_group.log_group_name)
+        self._dashboard.add_widgets(*_row(consumer))
+
+
+@jsii.implements(IStableStringProducer)
+class _LogSources:
+    """The widget copies its list of log groups when it is made, before the last consumer is."""
+
+    def __init__(self) -> None:
+        self.names: list[str] = []
+
+    def produce(self) -> str:
+        return "' | SOURCE '".join(self.names)
+
+
+def _row(consumer: Pipeline) -> list[cloudwatch.IWidget]:
+    name, queue, dlq = consumer.options.name, consumer.queue, consumer.dead_letter_queue
+    function = consumer.function
+    counts = [outcomes(consumer, outcome) for outcome in _OUTCOMES]
+    return [
+        cloudwatch.GraphWidget(title=f"{name}: outcomes", left=counts, stacked=True),
+        cloudwatch.GraphWidget(
+            title=f"{name}: backlog and its age",
+            left=[queue.metric_approximate_number_of_messages_visible()],
+            right=[queue.metric_approximate_age_of_oldest_message()],
+        ),
+        cloudwatch.GraphWidget(
+            title=f"{name}: dead letters",
+            left=[dlq.metric_approximate_number_of_messages_visible()],
+        ),
+        cloudwatch.GraphWidget(
+            title=f"{name}: duration, crashes and throttles",
+            left=[function.metric_duration(statistic="p95")],
+            right=[function.metric_errors(), function.metric_throttles()],
+        )
+        if function
+        else cloudwatch.GraphWidget(
+            title=f"{name}: in its workers' hands",
+            left=[queue.metric_approximate_number_of_messages_not_visible()],
+        ),
+    ]

@@ -1,1 +1,0 @@
-"""What every role shares: the check, the ledger, letters, clients, and moving payloads."""

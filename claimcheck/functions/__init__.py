@@ -1,0 +1,1 @@
+"""The library's own deployed functions."""

@@ -1,0 +1,1 @@
+"""What every role shares: the check, rows, the ledger, letters, names, configuration, errors."""

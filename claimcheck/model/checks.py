@@ -1,0 +1,132 @@
+"""The check: an event that names one version of one object. S3 sends it, or an earlier step."""
+
+import json
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Self
+
+from claimcheck.model.config import CLAIM_DONE, EVENT_SOURCE, ConsumerConfig
+from claimcheck.model.errors import Unprocessable
+from claimcheck.model.names import MAX_KEY_BYTES, intake_prefix
+from claimcheck.model.rows import Reason
+
+# Where each kind of event holds the bucket, the key, the version id and the size.
+_PATHS = {
+    ("aws.s3", "Object Created"): ("bucket.name", "object.key", "object.version-id", "object.size"),
+    (EVENT_SOURCE, CLAIM_DONE): ("bucket", "key", "version_id", "size"),
+}
+
+
+@dataclass(frozen=True)
+class Check:
+    bucket: str
+    key: str
+    version_id: str
+    size: int
+    time: datetime
+    sequencer: str = ""
+
+    @classmethod
+    def parse(cls, body: str, bucket: str) -> Self:
+        try:
+            event = json.loads(body)
+        except (ValueError, RecursionError):
+            raise _malformed("the body is not JSON") from None
+        kind = (_field(event, "source", str), _field(event, "detail-type", str))
+        if kind not in _PATHS:
+            raise _malformed("the body is not an S3 Object Created event")
+        bucket_at, key_at, version_at, size_at = (f"detail.{path}" for path in _PATHS[kind])
+        if _field(event, bucket_at, str) != bucket:
+            raise _malformed(f"the event is for a bucket other than {bucket}")
+        # EventBridge carries the key raw: decoding it would turn a+b into another claim.
+        key = _field(event, key_at, str)
+        version_id = _field(event, version_at, str)
+        for text in (key, version_id):
+            encoded = text.encode(errors="replace")
+            if len(encoded) > MAX_KEY_BYTES or encoded.decode() != text:
+                raise _malformed("the event's key or version id is not one that S3 could have")
+        try:
+            time = datetime.fromisoformat(_field(event, "time", str))
+        except ValueError:
+            raise _malformed("the event's time is not a date") from None
+        size = _field(event, size_at, int)
+        sequencer = str(event["detail"]["object"].get("sequencer", "")) if "aws.s3" in kind else ""
+        return cls(
+            bucket, key, version_id, size, time.replace(tzinfo=time.tzinfo or UTC), sequencer
+        )
+
+    def to_body(self) -> str:
+        """The event that S3 would have sent, for a version whose own is gone."""
+        details = {"key": self.key, "size": self.size, "version-id": self.version_id}
+        return json.dumps(
+            {
+                "version": "0",
+                "source": "aws.s3",
+                "detail-type": "Object Created",
+                "time": self.time.isoformat(),
+                "detail": {"bucket": {"name": self.bucket}, "object": details},
+            }
+        )
+
+    @property
+    def identity(self) -> tuple[str, str]:
+        return self.key, self.version_id
+
+    @property
+    def order(self) -> str:
+        """Tells which of a key's versions was uploaded last."""
+        return f"{self.time.timestamp()} {self.sequencer}".strip()
+
+    @property
+    def uri(self) -> str:
+        return f"s3://{self.bucket}/{self.key}"
+
+    @property
+    def address(self) -> dict[str, str]:
+        """The arguments that pin an S3 call to this version."""
+        return {"Bucket": self.bucket, "Key": self.key, "VersionId": self.version_id}
+
+
+def _field(event: Any, path: str, kind: type) -> Any:
+    value = event
+    for name in path.split("."):
+        value = value.get(name) if isinstance(value, dict) else None
+    if not isinstance(value, kind) or value == "":
+        raise _malformed(f"the body is not an S3 event for an object version: it has no {path}")
+    return value
+
+
+def _malformed(detail: str) -> Unprocessable:
+    return Unprocessable(Reason.MALFORMED_CHECK, detail)
+
+
+# A letter and a redriven message get new ids from SQS, so this attribute carries the first.
+FIRST_ID = "claimcheck_message_id"
+NO_VERSION = "message"
+# AWS's extended clients mark a pointer with a size attribute. A letter keeps that as _WAS_MARKED.
+SIZE_MARK, LEGACY_SIZE_MARK = "ExtendedPayloadSize", "SQSLargePayloadSize"
+_WAS_MARKED = "claimcheck_pointer"
+POINTER_MARKS = frozenset({SIZE_MARK, LEGACY_SIZE_MARK, _WAS_MARKED})
+
+
+def message_check(config: ConsumerConfig, message_id: str, attributes: Mapping[str, str]) -> Check:
+    """Its key is where the message's payload is stored."""
+    first = attributes.get(FIRST_ID, "")
+    key = intake_prefix(config.name) + (
+        first if re.fullmatch(r"[\w-]{1,100}", first, re.ASCII) else message_id
+    )
+    return Check(config.bucket, key, NO_VERSION, 0, datetime.now(UTC))
+
+
+def carried_attributes(
+    config: ConsumerConfig, check: Check | None, names: Collection[str]
+) -> dict[str, dict[str, str]]:
+    """For a letter or a redriven message, given its attributes' names. Only an intake has any."""
+    if not (config.intake and check):
+        return {}
+    values = {FIRST_ID: check.key.rpartition("/")[2]}
+    if not POINTER_MARKS.isdisjoint(names):  # or a bad pointer would come back as a plain body
+        values[_WAS_MARKED] = "true"
+    return {name: {"DataType": "String", "StringValue": text} for name, text in values.items()}

@@ -1,0 +1,110 @@
+"""What the stack tells a consumer's function, and the operator's commands, about the consumer."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Self, TypeAlias, TypeVar
+
+Client: TypeAlias = Any  # botocore builds its client classes at run time
+T = TypeVar("T")
+CONFIG_VARIABLE = "CLAIMCHECK_CONFIG"
+HANDLER_VARIABLE = "CLAIMCHECK_HANDLER"  # module.function
+EVENT_SOURCE, CLAIM_DONE, CLAIM_DEAD = "claimcheck", "Claim Done", "Claim Dead"
+METRIC_NAMESPACE = "ClaimCheck"
+TAG_POLL_SECONDS = 20
+DEFAULT_LEASE_SECONDS = 60
+MAX_BUSY_WAIT_SECONDS = 900
+SWEEP_SECONDS = 900  # the longest that one invocation of the sweep can last
+SMOKE_MARK = "claimcheck-smoke"  # starts the id of every test claim
+PARAMETER_ROOT = "/claimcheck"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConsumerConfig:
+    app: str
+    stage: str
+    name: str
+    bucket: str
+    queue_url: str
+    dlq_url: str
+    table: str
+    known_types: list[str]
+    types: list[str] | None = None
+    prefix: str = ""
+    output_bucket: str | None = None
+    timeout_seconds: int = 60
+    max_payload_bytes: int = 256 * 2**20
+    max_attempts: int = 10
+    retry_base_seconds: int = 15
+    retry_max_seconds: int = 900
+    tag_wait_seconds: int = 300
+    ledger_ttl_days: int | None = 60  # None keeps rows for ever
+    dlq_retention_days: int = 14
+    log_exception_text: bool = False
+    # The consumers that it comes after, by name: each one's `table` and `output_bucket`.
+    after: dict[str, dict[str, str | None]] = field(default_factory=dict)
+    announce: bool = False
+    intake: dict[str, Any] | None = None  # `buckets` and `type`, for a queue that senders write to
+    lease_seconds: int | None = None  # for a worker, which renews it; Lambda's lasts the invocation
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        return known_fields(cls, values)
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), separators=(",", ":"))
+
+    @property
+    def service(self) -> str:
+        return service_name(self.app, self.stage, self.name)
+
+    def covers(self, key: str) -> bool:
+        """Whether an object at this key is this consumer's concern. Folder markers never are."""
+        return not self.intake and key.startswith(self.prefix) and not key.endswith("/")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StorageConfig:
+    """What a producer needs to know of a stage."""
+
+    bucket: str
+    types: list[str]
+    noncurrent_days: int | None = None  # None for a bucket that the stage did not make
+
+    @property
+    def existing_bucket(self) -> bool:
+        return self.noncurrent_days is None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OperationsConfig:
+    """What a stage's consumers share."""
+
+    dashboard_url: str
+    sweep_function: str
+    sweep_failed_alarm: str
+    sweep_log_group: str
+    sweep_machine: str
+    delete_after_done_hours: int | None = None
+    log_retention_days: int = 90
+    point_in_time_recovery: bool = True
+
+
+def known_fields(kind: type[T], values: Mapping[str, Any]) -> T:
+    """A stage may be newer than the command that reads its description."""
+    return kind(**{f.name: values[f.name] for f in fields(kind) if f.name in values})  # type: ignore[arg-type]
+
+
+def parameter_path(app: str, stage: str) -> str:
+    """A stage describes itself under this, in `storage`, `operations` and `consumers/<name>`."""
+    return f"{PARAMETER_ROOT}/{app}/{stage}"
+
+
+def service_name(app: str, stage: str, part: str) -> str:
+    """The name that the log lines and metrics of a consumer, or of the sweep, carry."""
+    return f"{app}-{stage}-{part}"
+
+
+def command(words: str, app: str, stage: str) -> str:
+    """A command line that reaches this deployment from any folder."""
+    return f"claimcheck {words} --name {app} --stage {stage}"

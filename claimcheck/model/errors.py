@@ -1,0 +1,110 @@
+"""The errors this package raises, and how to describe any other without quoting it."""
+
+import errno
+import os
+import traceback
+from pathlib import PurePath
+
+from claimcheck.model.rows import Reason
+
+DENIED = {"AccessDenied", "AccessDeniedException", "403"}  # AWS's codes for a missing permission
+
+
+class Reject(Exception):
+    """Raise in a handler to dead-letter the claim at once.
+
+    The text goes into the letter and the logs, so keep the payload's contents out of it.
+    """
+
+
+class ClaimCheckError(Exception):
+    """A request that could not be met. Its text is one line for the person who made it."""
+
+
+class UsageError(ClaimCheckError, ValueError):
+    """A request that was wrong in itself, refused before it changed anything."""
+
+
+class SettingsError(ValueError):
+    """A setting or a consumer's option that must not be deployed."""
+
+
+class StepFailed(ClaimCheckError):
+    """Another program failed, and its last lines say why."""
+
+    def __init__(self, step: str, lines: list[str]) -> None:
+        super().__init__(f"{step} failed")
+        self.lines = lines
+        self.add_note("\n".join(lines))
+
+
+class Unprocessable(Exception):
+    """A failure that no retry can cure, under the reason its dead letter will give."""
+
+    def __init__(self, reason: Reason, detail: str) -> None:
+        super().__init__(f"{reason}: {detail}")
+        self.reason = reason
+        self.detail = detail
+
+
+class FetchInterrupted(ClaimCheckError):
+    """The payload stopped arriving, or arrived too slowly to finish in time."""
+
+
+class NoSuchOutput(ClaimCheckError, LookupError):
+    """A handler asked an upstream for an output that it did not write."""
+
+
+class NotAnnounced(ClaimCheckError):
+    """EventBridge refused an event."""
+
+
+class CannotStart(ClaimCheckError):
+    """A handler's module failed as it was imported."""
+
+
+def aws_code(error: BaseException) -> str | None:
+    from botocore.exceptions import ClientError  # here, so that importing Reject stays quick
+
+    if isinstance(error, ClientError):
+        return str(error.response.get("Error", {}).get("Code"))
+    return None
+
+
+def describe(error: BaseException) -> str:
+    """What failed, and where. An exception's text and the source lines may quote a payload."""
+    chain = [error]
+    while (cause := chain[-1].__cause__) and len(chain) < 3:
+        chain.append(cause)
+    name = ", from ".join(map(_named, chain))
+    walked = list(traceback.walk_tb(error.__traceback__))
+    callers = [frame.f_code.co_name for frame, _ in walked[:-1]]
+    if "run_handler" in callers:  # start at the user's own line
+        walked = walked[callers.index("run_handler") + 1 :]
+    frames = [
+        f"{PurePath(frame.f_code.co_filename).name}:{line} in {frame.f_code.co_name}"
+        for frame, line in walked
+        if not frame.f_globals.get("__name__", "").startswith("importlib")
+    ]
+    # Both ends matter: the handler's own line is near the top, the fault at the bottom.
+    shown = frames if len(frames) <= 10 else [*frames[:5], "...", *frames[-4:]]
+    return f"{name} at {' > '.join(shown)}" if shown else name
+
+
+def _named(error: BaseException) -> str:
+    """The class, with whatever of the error comes from code or the system rather than from data."""
+    known = None
+    match error:
+        case FetchInterrupted() | CannotStart() | NotAnnounced():
+            known = str(error)
+        case OSError(errno=int(number)) if number in errno.errorcode:
+            known = f"{errno.errorcode[number]}: {os.strerror(number)}"
+        case ImportError(name=str(name)) | NameError(name=str(name)):
+            known = name
+        case SyntaxError(filename=str(file), lineno=line) if file.endswith(".py"):
+            known = f"{PurePath(file).name}, line {line}"
+        case BaseExceptionGroup(exceptions=inner):
+            known = ", ".join(dict.fromkeys(map(_named, inner[:5])))
+        case _ if code := aws_code(error):
+            known = f"{code} on {getattr(error, 'operation_name', 'a call')}"
+    return type(error).__name__ + (f" ({known})" if known else "")

@@ -1,0 +1,96 @@
+"""The tags and user metadata that a producer adds to a payload."""
+
+import re
+import unicodedata
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from email.errors import MessageError
+from email.header import Header, decode_header, make_header
+
+from claimcheck.model.errors import UsageError
+from claimcheck.model.names import TYPE_TAG, names_the_type
+
+MAX_TAGS = 9  # S3 takes 10, and the type is one
+MAX_METADATA_BYTES = 2048 - len("sha256") - 64
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Refuses what S3 would refuse or alter, and the names that the upload itself sets."""
+
+    tags: Mapping[str, str] = field(default_factory=dict)
+    metadata: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for kind, pairs, problem_with in (
+            ("tag", self.tags, _tag_problem),
+            ("metadata", self.metadata, _metadata_problem),
+        ):
+            for name, value in pairs.items():
+                if problem := _common_problem(name, value) or problem_with(name, value):
+                    raise UsageError(f"the {kind} {str(name)[:80]!r} {problem}")
+        if len(self.tags) > MAX_TAGS:
+            raise UsageError(f"a claim takes {MAX_TAGS} tags beside its type, not {len(self.tags)}")
+        if len({name.lower() for name in self.metadata}) < len(self.metadata):
+            raise UsageError("two metadata names differ only in case, which S3 ignores")
+        size = sum(len(name) + len(value) for name, value in as_headers(self.metadata).items())
+        if size > MAX_METADATA_BYTES:
+            raise UsageError(
+                f"the metadata is {size:,} bytes as sent, and the limit is {MAX_METADATA_BYTES:,}"
+            )
+
+
+def as_headers(metadata: Mapping[str, str]) -> dict[str, str]:
+    """botocore sends only ASCII; S3 takes the rest in RFC 2047 form."""
+    return {
+        name: value if value.isascii() else Header(value, "utf-8").encode(maxlinelen=0)
+        for name, value in metadata.items()
+    }
+
+
+def from_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    """The reverse. A value that only looks encoded stays as it is."""
+    metadata = dict(headers)
+    for name, value in headers.items():
+        if value.startswith("=?"):
+            with suppress(MessageError, LookupError, UnicodeError):
+                metadata[name] = str(make_header(decode_header(value)))
+    return metadata
+
+
+def _common_problem(name: object, value: object) -> str | None:
+    if not (isinstance(name, str) and isinstance(value, str)):
+        return "must have text as its name and its value"
+    if not name:
+        return "has no name"
+    if names_the_type(name):
+        return f"would clash with {TYPE_TAG}, which the upload sets from the type"
+    if name.lower() == "sha256":
+        return "would clash with the SHA-256 that the upload computes"
+    if any(unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp") for char in name + value):
+        return "holds a control character, or bytes that are not UTF-8"
+    return None
+
+
+def _tag_problem(name: str, value: str) -> str | None:
+    if name.lower().startswith("aws:"):
+        return "starts with aws:, which AWS keeps for itself"
+    for text, part, longest in ((name, "name", 128), (value, "value", 256)):
+        if len(text.encode("utf-16-le")) // 2 > longest:  # as S3 counts
+            return f"has a {part} of more than {longest} characters"
+    for char in name + value:
+        if unicodedata.category(char)[0] not in "LNZ" and char not in "_.:/=+-@":
+            return (
+                f"holds {char!r}, but S3 allows only letters, digits, spaces and _.:/=+-@ "
+                "in a tag. Metadata takes any text"
+            )
+    return None
+
+
+def _metadata_problem(name: str, value: str) -> str | None:
+    if not re.fullmatch(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+", name):
+        return "has a name that cannot be an HTTP header's: use ASCII letters, digits and -_."
+    if value != value.strip():
+        return "has a value that starts or ends with a space, which HTTP would drop"
+    return None

@@ -1,0 +1,266 @@
+"""One consumer's record of every version: who holds it now, and how it ended."""
+
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from botocore.exceptions import ClientError
+
+from claimcheck.model.checks import Check
+from claimcheck.model.config import Client, ConsumerConfig
+from claimcheck.model.errors import ClaimCheckError, aws_code
+from claimcheck.model.rows import FINAL, Basis, Identity, Row, State, is_newer
+
+FORMAT = 1
+MAX_BATCH = 100
+_UNLEASED = "(attribute_not_exists(#lease_until) OR #lease_until <= :now)"
+_UNSEALED = "(attribute_not_exists(#sealed_until) OR #sealed_until <= :now)"
+_ERASED = ("lease_token", "reason", "detail", "integrity", "result", "outputs", "letter_failures")
+Changes = dict[str, str | float | None]
+Marker = dict[str, Any] | None
+
+
+class Ledger:
+    def __init__(
+        self, dynamodb: Client, config: ConsumerConfig, clock: Callable[[], float] | None = None
+    ) -> None:
+        self._dynamodb = dynamodb
+        self._table = config.table
+        self._ttl_days = config.ledger_ttl_days
+        self._renewed = config.lease_seconds is not None
+        self._clock = clock or time.time
+
+    def lease(self, check: Check, token: str, until: float, basis: Basis | None = None) -> Row:
+        """Tries for the lease and returns the row. It is ours if the row shows `token`.
+
+        That also covers a write whose reply was lost: its retry fails the condition, on a row
+        that already holds the token. A `done` row is leased only for a newer basis.
+        """
+        changes: Changes = {"state": State.RUNNING, "lease_token": token, "lease_until": until}
+        _, row = self._update(
+            check,
+            changes,
+            f"{_UNLEASED} AND (attribute_not_exists(#state) "
+            "OR NOT #state IN (:done, :skipped, :discarded, :erased))",
+            {"now": self._clock()} | {state: state for state in FINAL},
+            leases=1,
+        )
+        # Each refusal means that another write came first, and shows the row that it left.
+        while row.state == State.DONE and basis and is_newer(basis, row.basis):
+            changes |= {"commits": row.commits, "failures": 0, "open_leases": 1}
+            _, row = self._update(check, changes, *_unchanged(row))
+        return row
+
+    def record(self, check: Check, token: str, **changes: str | float | None) -> bool:
+        """Writes an outcome; False if the lease has passed to someone else.
+
+        The token stays on the row, so repeating a write whose reply was lost is harmless.
+        """
+        condition, operands = "#lease_token = :token", dict[str, Any](token=token)
+        if self._renewed:  # a worker that froze past its lease commits nothing, rival or not
+            condition += " AND (#lease_until > :now OR #state <> :running)"
+            operands |= {"now": self._clock(), "running": State.RUNNING}
+        return self._update(check, changes | {"open_leases": 0}, condition, operands)[0]
+
+    def renew(self, check: Check, token: str, until: float) -> Row:
+        """Moves the lease's end. Once an outcome is recorded, that end is the next attempt's."""
+        return self._update(check, {"lease_until": until}, *_running_under(token))[1]
+
+    def release(self, check: Check, token: str) -> None:
+        """Gives a lease back as if it had never been taken, so it is no attempt and no crash."""
+        changes: Changes = {"state": State.PENDING, "lease_token": None, "lease_until": 0}
+        self._update(check, changes, *_running_under(token), leases=-1)
+
+    def reopen(self, check: Check, *, even_if_done: bool) -> bool:
+        """Makes the next delivery start afresh, and fences off any worker that is running.
+
+        False if the row is sealed or erased.
+        """
+        fresh: Changes = {"state": State.PENDING, "reopened": True}
+        fresh |= {"reopened_at": self._clock(), "letter_failures": None}
+        fresh |= dict.fromkeys(("attempts", "failures", "open_leases"), 0)
+        fresh |= dict.fromkeys(("lease_token", "reason", "detail", "integrity", "result"))
+        # A row that is only waiting for its next attempt has no worker to wait for.
+        waiting = {"retrying": State.RETRYING}
+        now = {"now": self._clock()}
+        if self._update(
+            check, fresh | {"lease_until": 0}, f"{_UNSEALED} AND #state = :retrying", waiting | now
+        )[0]:
+            return True
+        # Any other keeps its lease's end, so that two handlers do not run at once.
+        if even_if_done:
+            uncounted = "#state = :done AND attribute_not_exists(#commits)"  # by version 0.1
+            self._update(check, {"commits": 1}, uncounted, {"done": State.DONE})
+        kept = [State.ERASED] if even_if_done else [State.ERASED, State.DONE]
+        listed = ", ".join(f":{state}" for state in kept)
+        condition = f"{_UNSEALED} AND (attribute_not_exists(#state) OR NOT #state IN ({listed}))"
+        return self._update(check, fresh, condition, now | {state: state for state in kept})[0]
+
+    def seal(self, shown: Row, until: float | None) -> Row | None:
+        """Bars reopening until then, and None lifts that. Refused if anyone has written since."""
+        written, row = self._write(shown, {"sealed_until": until}, *_unchanged(shown))
+        return row if written else None
+
+    def erase(self, row: Row) -> Row:
+        """Fences any worker, and keeps its lease's end, so that the caller can wait it out."""
+        erased: Changes = {"state": State.ERASED} | dict.fromkeys(_ERASED)
+        waiting = {"retrying": State.RETRYING}  # for its next attempt, so it has no worker
+        written, left = self._update(
+            row, erased | {"lease_until": 0}, "#state = :retrying", waiting
+        )
+        return left if written else self._update(row, erased, None, {})[1]
+
+    def discard(self, shown: Row, reason: str) -> bool:
+        """Gives up on the row as an operator saw it. False if anyone has written to it since."""
+        changes: Changes = {"state": State.DISCARDED, "reason": reason, "lease_token": None}
+        written, row = self._update(shown, changes, *_unchanged(shown))
+        return written or row.state == State.DISCARDED  # its reply was lost, and the client retried
+
+    def mark_redriven(self, shown: Row) -> None:
+        """A worker that has already taken the redriven check is left alone."""
+        changes: Changes = {"state": State.PENDING, "attempts": 0, "reopened_at": self._clock()}
+        changes |= {"failures": 0} | dict.fromkeys(("reason", "detail", "letter_failures"))
+        self._update(shown, changes, *_unchanged(shown))
+
+    def keep_longer(self, row: Row, until: int) -> None:
+        """Touches nothing but the expiry, and cannot bring back a row that has gone."""
+        try:
+            self._dynamodb.update_item(
+                TableName=self._table,
+                Key=_primary_key(*row.identity),
+                UpdateExpression="SET expires_at = :until",
+                ConditionExpression="expires_at < :until",
+                ExpressionAttributeValues={":until": _attribute(until)},
+            )
+        except ClientError as error:
+            if aws_code(error) != "ConditionalCheckFailedException":
+                raise
+
+    def scan(self, state: State | None = None) -> Iterator[Row]:
+        """Reads the whole table, whatever the state."""
+        rows, marker = self.page(state, None)
+        yield from rows
+        while marker:
+            rows, marker = self.page(state, marker)
+            yield from rows
+
+    def page(self, state: State | None, marker: Marker) -> tuple[list[Row], Marker]:
+        """One page of a scan, and the marker for the next."""
+        only = {
+            "FilterExpression": "#state = :state",
+            "ExpressionAttributeNames": {"#state": "state"},
+            "ExpressionAttributeValues": {":state": {"S": state}},
+        }
+        start = {"ExclusiveStartKey": marker} if marker else {}
+        page = self._dynamodb.scan(TableName=self._table, **start, **(only if state else {}))
+        return list(map(Row.from_item, page["Items"])), page.get("LastEvaluatedKey")
+
+    def rows_for_key(self, key: str) -> Iterator[Row]:
+        pages = self._dynamodb.get_paginator("query").paginate(
+            TableName=self._table,
+            KeyConditionExpression="#key = :key",
+            ExpressionAttributeNames={"#key": "key"},
+            ExpressionAttributeValues={":key": {"S": key}},
+            ConsistentRead=True,
+        )
+        return (Row.from_item(item) for page in pages for item in page["Items"])
+
+    def row(self, check: Check) -> Row:
+        (row,) = self.rows([check.identity]).values()
+        return row
+
+    def rows(self, identities: Sequence[Identity]) -> dict[Identity, Row]:
+        """A row for each identity; `pending` where the table has none."""
+        found = {identity: Row(*identity) for identity in identities}
+        keys = [_primary_key(*identity) for identity in found]
+        for start in range(0, len(keys), MAX_BATCH):
+            for row in self._read_batch(keys[start : start + MAX_BATCH]):
+                found[row.key, row.version_id] = row
+        return found
+
+    def _read_batch(self, keys: list[dict[str, Any]]) -> Iterator[Row]:
+        request = {self._table: {"Keys": keys, "ConsistentRead": True}}
+        # A throttled batch answers 200 and hands back the keys that it skipped.
+        for attempt in range(10):
+            response = self._dynamodb.batch_get_item(RequestItems=request)
+            yield from map(Row.from_item, response["Responses"].get(self._table, []))
+            if not (request := response.get("UnprocessedKeys", {})):
+                return
+            time.sleep(0.05 * 2**attempt)
+        raise ClaimCheckError(f"DynamoDB keeps throttling reads of {self._table}; try again")
+
+    def _update(
+        self,
+        check: Check | Row,
+        changes: Changes,
+        condition: str | None,
+        operands: dict[str, Any],
+        *,
+        leases: int = 0,
+    ) -> tuple[bool, Row]:
+        now = int(self._clock())
+        changes = changes | {"format": FORMAT, "updated_at": now}
+        changes["expires_at"] = self._ttl_days and now + self._ttl_days * 86_400
+        return self._write(check, changes, condition, operands, leases)
+
+    def _write(
+        self,
+        check: Check | Row,
+        changes: Changes,
+        condition: str | None,
+        operands: dict[str, Any],
+        leases: int = 0,
+    ) -> tuple[bool, Row]:
+        """One conditional write, in which None removes an attribute. Returns the row it left."""
+        values = {f"new_{name}": value for name, value in changes.items() if value is not None}
+        sets = [f"#{name} = :new_{name}" for name, value in changes.items() if value is not None]
+        values["zero"] = 0
+        for counter, step in (("revision", 1), ("open_leases", leases)):
+            if step:
+                sets.append(f"#{counter} = if_not_exists(#{counter}, :zero) + :more_{counter}")
+                values[f"more_{counter}"] = step
+        expression = "SET " + ", ".join(sets)
+        if removed := [f"#{name}" for name, value in changes.items() if value is None]:
+            expression += " REMOVE " + ", ".join(removed)
+        names = re.findall(r"#(\w+)", f"{expression} {condition}")
+        try:
+            response = self._dynamodb.update_item(
+                TableName=self._table,
+                Key=_primary_key(check.key, check.version_id),
+                UpdateExpression=expression,
+                ExpressionAttributeNames={f"#{name}": name for name in names},
+                ExpressionAttributeValues={
+                    f":{name}": _attribute(value) for name, value in (values | operands).items()
+                },
+                ReturnValues="ALL_NEW",
+                ReturnValuesOnConditionCheckFailure="ALL_OLD",
+                **({"ConditionExpression": condition} if condition else {}),
+            )
+        except ClientError as error:
+            if aws_code(error) != "ConditionalCheckFailedException":
+                raise
+            item = error.response.get("Item") or _primary_key(check.key, check.version_id)
+            return False, Row.from_item(item)
+        return True, Row.from_item(response["Attributes"])
+
+
+def _running_under(token: str) -> tuple[str, dict[str, Any]]:
+    return "#lease_token = :token AND #state = :running", {"token": token, "running": State.RUNNING}
+
+
+def _unchanged(row: Row) -> tuple[str, dict[str, Any]]:
+    """The condition that nobody has written since. A row of format 1 may have no revision."""
+    if not row.revision:
+        return "attribute_not_exists(#revision)", {}
+    return "#revision = :revision", {"revision": row.revision}
+
+
+def _primary_key(key: str, version_id: str) -> dict[str, Any]:
+    return {"key": {"S": key}, "version_id": {"S": version_id}}
+
+
+def _attribute(value: str | float) -> dict[str, Any]:
+    if isinstance(value, bool):
+        return {"BOOL": value}
+    return {"S": value} if isinstance(value, str) else {"N": str(round(value, 3))}

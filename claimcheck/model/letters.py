@@ -1,0 +1,111 @@
+"""What explains a dead letter to someone reading it in the console: its attributes and links."""
+
+import time
+from urllib.parse import quote, urlencode
+
+from claimcheck.model.checks import Check
+from claimcheck.model.config import ConsumerConfig, command
+from claimcheck.model.rows import Reason, Row
+from claimcheck.model.text import plain, shell_word
+
+USUAL_CONSOLE = "console.aws.amazon.com"
+# By how a region's name starts. The partition is that with "aws-" before it.
+OTHER_CONSOLES = {"us-gov": "console.amazonaws-us-gov.com", "cn": "console.amazonaws.cn"}
+
+
+def console_host(region: str) -> str:
+    hosts = (host for start, host in OTHER_CONSOLES.items() if region.startswith(f"{start}-"))
+    return f"{region}.{next(hosts, USUAL_CONSOLE)}"
+
+
+def _console(region: str, path: str) -> str:
+    return f"https://{console_host(region)}/{path}"
+
+
+def bucket_link(region: str, bucket: str) -> str:
+    return _console(region, f"s3/buckets/{bucket}?region={region}")
+
+
+def object_link(region: str, bucket: str, key: str, version_id: str) -> str:
+    query = urlencode({"region": region, "prefix": key, "versionId": version_id}, quote_via=quote)
+    return _console(region, f"s3/object/{bucket}?{query}")
+
+
+def queue_link(region: str, queue_url: str) -> str:
+    return _console(region, f"sqs/v3/home?region={region}#/queues/{quote(queue_url, safe='')}")
+
+
+MAX_DETAIL_CHARS = 1000
+
+# A command has a line to itself, so that it can be copied and pasted.
+_REMEDIES: dict[str, str] = {
+    Reason.MALFORMED_CHECK: "It names no payload. Find what sent it, then:\n{discard}",
+    Reason.PAYLOAD_MISSING: "Ask the producer to upload it again, then:\n{discard}",
+    Reason.PAYLOAD_UNREADABLE: "If it is archived, restore that version, then:\n{redrive}\n"
+    "Otherwise have it uploaded again, then:\n{discard}",
+    Reason.BUCKET_NOT_ALLOWED: "Add that bucket to the intake's buckets, deploy, then:\n{redrive}\n"
+    "If its sender should not name it:\n{discard}",
+    Reason.TOO_LARGE: "Raise this consumer's max_payload_bytes, deploy, then:\n{redrive}",
+    Reason.UNKNOWN_TYPE: "Set the right type (or add it to `types` and redrive):\n{tag}",
+    Reason.UNTAGGED: "Give it a type:\n{tag}",
+    Reason.CHECKSUM_MISMATCH: "Ask the producer to upload it again, then:\n{discard}",
+    Reason.REJECTED: "If the payload is at fault, have it uploaded again, then:\n{discard}\n"
+    "If the handler is, fix it, deploy, then:\n{redrive}",
+    Reason.RETRIES_EXHAUSTED: "Fix the error in the detail, then:\n{redrive}",
+    Reason.CRASHED: "Look in its log for a time-out or lack of memory, raise "
+    "timeout_seconds or memory_mb, deploy, then:\n{redrive}",
+    Reason.UNDELIVERABLE: "Repair the queue's policy or its key, then:\n{redrive}",
+    Reason.RECEIVES_EXHAUSTED: "See that it starts and reaches its ledger, then:\n{redrive}",
+}
+REASONS = tuple(_REMEDIES)
+
+
+def remedy(
+    config: ConsumerConfig, check: Check | None, reason: str, *, has_letter: bool = True
+) -> str:
+    def run(words: str) -> str:
+        return command(words, config.app, config.stage)
+
+    target = f"--reason {reason}"
+    if check:
+        target = f"{shell_word(check.uri)} --version-id={shell_word(check.version_id)}"
+    steps = _REMEDIES.get(reason, "{redrive}")
+    if config.intake and reason == Reason.UNKNOWN_TYPE:  # there is no object to tag
+        steps = "Add that type to `types`, deploy, then:\n{redrive}"
+    if config.intake and not has_letter:
+        steps = "Only its letter held the message, so have it sent again."
+    return steps.format(
+        redrive=run(
+            f"{'dlq redrive' if has_letter else 'replay'} {target} --consumer {config.name}"
+        ),
+        discard=run(f"dlq discard {target} --consumer {config.name}"),
+        tag=run(f"tag {target if check else 'CLAIM'} --type TYPE"),
+    )
+
+
+def letter_expired(config: ConsumerConfig, row: Row) -> bool:
+    """For a `dead` row, which was last written just after its letter was sent."""
+    return time.time() > (row.updated_at or 0) + config.dlq_retention_days * 86_400
+
+
+def letter_attributes(
+    config: ConsumerConfig, check: Check | None, reason: str, detail: str, queue_arn: str
+) -> dict[str, dict[str, str]]:
+    region = queue_arn.split(":")[3]
+    values = {
+        "reason": reason,
+        "detail": detail,
+        # "Redrive to source queue" fails for a message that was sent straight to a DLQ.
+        "remedy": f"{remedy(config, check, reason)}\nTo redrive in the console, choose the "
+        f"custom destination {queue_arn}",
+        "consumer": config.name,
+        "object": f"{check.uri} (version {check.version_id})" if check else "unknown",
+        "console_url": object_link(region, check.bucket, check.key, check.version_id)
+        if check and not config.intake
+        else queue_link(region, config.queue_url),
+    }
+    return {
+        # The remedy's lines are ours, and it quotes the key for a shell, which leaves it printable.
+        name: {"DataType": "String", "StringValue": value if name == "remedy" else plain(value)}
+        for name, value in values.items()
+    }

@@ -1,0 +1,93 @@
+"""The work done under a lease: judge the type, run the handler, and say how that ended."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from claimcheck.model.config import ConsumerConfig
+from claimcheck.model.errors import Reject, Unprocessable
+from claimcheck.model.names import listed_type
+from claimcheck.model.rows import Reason, Row
+from claimcheck.runtime.claim import Claim, Handler, run_handler
+from claimcheck.runtime.outcomes import Ending, Outcome, after_failure, dead, without_type
+from claimcheck.runtime.outputs import CommittedOutputs, Outputs
+from claimcheck.runtime.reporting import Telemetry
+from claimcheck.s3.clients import Clients
+from claimcheck.s3.downloads import Payload
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a function keeps between invocations."""
+
+    handler: Handler
+    config: ConsumerConfig
+    clients: Clients
+    telemetry: Telemetry
+    clock: Callable[[], float] = time.time
+    sleep: Callable[[float], None] = time.sleep
+
+    @classmethod
+    def on_aws(cls, handler: Handler, config: ConsumerConfig) -> Self:
+        clients = Clients.for_function(config.timeout_seconds, announce=config.announce)
+        return cls(handler, config, clients, Telemetry(config))
+
+
+@dataclass(frozen=True)
+class Attempt:
+    setup: Setup
+    payload: Payload
+    row: Row
+    upstreams: Mapping[str, Row]
+    read_tags: Callable[[], dict[str, str]]
+    out_of_time: Callable[[], bool]
+
+    def run(self) -> Outcome:
+        return outcome_of(lambda: self._process(self.read_tags()), self.setup.config, self.row)
+
+    def _process(self, tags: dict[str, str]) -> Outcome:
+        config, check, s3 = self.setup.config, self.payload.check, self.setup.clients.s3
+        # A later step's check is dated by the step before it, and not by the upload.
+        uploaded = next(
+            filter(None, (row.uploaded for row in self.upstreams.values())), check.order
+        )
+        outputs = Outputs(s3, config.output_bucket, check, uploaded)
+        earlier = {
+            name: (
+                row.result,
+                CommittedOutputs(
+                    s3, config.after[name]["output_bucket"], check, row, self.out_of_time
+                ),
+            )
+            for name, row in self.upstreams.items()
+        }
+        claim = Claim(self.payload, outputs, tags, earlier)
+        if config.types is not None:
+            declared = claim._declared_types()
+            if not declared:
+                return without_type(config, self.setup.clock() - check.time.timestamp())
+            if listed_type(declared, config.known_types) not in config.types:
+                return Outcome(Ending.SKIPPED)
+        if not config.after:  # a later step may never open the payload, and is refused if it does
+            self.payload.require_within_limit()
+        self.setup.telemetry.note("handler started", check)
+        result, integrity = run_handler(self.setup.handler, claim)
+        return Outcome(
+            Ending.DONE,
+            result=result,
+            integrity=integrity,
+            outputs=outputs.written if all(outputs.written.values()) else None,
+            uploaded=uploaded,
+        )
+
+
+def outcome_of(work: Callable[[], Outcome], config: ConsumerConfig, row: Row) -> Outcome:
+    try:
+        return work()
+    except Unprocessable as failure:
+        return dead(failure.reason, failure.detail)
+    except Reject as rejection:
+        return dead(Reason.REJECTED, str(rejection))
+    except (Exception, SystemExit) as error:
+        return after_failure(config, row.failures + 1, error)

@@ -1,0 +1,215 @@
+"""One delivery of one check: lease it, decide, run the handler, record, announce, acknowledge."""
+
+import math
+import secrets
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from botocore.exceptions import BotoCoreError, ClientError
+
+from claimcheck.model.checks import Check, carried_attributes
+from claimcheck.model.errors import NotAnnounced, Unprocessable, describe
+from claimcheck.model.ledger import Ledger
+from claimcheck.model.letters import letter_attributes
+from claimcheck.model.rows import FINAL, Basis, Row, State, basis_of
+from claimcheck.runtime.attempt import Attempt, Setup
+from claimcheck.runtime.outcomes import (
+    Ending,
+    Outcome,
+    backoff,
+    busy,
+    dead,
+    known_beforehand,
+    row_changes,
+)
+from claimcheck.runtime.outputs import upstream_rows
+from claimcheck.runtime.reporting import Announcer
+from claimcheck.s3.downloads import Payload
+
+T = TypeVar("T")
+LEASE_MARGIN_SECONDS = 10
+_AWS_ERRORS = (BotoCoreError, ClientError, NotAnnounced)
+_OUTCOME_PAUSES = (0.2, 0.5, 1, 2, 4)
+
+
+class Delivery:
+    """Lambda calls `run`. A worker's supervisor picks the token, to renew the lease once it is told
+    of it, and settles the message itself."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        record: dict[str, Any],
+        deadline: float,
+        token: str | None = None,
+        on_lease: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._setup = setup
+        self._config = setup.config
+        self._clock = setup.clock
+        self._ledger = Ledger(setup.clients.dynamodb, setup.config, setup.clock)
+        self._record = record
+        self._receives = int(record["attributes"]["ApproximateReceiveCount"])
+        self._deadline = deadline
+        self._token = token or secrets.token_hex(16)
+        self._on_lease = on_lease
+        self._check: Check | None = None
+
+    def run(self) -> bool:
+        """Whether the check may be acknowledged."""
+        outcome = self.deliver()
+        if outcome.retry_after is not None:
+            self._delay(self._check, outcome.retry_after)
+        return outcome.retry_after is None
+
+    def deliver(self) -> Outcome:
+        """Nothing escapes: Lambda would log its text."""
+        try:
+            try:
+                check = self._check = self._read_check()
+            except Unprocessable as failure:
+                outcome = dead(failure.reason, failure.detail)
+                self._send_letter(None, outcome)
+            else:
+                outcome = self._deliver(check)
+        except Exception as error:
+            # The ledger is out of reach, so SQS's own count has to pace the retries.
+            wait = backoff(self._config, self._receives)
+            outcome = Outcome(Ending.ERROR, detail=describe(error), retry_after=wait, error=error)
+        self._setup.telemetry.finished(
+            self._check, outcome, message_id=self._record["messageId"], receives=self._receives
+        )
+        return outcome
+
+    def _read_check(self) -> Check:
+        return Check.parse(self._record["body"], self._config.bucket)
+
+    def _deliver(self, check: Check) -> Outcome:
+        config, clients = self._config, self._setup.clients
+        if not config.covers(check.key):
+            return Outcome(Ending.IGNORED)
+        upstreams = upstream_rows(clients.dynamodb, config, check)
+        if any(row.state != State.DONE for row in upstreams.values()):
+            # This may be the very check that was kept for an announcement that failed.
+            own = self._ledger.row(check) if config.announce else None
+            return self._announce_again(check, own, Outcome(Ending.BLOCKED))
+        basis = basis_of(upstreams)
+        payload = Payload(clients.s3, check, self._nearly_out_of_time, config.max_payload_bytes)
+        with ThreadPoolExecutor(1) as pool:
+            early_tags = pool.submit(payload.read_tags)
+            leased = self._lease(check, basis)
+
+        def attempt(row: Row) -> Outcome:
+            # The early read may predate an operator's `tag`, whose reset predates our lease.
+            # Acting on it would close the row under the old type, with no fence to stop us.
+            read_tags = payload.read_tags if row.reopened else early_tags.result
+            return Attempt(
+                self._setup, payload, row, upstreams, read_tags, self._nearly_out_of_time
+            ).run()
+
+        return self._under_lease(check, basis, leased, attempt)
+
+    def _lease(self, check: Check, basis: Basis) -> Row:
+        until = self._deadline + LEASE_MARGIN_SECONDS
+        if self._config.lease_seconds:
+            until = self._clock() + self._config.lease_seconds
+        return self._ledger.lease(check, self._token, until, basis)
+
+    def _under_lease(
+        self, check: Check, basis: Basis, row: Row, attempt: Callable[[Row], Outcome]
+    ) -> Outcome:
+        if row.state in FINAL:
+            return self._announce_again(check, row, Outcome(Ending.DUPLICATE))
+        if row.lease_token != self._token:
+            return busy(self._config, row, self._receives, self._clock())
+        self._on_lease()
+        return self._settle(check, row, basis, known_beforehand(row) or attempt(row))
+
+    def _settle(self, check: Check, row: Row, basis: Basis, outcome: Outcome) -> Outcome:
+        if outcome.ending == Ending.DEAD:
+            outcome = self._tell_of_death(check, row, outcome)
+        changes = row_changes(row, outcome, basis, self._clock())
+        if not self._with_retries(lambda: self._ledger.record(check, self._token, **changes)):
+            # Whoever took the lease may yet die, so this check stays until it sees a final state.
+            return Outcome(Ending.FENCED, retry_after=1)
+        if outcome.ending == Ending.DONE:
+            return self._announce(check, row.commits + 1, outcome)
+        return outcome
+
+    def _tell_of_death(self, check: Check, row: Row, outcome: Outcome) -> Outcome:
+        """Before the row and the acknowledgement, so that stopping anywhere loses nothing."""
+        try:
+            self._send_letter(check, outcome)
+            self._with_retries(lambda: self._announcer(check).dead(row, str(outcome.reason)))
+        except _AWS_ERRORS as error:
+            # Left open, the lease would count as a crash and hide the real reason.
+            message = "its dead letter could not be sent or announced"
+            self._setup.telemetry.note(message, check, "error", detail=describe(error))
+            wait = backoff(self._config, row.letter_failures + 1)
+            return replace(outcome, ending=Ending.LETTER_UNSENT, retry_after=wait)
+        return outcome
+
+    def _announce_again(self, check: Check, row: Row | None, outcome: Outcome) -> Outcome:
+        """The worker that committed may have died before it could."""
+        if row and row.state == State.DONE:
+            return self._announce(check, row.commits, outcome)
+        return outcome
+
+    def _announce(self, check: Check, commit: int, outcome: Outcome) -> Outcome:
+        """After the commit and before the acknowledgement: the check stays until this succeeds."""
+        try:
+            self._with_retries(lambda: self._announcer(check).done(commit))
+        except _AWS_ERRORS as error:
+            wait = backoff(self._config, self._receives)
+            return Outcome(Ending.UNANNOUNCED, detail=describe(error), retry_after=wait)
+        return outcome
+
+    def _announcer(self, check: Check) -> Announcer:
+        return Announcer(self._setup.clients.events, self._config, check)
+
+    def _send_letter(self, check: Check | None, outcome: Outcome) -> None:
+        attributes = letter_attributes(
+            self._config,
+            check,
+            str(outcome.reason),
+            str(outcome.detail),
+            self._record["eventSourceARN"],
+        )
+        attributes |= carried_attributes(
+            self._config, check, self._record.get("messageAttributes") or ()
+        )
+        self._with_retries(
+            lambda: self._setup.clients.sqs.send_message(
+                QueueUrl=self._config.dlq_url,
+                MessageBody=self._record["body"],
+                MessageAttributes=attributes,
+            )
+        )
+
+    def _delay(self, check: Check | None, seconds: float) -> None:
+        try:
+            self._setup.clients.sqs.change_message_visibility(
+                QueueUrl=self._config.queue_url,
+                ReceiptHandle=self._record["receiptHandle"],
+                VisibilityTimeout=math.ceil(seconds),
+            )
+        except (BotoCoreError, ClientError) as error:
+            message = "check will return after the queue's own visibility timeout"
+            self._setup.telemetry.note(message, check, "warning", detail=describe(error))
+
+    def _with_retries(self, write: Callable[[], T]) -> T:
+        """Retries beyond the client's own: losing an outcome costs a whole run of the handler."""
+        for pause in _OUTCOME_PAUSES:
+            try:
+                return write()
+            except _AWS_ERRORS:
+                if self._nearly_out_of_time(after=pause):
+                    raise
+                self._setup.sleep(pause)
+        return write()
+
+    def _nearly_out_of_time(self, after: float = 0) -> bool:
+        """Whether only enough time is left to record an outcome."""
+        return self._deadline - self._clock() - after < min(5, self._config.timeout_seconds / 10)

@@ -1,0 +1,134 @@
+"""How a delivery can end, and when its check should come back."""
+
+import json
+import random
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+from claimcheck.model.config import MAX_BUSY_WAIT_SECONDS, TAG_POLL_SECONDS, ConsumerConfig
+from claimcheck.model.errors import describe
+from claimcheck.model.ledger import Changes
+from claimcheck.model.letters import MAX_DETAIL_CHARS
+from claimcheck.model.rows import Basis, Reason, Row, State
+from claimcheck.model.text import plain
+
+MAX_CRASHES = 3
+_MAX_OUTPUT_LIST_BYTES = 100_000  # a row holds 400 KB; past this, later steps list the bucket
+
+
+class Ending(StrEnum):
+    """Each is also a log field's value and, capitalized, a metric."""
+
+    DONE = "done"
+    SKIPPED = "skipped"
+    DEAD = "dead"
+    FAILED = "retry"
+    LETTER_UNSENT = "unsent"
+    AWAITING_TAG = "waiting"
+    # These record nothing in the ledger.
+    DUPLICATE = "duplicate"
+    IGNORED = "ignored"
+    BLOCKED = "blocked"  # an upstream is not done, and will announce it when it is
+    UNANNOUNCED = "unannounced"
+    BUSY = "busy"
+    FENCED = "fenced"
+    ERROR = "error"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    ending: Ending
+    reason: Reason | None = None
+    detail: str | None = None
+    result: str | None = None
+    integrity: str | None = None
+    outputs: dict[str, str] | None = None
+    uploaded: str | None = None
+    retry_after: float | None = None  # None acknowledges the check
+    error: BaseException | None = None  # its text is for the log alone, and only on request
+
+
+def dead(reason: Reason, detail: str) -> Outcome:
+    readable = plain(detail.strip()[:MAX_DETAIL_CHARS]) or "no cause was given"
+    return Outcome(Ending.DEAD, reason, readable)
+
+
+def backoff(config: ConsumerConfig, failures: int) -> float:
+    """Jitter only lengthens a wait, so the retries always outlast the outage they promise to."""
+    wait = min(config.retry_max_seconds, config.retry_base_seconds << min(failures - 1, 30))
+    return wait * random.uniform(1, 1.2)
+
+
+def after_failure(config: ConsumerConfig, failures: int, error: BaseException) -> Outcome:
+    detail = describe(error)
+    if failures >= config.max_attempts:
+        last = dead(Reason.RETRIES_EXHAUSTED, f"failed {failures} times, last with {detail}")
+        return replace(last, error=error)
+    wait = backoff(config, failures)
+    return Outcome(Ending.FAILED, Reason.FAILED, detail, retry_after=wait, error=error)
+
+
+def without_type(config: ConsumerConfig, age: float) -> Outcome:
+    left = config.tag_wait_seconds - age
+    if left <= 0:
+        waited = config.tag_wait_seconds
+        return dead(Reason.UNTAGGED, f"no claim-type tag or metadata {waited} s after the upload")
+    # A late tag usually follows within seconds, so look often at first.
+    wait = min(TAG_POLL_SECONDS, max(2, age / 2), left)
+    return Outcome(
+        Ending.AWAITING_TAG, Reason.UNTAGGED, "waiting for a claim-type tag", retry_after=wait
+    )
+
+
+def busy(config: ConsumerConfig, row: Row, receives: int, now: float) -> Outcome:
+    wait = max(1, row.lease_until - now)
+    if config.lease_seconds and row.state == State.RUNNING:
+        # That lease may be renewed for hours, and each look uses up one of this check's receives.
+        wait = max(wait, min(MAX_BUSY_WAIT_SECONDS, config.lease_seconds << min(receives - 1, 30)))
+    return Outcome(Ending.BUSY, retry_after=wait)
+
+
+def known_beforehand(row: Row) -> Outcome | None:
+    """The outcome of a leased row whose handler must not run again."""
+    if row.letter_failures:
+        return dead(Reason(str(row.reason)), str(row.detail))
+    if row.open_leases > MAX_CRASHES:
+        return dead(
+            Reason.CRASHED,
+            f"{row.open_leases - 1} invocations in a row ended with no outcome: "
+            "timed out, out of memory or killed",
+        )
+    return None
+
+
+def row_changes(row: Row, outcome: Outcome, basis: Basis, now: float) -> Changes:
+    """What to write to a leased row."""
+    ending = outcome.ending
+    attempted = ending != Ending.AWAITING_TAG and outcome.reason != Reason.CRASHED
+    attempts = row.failures + row.open_leases - (not attempted)
+    # A retry keeps the lease until it is due, so that duplicates cannot spend the attempts.
+    hold = outcome.retry_after if ending in (Ending.FAILED, Ending.LETTER_UNSENT) else None
+    changes: Changes = {
+        "state": State(ending) if outcome.retry_after is None else State.RETRYING,
+        "attempts": row.attempts if row.letter_failures else attempts,
+        # `dead` zeroes the failures, which is what makes a redriven letter start afresh.
+        "failures": 0 if ending == Ending.DEAD else row.failures + (ending == Ending.FAILED),
+        "letter_failures": row.letter_failures + 1 if ending == Ending.LETTER_UNSENT else None,
+        "lease_until": now + hold if hold else 0,
+        "reason": outcome.reason,
+        "detail": outcome.detail,
+        "integrity": outcome.integrity,
+        "result": outcome.result,
+    }
+    # Set from the leased row, and not incremented, so that a repeated write is harmless.
+    if ending == Ending.DEAD:
+        changes["deaths"] = row.deaths + 1
+    if ending == Ending.DONE:
+        outputs = json.dumps(outcome.outputs)
+        changes |= {
+            "commits": row.commits + 1,
+            "basis": json.dumps(basis) if basis else None,
+            "outputs": outputs if len(outputs) <= _MAX_OUTPUT_LIST_BYTES else None,
+            "uploaded": outcome.uploaded,
+        }
+    return changes

@@ -1,0 +1,173 @@
+"""A consumer's outputs: writing its own, and reading those that its upstreams committed."""
+
+import mimetypes
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import IO, Any
+from urllib.parse import quote, urlencode
+
+from botocore.exceptions import ClientError
+
+from claimcheck.model.checks import Check
+from claimcheck.model.config import Client, ConsumerConfig
+from claimcheck.model.errors import Unprocessable, aws_code
+from claimcheck.model.labels import as_headers
+from claimcheck.model.ledger import Ledger
+from claimcheck.model.names import ORDER_METADATA, output_key, version_prefix
+from claimcheck.model.rows import Reason, Row
+from claimcheck.runtime.claim import Readable
+from claimcheck.s3.downloads import Payload
+from claimcheck.s3.uploads import upload_in_parts
+
+# S3 sends nothing until a copy ends, so each must fit within the client's read timeout.
+MAX_SINGLE_COPY_BYTES = COPY_PART_BYTES = 100 * 10**6
+_SLOW_COPY_BYTES_PER_SECOND = 5 * 10**6
+_MIN_PART_BYTES = 5 * 2**20
+_MAX_METADATA_BYTES = 2000
+_KEPT_HEADERS = (
+    "CacheControl",
+    "ContentDisposition",
+    "ContentEncoding",
+    "ContentLanguage",
+    "ContentType",
+)
+
+
+class Outputs:
+    def __init__(self, s3: Client, bucket: str | None, check: Check, uploaded: str = "") -> None:
+        self.written: dict[str, str] = {}  # version ids by name; empty where S3 gave none
+        self._s3 = s3
+        self._bucket = bucket
+        self._check = check
+        self._order = {ORDER_METADATA: uploaded or check.order}
+
+    def write(self, name: str, data: bytes | IO[bytes], content_type: str | None) -> str:
+        target = self._target(name)
+        kind = content_type or mimetypes.guess_type(name)[0] or "application/octet-stream"
+        stored = self._s3.put_object(**target, Body=data, ContentType=kind, Metadata=self._order)
+        self.written[name] = stored.get("VersionId", "")
+        return target["Key"]
+
+    def copy(self, name: str, headers: dict[str, Any], tags: dict[str, str]) -> str:
+        target = self._target(name)
+        self.written[name] = self._version_of(target) or self._copy(target, headers, tags)
+        return target["Key"]
+
+    def _copy(self, target: dict[str, str], headers: dict[str, Any], tags: dict[str, str]) -> str:
+        request: dict[str, Any] = target | {h: headers[h] for h in _KEPT_HEADERS if h in headers}
+        request["Metadata"] = self._copied_metadata(headers["Metadata"])
+        if tags:
+            request["Tagging"] = urlencode(tags, quote_via=quote)
+        try:
+            if headers["ContentLength"] <= self._in_time(MAX_SINGLE_COPY_BYTES):
+                return self._copy_whole(request)
+            return self._copy_in_parts(request, headers["ContentLength"])
+        except ClientError as error:
+            # Another worker made the copy between our look and our write.
+            if aws_code(error) != "PreconditionFailed":
+                raise
+        return self._version_of(target) or ""
+
+    def _in_time(self, size: int) -> int:
+        return min(size, int(self._s3.meta.config.read_timeout * _SLOW_COPY_BYTES_PER_SECOND))
+
+    def _copy_whole(self, request: dict[str, Any]) -> str:
+        copied = self._s3.copy_object(
+            **request,
+            CopySource=self._check.address,
+            MetadataDirective="REPLACE",
+            TaggingDirective="REPLACE",
+            AnnotationDirective="EXCLUDE",  # copying them needs permissions at both ends
+            IfNoneMatch="*",
+        )
+        return str(copied.get("VersionId", ""))
+
+    def _copy_in_parts(self, request: dict[str, Any], size: int) -> str:
+        def copy_part(part: dict[str, Any], offset: int, length: int) -> dict[str, Any]:
+            response = self._s3.upload_part_copy(
+                **part,
+                CopySource=self._check.address,
+                CopySourceRange=f"bytes={offset}-{offset + length - 1}",
+            )
+            return {"ETag": response["CopyPartResult"]["ETag"]}
+
+        copied = upload_in_parts(
+            self._s3,
+            request,
+            {"IfNoneMatch": "*"},
+            size=size,
+            part_bytes=max(_MIN_PART_BYTES, self._in_time(COPY_PART_BYTES)),
+            send_part=copy_part,
+        )
+        return str(copied.get("VersionId", ""))
+
+    def _copied_metadata(self, metadata: dict[str, str]) -> dict[str, str]:
+        copied = as_headers(metadata)
+        stamped = copied | self._order
+        fits = sum(len(name) + len(value) for name, value in stamped.items()) <= _MAX_METADATA_BYTES
+        return stamped if fits else copied
+
+    def _version_of(self, target: dict[str, str]) -> str | None:
+        try:
+            return str(self._s3.head_object(**target)["VersionId"])
+        except ClientError as error:
+            if aws_code(error) == "404":
+                return None
+            raise
+
+    def _target(self, name: str) -> dict[str, str]:
+        if self._bucket is None:
+            raise Unprocessable(
+                Reason.REJECTED,
+                "the handler wrote an output, so its add_consumer call needs output=True",
+            )
+        key = output_key(self._check.key, self._check.version_id, name)
+        return {"Bucket": self._bucket, "Key": key}
+
+
+def upstream_rows(dynamodb: Client, config: ConsumerConfig, check: Check) -> dict[str, Row]:
+    return {
+        name: Ledger(dynamodb, replace(config, table=str(where["table"]))).row(check)
+        for name, where in config.after.items()
+    }
+
+
+class CommittedOutputs(Mapping[str, Readable]):
+    """The versions that the commit names, so that a fenced worker's late write is never read."""
+
+    def __init__(
+        self,
+        s3: Client,
+        bucket: str | None,
+        check: Check,
+        row: Row,
+        out_of_time: Callable[[], bool],
+    ) -> None:
+        self._s3 = s3
+        self._stored = replace(check, bucket=bucket or "", size=0)
+        self._versions = row.outputs if bucket else {}
+        self._out_of_time = out_of_time
+
+    def __getitem__(self, name: str) -> Readable:
+        version_id, stored = self._known()[name], self._stored
+        key = output_key(stored.key, stored.version_id, name)
+        return Payload(self._s3, replace(stored, key=key, version_id=version_id), self._out_of_time)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._known())
+
+    def __len__(self) -> int:
+        return len(self._known())
+
+    def _known(self) -> dict[str, str]:
+        """A row that version 0.1 wrote names none, so the latest in the bucket stand in."""
+        if self._versions is None:
+            prefix = version_prefix(self._stored.key, self._stored.version_id)
+            paginator = self._s3.get_paginator("list_object_versions")
+            self._versions = {
+                each["Key"].removeprefix(prefix): each["VersionId"]
+                for page in paginator.paginate(Bucket=self._stored.bucket, Prefix=prefix)
+                for each in page.get("Versions", [])
+                if each["IsLatest"]
+            }
+        return self._versions

@@ -1,0 +1,48 @@
+"""A child's own side: import the handler, then deliver each check that the supervisor sends."""
+
+import os
+import signal
+import sys
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+
+def _end_with_supervisor(lifeline: int, channel: int) -> None:
+    """A process and not a thread, since a handler can hang while it holds the interpreter."""
+    if os.fork() == 0:
+        os.close(channel)
+        os.read(lifeline, 1)
+        os.killpg(0, signal.SIGKILL)
+    os.close(lifeline)
+    os.set_inheritable(channel, False)
+
+
+def _serve(channel: Connection) -> None:
+    # Imported after the fork, so that the watcher stays small.
+    from claimcheck.runtime.attempt import Setup
+    from claimcheck.runtime.delivery import Delivery
+    from claimcheck.runtime.entry import handler_in, load
+    from claimcheck.runtime.worker.child import LEASED, telemetry_for
+    from claimcheck.s3.clients import Clients
+
+    program = channel.recv()
+    config, telemetry = program.config, telemetry_for(program)
+    try:
+        handler = handler_in(load(program.handler, program.root))
+    except BaseException:
+        channel.send(traceback.format_exc())  # no claim has been read, so it can quote none
+        return
+    clients = Clients.for_function(config.timeout_seconds, announce=config.announce)
+    setup = Setup(handler, config, clients, telemetry)
+    channel.send(None)
+    while True:
+        record, deadline, token = channel.recv()
+        delivery = Delivery(setup, record, deadline, token, lambda: channel.send(LEASED))
+        channel.send(delivery.deliver().retry_after)
+
+
+if __name__ == "__main__":
+    _end_with_supervisor(int(sys.argv[2]), int(sys.argv[1]))
+    with suppress(EOFError, BrokenPipeError):
+        _serve(Connection(int(sys.argv[1])))

@@ -1,0 +1,1 @@
+"""Clients, verified downloads and uploads."""

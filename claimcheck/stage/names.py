@@ -1,0 +1,194 @@
+"""Finding the claim that someone named: by id, key, URI, path or another Unicode form."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from unicodedata import normalize
+
+from claimcheck.model.config import Client
+from claimcheck.model.errors import ClaimCheckError, UsageError
+from claimcheck.model.names import (
+    CLAIMS_PREFIX,
+    MAX_KEY_BYTES,
+    extension_of,
+    key_for,
+    key_for_path,
+    output_prefix,
+)
+from claimcheck.s3.downloads import Version, listing, versions_of
+from claimcheck.stage.deployment import Deployment
+
+
+def composed(text: str) -> str:
+    return normalize("NFC", text)
+
+
+def forms(text: str) -> list[str]:
+    return list(dict.fromkeys([composed(text), normalize("NFD", text)]))
+
+
+def prefixes(text: str) -> list[str]:
+    """Where to list for the text in either form, or in a mix such as a typed and a pasted part."""
+    whole, apart = composed(text), normalize("NFD", text)
+    shared = len(os.path.commonprefix([whole, apart]))  # noqa: RUF071 - text, not paths
+    return list(dict.fromkeys([whole[: shared + 1], apart[: shared + 2]]))
+
+
+def keys_from_upload(given: str, prefix: str) -> list[str]:
+    """The keys that `upload` makes of this path. One that is gone may have been a folder."""
+    path, keys = Path(given), []
+    with suppress(UsageError, OSError):  # `upload` would have refused it too
+        if path.exists():
+            return [key_for_path(path, None, prefix)]
+        if given.startswith(CLAIMS_PREFIX):  # a key, and claims/web/a.zip is not claims/a.zip
+            return []
+        keys.append(key_for(f"{path.name.removesuffix('.zip')}.zip", prefix))
+        if not given.endswith(("/", os.sep)):
+            keys.append(key_for_path(path, None, prefix))
+    return keys
+
+
+def told_apart(keys: list[str]) -> str:
+    """Keys that look the same are spelled in bytes, as a shell reads them back."""
+    looks = [composed(key) for key in keys]
+    return ", ".join(_in_bytes(key) if looks.count(composed(key)) > 1 else key for key in keys)
+
+
+def _in_bytes(key: str) -> str:
+    safe = (
+        chr(b) if 32 <= b < 127 and chr(b) not in "'\\" else f"\\x{b:02x}" for b in key.encode()
+    )
+    return f"$'{''.join(safe)}'"
+
+
+def possible_keys(
+    deployment: Deployment, claim: str, *, expired: bool = True, as_path: bool = True
+) -> Iterator[str]:
+    """What a CLAIM may mean, in order: an s3:// URI, an exact key, a file's name, an id.
+
+    Last, for a caller that found none of those, comes the one claim that has this name in another
+    Unicode form, or that `upload` makes of this path. With `expired`, a claim is also found when
+    only a consumer's row or output is left.
+    """
+    tried = _exact_keys(deployment, claim)
+    yield from tried
+    is_uri, named = claim.startswith("s3://"), deployment.prefix + claim
+    near: set[str] = set()
+    if not is_uri:
+        near = _with_extension(deployment, named, expired)
+        exact = {key for key in near if key.startswith(f"{named}.")}
+        # A ledger cannot be searched by the start of a key, so try the commonest extension.
+        keys = _only(claim, exact) or _short_enough([f"{named.removesuffix('.zip')}.zip"])
+        yield from keys
+        tried += keys
+    if as_path and not is_uri:
+        uploaded = set(keys_from_upload(claim, deployment.prefix)) - set(tried)
+        # As any exact key, the one that `upload` made wins over its twin in another form.
+        yield from _only(claim, {key for key in uploaded if _is_known(deployment, key, expired)})
+        tried += uploaded
+    twins = {twin for key in tried for twin in _twins(deployment, key)} - set(tried)
+    near |= {key for key in _short_enough(list(twins)) if _is_known(deployment, key, expired)}
+    yield from _only(claim, near - set(tried))
+
+
+def _only(claim: str, keys: set[str]) -> list[str]:
+    if len(keys) > 1:
+        choices = told_apart(sorted(keys))
+        raise ClaimCheckError(f"{claim!r} could be any of these, so name one: {choices}")
+    return list(keys)
+
+
+def _with_extension(deployment: Deployment, stem: str, expired: bool) -> set[str]:
+    """The keys that are the stem, in any Unicode form, and one extension."""
+    start = f"{stem}."
+    keys = _extended(stem, _keys_like(deployment, start))
+    if expired:
+        for each in _short_enough(list({start, *forms(start)})):
+            keys |= _extended(stem, _keys_with_output(deployment, each))
+    return keys
+
+
+def _twins(deployment: Deployment, key: str) -> list[str]:
+    if key.isascii():
+        return []
+    return forms(key) + [k for k in _keys_like(deployment, key) if composed(k) == composed(key)]
+
+
+def _keys_like(deployment: Deployment, start: str) -> Iterator[str]:
+    starts = prefixes(start)
+    for prefix in _short_enough(starts if start.startswith(tuple(starts)) else [start, *starts]):
+        yield from _keys_under(deployment.client("s3"), deployment.bucket, prefix)
+
+
+def _is_known(deployment: Deployment, key: str, expired: bool) -> bool:
+    s3 = deployment.client("s3")
+    if versions_of(s3, deployment.bucket, key):
+        return True
+    for consumer in deployment.consumers if expired else []:
+        outputs = consumer.config.output_bucket
+        if any(consumer.ledger.rows_for_key(key)) or (
+            outputs and any(_keys_under(s3, outputs, output_prefix(key)))
+        ):
+            return True
+    return False
+
+
+def _exact_keys(deployment: Deployment, claim: str) -> list[str]:
+    keys = [claim, deployment.prefix + claim]
+    if claim.startswith("s3://"):
+        bucket, _, key = claim.removeprefix("s3://").partition("/")
+        if bucket != deployment.bucket:
+            raise ClaimCheckError(f"this stage uses the bucket {deployment.bucket}, not {bucket}")
+        keys = [key]
+    if not keys[0] or claim.encode(errors="replace").decode() != claim:
+        raise UsageError("name a claim by its id, its key or its s3:// URI, in UTF-8")
+    if deployment.prefix != CLAIMS_PREFIX:  # the rest of the bucket is someone else's
+        keys = [key for key in keys if key.startswith(deployment.prefix)]
+    return _short_enough(keys)
+
+
+def _short_enough(keys: list[str]) -> list[str]:
+    return [key for key in keys if len(key.encode()) <= MAX_KEY_BYTES]
+
+
+def _extended(stem: str, keys: Iterable[str]) -> set[str]:
+    """Those that are the stem and one extension: march.csv, but not march.old.csv."""
+    return {k for k in keys if composed(k) == composed(stem + extension_of(k))}
+
+
+def _keys_under(s3: Client, bucket: str, prefix: str) -> Iterator[str]:
+    for page in listing(s3, bucket, prefix):
+        yield from (each["Key"] for each in page.get("Versions", []))
+
+
+def _keys_with_output(deployment: Deployment, start: str) -> Iterator[str]:
+    for consumer in deployment.consumers:
+        if bucket := consumer.config.output_bucket:
+            for key in _keys_under(deployment.client("s3"), bucket, start):
+                claim_key = start + key.removeprefix(start).partition("/")[0].rpartition("~")[0]
+                if key.startswith(output_prefix(claim_key)):
+                    yield claim_key
+
+
+def no_such_claim(deployment: Deployment, claim: str, version_id: str | None) -> ClaimCheckError:
+    what = f"version {version_id!r} of claim" if version_id else "claim"
+    keys = _exact_keys(deployment, claim)
+    hint = ""
+    if keys and not claim.startswith("s3://"):
+        keys.append(f"{deployment.prefix}{claim}.*")
+        if not extension_of(claim):
+            hint = ". If its payload is gone or was never committed, name it with its extension"
+    tried = (", ".join(map(repr, keys)) or "nothing: it is too long, or outside the prefix") + hint
+    return ClaimCheckError(f"no {what} {claim!r} in s3://{deployment.bucket}; looked for {tried}")
+
+
+def find_version(
+    deployment: Deployment, claim: str, version_id: str | None = None, *, as_path: bool = True
+) -> Version:
+    """The version with this id, or the newest one."""
+    for key in possible_keys(deployment, claim, expired=False, as_path=as_path):
+        for version in versions_of(deployment.client("s3"), deployment.bucket, key):
+            if version_id in (None, version.check.version_id):
+                return version
+    raise no_such_claim(deployment, claim, version_id)
