@@ -62,7 +62,8 @@ class SQS:
         MaxNumberOfMessages: int = 1,
         **asked: Any,
     ) -> Reply:
-        now, queue, taken = self._clock(), self.queues[QueueUrl], []
+        now, queue = self._clock(), self.queues[QueueUrl]
+        taken: Entries = []
         dlq, limit = self.redrive.get(QueueUrl, ("", 0))
         for message in [each for each in queue.values() if each.visible_at <= now]:
             if dlq and message.receives >= limit:

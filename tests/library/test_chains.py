@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from claimcheck import Reject, consumer
-from claimcheck.core.output_keys import output_key
-from claimcheck.ops import sweep
+from claimcheck.functions import sweep
+from claimcheck.model.names import output_key
 from claimcheck.testing import Handled, run
 from tests.library.test_failures import Killed, raising
 from tests.support import released

@@ -10,9 +10,8 @@ import pytest
 
 from claimcheck.cli import producing
 from claimcheck.cli.main import run
-from claimcheck.core import uploads
-from claimcheck.ops import queues
 from claimcheck.producer import Producer
+from claimcheck.s3 import uploads
 
 
 @pytest.fixture(autouse=True)
@@ -93,7 +92,7 @@ def test_an_interrupted_wait_still_prints_its_json(rig, monkeypatch):
 
 @pytest.mark.parametrize(("types", "takes"), [(None, "any type"), (["auto"], "auto")])
 def test_info_shows_a_consumers_prefix(rig, monkeypatch, types, takes):
-    monkeypatch.setattr(queues, "is_paused", lambda *_: False)
+    monkeypatch.setattr("claimcheck.ops.overview.is_paused", lambda *_: False)
     rig.configure(types=types, prefix="claims/web/")
     rig.publish()
     assert f"{takes} under claims/web/" in rig.cli("info").out

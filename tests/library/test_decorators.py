@@ -2,19 +2,20 @@
 
 import json
 import logging
-from contextlib import suppress
+import sys
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 from aws_lambda_powertools import Metrics
 
 from claimcheck import ClaimCheckError, Reject, testing
-from claimcheck.consuming import lambda_start
-from claimcheck.consuming.lambda_entry import load
-from claimcheck.consuming.outside import child_main
-from claimcheck.core.config import HANDLER_VARIABLE
+from claimcheck.model.config import HANDLER_VARIABLE
+from claimcheck.runtime import start
+from claimcheck.runtime.entry import load
+from claimcheck.runtime.worker import child_main
+from claimcheck.runtime.worker.child import Program
 from tests.library.test_running import own_imports
 from tests.support.rig import sqs_record
 from tests.support.stage import invoke
@@ -62,7 +63,7 @@ def in_lambda(rig, body, monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
     Path("functions/__init__.py").touch()
     with suppress(ClaimCheckError):  # a function that cannot start also fails its invocation
-        rig.deliver(lambda_start.handler, event := rig.put(body))
+        rig.deliver(start.handler, event := rig.put(body))
     return outcome(rig, event)
 
 
@@ -82,10 +83,11 @@ def in_a_test(rig, body, monkeypatch):
 
 def in_a_worker(rig, body, monkeypatch):
     event = rig.put(body)
-    program = SimpleNamespace(config=rig.config, handler=PATH, root=Path.cwd(), for_terminal=False)
+    program = Program(rig.config, Path.cwd(), PATH)
     job = sqs_record(json.dumps(event)), 2**31, "token"
     channel = mock.Mock(**{"recv.side_effect": [program, job, EOFError]})
-    with suppress(EOFError):
+    # A child replaces both streams.
+    with suppress(EOFError), redirect_stdout(sys.stdout), redirect_stderr(sys.stderr):
         child_main._serve(channel)
     return channel.send.call_args_list[0].args[0] or outcome(rig, event)
 
@@ -95,10 +97,10 @@ EVERYWHERE = pytest.mark.parametrize("handle", [in_lambda, in_the_command, in_a_
 
 @EVERYWHERE
 @pytest.mark.parametrize("above", [[], [LOG], [METRICS], [LOG, METRICS]], ids=" ".join)
-def test_decorators_above_consumer_run(rig, write, monkeypatch, capsys, handle, above):
+def test_decorators_above_consumer_run(rig, write, monkeypatch, capfd, handle, above):
     write(*above, "@consumer")
     assert handle(rig, b"four", monkeypatch) == 4
-    said = [json.loads(x) for x in capsys.readouterr().out.splitlines() if x.startswith("{")]
+    said = [json.loads(x) for x in capfd.readouterr().out.splitlines() if x.startswith("{")]
     (line,) = (each for each in said if each.get("message") == "counting")
     assert ("function_request_id" in line) == (LOG in above)
     if METRICS in above:

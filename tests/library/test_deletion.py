@@ -9,8 +9,8 @@ import pytest
 from botocore.client import BaseClient
 
 from claimcheck import Reject
-from claimcheck.core.ledger import Ledger
-from claimcheck.ops import sweep
+from claimcheck.functions import sweep
+from claimcheck.model.ledger import Ledger
 from tests.library.test_failures import Killed, raising
 from tests.support.chain import Chain
 from tests.support.rig import aws_error, lambda_context

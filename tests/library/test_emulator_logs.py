@@ -7,7 +7,7 @@ from ministack.core import iam_actions, iam_evaluator
 from ministack.services import cloudwatch_logs, lambda_svc
 
 from claimcheck.local import patches
-from claimcheck.ops.logs import LogReader, Source
+from claimcheck.ops.logs import LogReader, LogSource
 from tests.library.test_emulator_patches import unpatch as unpatch
 from tests.library.test_logs import A, B, run, said
 
@@ -34,6 +34,6 @@ def test_a_claims_prints_and_its_crash_are_found_in_what_a_function_logged(unpat
         return [json.loads(cloudwatch_logs._filter_log_events(request)[2])]
 
     client = SimpleNamespace(get_paginator=lambda _: SimpleNamespace(paginate=paginate))
-    lines = LogReader(client, [Source("reader", "printed", True)], A, print).read(0)
+    lines = LogReader(client, [LogSource("reader", "printed", True)], A, print).read(0)
     first_words = [line.message.split()[0] for line in lines]
     assert first_words == ["handler", "dying", "REPORT", "handler", "a", "a", "delivery"]

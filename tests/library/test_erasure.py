@@ -7,7 +7,7 @@ import pytest
 from botocore.client import BaseClient
 
 from claimcheck import Reject, consumer
-from claimcheck.core.output_keys import output_key
+from claimcheck.model.names import output_key
 from claimcheck.producer import Producer
 from tests.library.test_deletion import before, chain, finished, kept, swept
 from tests.library.test_failures import Killed, raising

@@ -12,9 +12,9 @@ from types import SimpleNamespace
 import pytest
 
 from claimcheck import Reject, consumer
-from claimcheck.consuming import lambda_start
-from claimcheck.core.config import HANDLER_VARIABLE
-from claimcheck.core.errors import CannotStart
+from claimcheck.model.config import HANDLER_VARIABLE
+from claimcheck.model.errors import CannotStart
+from claimcheck.runtime import start
 from claimcheck.testing import run
 from tests.library.test_failures import MARKER, raising
 from tests.support.rig import s3_event
@@ -154,12 +154,12 @@ def test_a_handler_that_cannot_be_imported_says_so_in_the_ledger(
     rig.configure(max_attempts=2)
     event = rig.put()
     with pytest.raises(CannotStart):
-        rig.deliver(lambda_start.handler, event)
+        rig.deliver(start.handler, event)
     row = rig.row(event)
     assert (row.state, row.attempts, MARKER in row.detail) == ("retrying", 1, False)
     assert f"cannot be imported), from {says}" in row.detail
     rig.end_lease(event)
-    assert rig.deliver(lambda_start.handler, event)
+    assert rig.deliver(start.handler, event)
     assert says in rig.letters()[0]["detail"]
 
 
@@ -218,7 +218,7 @@ def test_a_handler_without_the_decorator_is_told_so_and_a_wrapped_one_runs(
     monkeypatch.setitem(sys.modules, "mine", module)
     monkeypatch.setenv(HANDLER_VARIABLE, "mine.plain")
     with pytest.raises(CannotStart):
-        rig.deliver(lambda_start.handler, event := rig.put())
+        rig.deliver(start.handler, event := rig.put())
     assert "mine.plain is not decorated with @consumer" in rig.row(event).detail
     monkeypatch.setenv(HANDLER_VARIABLE, "mine.wrapped")
-    assert rig.deliver(lambda_start.handler, rig.put())
+    assert rig.deliver(start.handler, rig.put())

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from claimcheck import Reject, consumer
-from claimcheck.core.clients import Clients, fitted_config
+from claimcheck.s3.clients import Clients, fitted_config
 from tests.support.rig import QUEUE_ARN, aws_error, s3_event
 
 MARKER = "SECRET-7731"

@@ -7,9 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from claimcheck.core.rows import Row
+from claimcheck.functions import intake
 from claimcheck.messages import Store
-from claimcheck.ops import erasure, intake
+from claimcheck.model.rows import Row
+from claimcheck.ops import erasure
 from tests.library.test_failures import Killed
 
 MARK = {"ExtendedPayloadSize": "5"}

@@ -11,11 +11,12 @@ from botocore.client import BaseClient
 
 from claimcheck import Reject
 from claimcheck.cli import dlq as commands
-from claimcheck.core import letters
-from claimcheck.core.checks import Check
-from claimcheck.core.ledger import Ledger
-from claimcheck.ops import dlq, reconcile, scan, sweep, sweeping
-from claimcheck.ops.queues import Depth, depth
+from claimcheck.functions import sweep
+from claimcheck.model import letters
+from claimcheck.model.checks import Check
+from claimcheck.model.ledger import Ledger
+from claimcheck.ops import dlq, resend, scan
+from claimcheck.stage.deployment import Depth, depth
 from tests.library.test_failures import raising
 from tests.support.rig import lambda_context
 from tests.support.stage import invoke
@@ -39,7 +40,8 @@ def swept():
 
 
 def days_later(monkeypatch, module, days):
-    monkeypatch.setattr(module, "time", SimpleNamespace(time=lambda: time.time() + days * 86_400))
+    clock = SimpleNamespace(time=lambda: time.time() + days * 86_400, monotonic=time.monotonic)
+    monkeypatch.setattr(module, "time", clock)
 
 
 def hide(rig, count):
@@ -197,14 +199,14 @@ def test_the_sweep_keeps_the_row_of_a_version_that_outlives_it(rig, reader, monk
     before = rig.row(event)
     swept()
     assert rig.row(event) == before
-    days_later(monkeypatch, sweeping, 55)
+    days_later(monkeypatch, sweep, 55)
     swept()
     assert rig.row(event).expires_at > before.expires_at + 20 * 86_400
 
 
 def test_a_version_whose_row_may_have_expired_is_sent_only_on_request(rig, monkeypatch):
     rig.put()
-    days_later(monkeypatch, reconcile, 61)
+    days_later(monkeypatch, resend, 61)
     assert ("--include-old" in rig.cli(*FIX, expect=1).err, queued(rig)) == (True, 0)
     assert (rig.cli(*FIX, "--include-old").items[0]["sent"], queued(rig)) == (True, 1)
 
@@ -222,7 +224,7 @@ def test_reconcile_counts_one_version_as_a_number(rig):
 )
 def test_older_than_takes_seconds_or_an_age(rig, monkeypatch, age, code):
     rig.put()
-    days_later(monkeypatch, reconcile, 1 / 24)
+    days_later(monkeypatch, resend, 1 / 24)
     rig.cli("reconcile", f"--older-than={age}", expect=code)
 
 

@@ -14,8 +14,8 @@ import pytest
 from botocore.client import BaseClient
 
 from claimcheck import Reject, consumer
-from claimcheck.core.errors import UsageError
-from claimcheck.ops.times import iso, local, moment
+from claimcheck.model.errors import UsageError
+from claimcheck.model.text import iso, local, moment
 from tests.support.chain import Chain
 from tests.support.rig import aws_error
 
@@ -103,14 +103,14 @@ def test_too_many_columns_are_refused_before_anything_is_printed(rig, deployment
     assert "--json" in ran.err
 
 
-def test_a_policy_without_scan_is_named(rig, deployment):
+def test_a_list_that_is_denied_names_the_policy(rig, deployment):
     denied = aws_error("AccessDeniedException", "Scan")
-    with mock.patch("claimcheck.core.ledger.Ledger.scan", side_effect=denied):
-        assert "deploy the stage again" in rig.cli("list", expect=1).err
+    with mock.patch("claimcheck.model.ledger.Ledger.scan", side_effect=denied):
+        assert "operator policy" in rig.cli("list", expect=1).err
 
 
 def test_a_closed_pipe_ends_quietly():
-    code = "from claimcheck.cli.streaming import *\nwith until_pipe_closes(): stream_items([{}])"
+    code = "from claimcheck.cli.output import *\nwith until_pipe_closes(): stream_items([{}])"
     reading, writing = os.pipe()
     os.close(reading)
     ran = subprocess.run([sys.executable, "-c", code], stdout=writing, stderr=subprocess.PIPE)

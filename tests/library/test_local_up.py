@@ -7,11 +7,10 @@ from pathlib import Path
 import pytest
 
 from claimcheck import ClaimCheckError
-from claimcheck.cli.local import up_context
-from claimcheck.cli.scaffold import packaged_app
-from claimcheck.core.errors import StepFailed
+from claimcheck.cli.local import packaged_app, up_context
 from claimcheck.local.deploy import cdk_version, stack_regions, synthesize
 from claimcheck.local.environment import CDK_CLI_VERSION, REGION_FILE, client_variables
+from claimcheck.model.errors import StepFailed
 
 RECORDER = """
 import json, os, pathlib, sys

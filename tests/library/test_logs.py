@@ -23,12 +23,9 @@ def said(message, key=A, **more):
 
 def describe(rig, function):
     config = asdict(rig.config) | {"function": function, "log_group": "reader", "poller": None}
-    operations = dict.fromkeys(["dashboard_url", "sweep_function", "sweep_failed_alarm"], "a")
-    operations["sweep_log_group"] = "sweep"
-    for name, value in {"consumers/reader": config, "operations": operations}.items():
-        shared_session().client("ssm").put_parameter(
-            Name=f"/claimcheck/app/test/{name}", Value=json.dumps(value), Overwrite=True
-        )
+    shared_session().client("ssm").put_parameter(
+        Name="/claimcheck/app/test/consumers/reader", Value=json.dumps(config), Overwrite=True
+    )
 
 
 @pytest.fixture
@@ -86,7 +83,7 @@ def test_an_odd_key_stays_text(rig, write, key):
     write(*run(key, "mine\x1b[2J"), *run(A, "other"))
     assert "\x1b" not in rig.cli("logs").out
     reader = logs.LogReader(
-        shared_session().client("logs"), [logs.Source("reader", "reader", True)], key, print
+        shared_session().client("logs"), [logs.LogSource("reader", "reader", True)], key, print
     )
     assert [x.message for x in reader.read(0)][1:-1] == ["mine\x1b[2J"]
 

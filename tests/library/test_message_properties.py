@@ -8,8 +8,8 @@ import pytest
 from hypothesis import HealthCheck, example, given, seed, settings
 from hypothesis import strategies as st
 
-from claimcheck.core.errors import UsageError
 from claimcheck.messages import NotACheck, RedeemError, Store, wire
+from claimcheck.model.errors import UsageError
 from tests.support.messages import BUCKET, POINTER, envelope, redeemed
 from tests.support.messages import s3 as s3
 from tests.support.rig import s3_event
@@ -125,6 +125,7 @@ def test_junk_raises_only_our_errors(s3, monkeypatch):
     @example('{"claimId":"a","payload":{"inline":"é!"}}')
     @example(b"s3://ours/\xff")
     @example("s3://ours/\0")
+    @example("s3://\x1b[2J/a")  # few draws change only the bucket
     def holds(body):
         if isinstance(body, str):
             assert isinstance(wire.declared_type(body), str | None)

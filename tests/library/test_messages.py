@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from claimcheck import ClaimCheckError, messages
-from claimcheck.core.errors import UsageError
 from claimcheck.messages import NotACheck, RedeemError, Store, wire
+from claimcheck.model.errors import UsageError
 from tests.support.messages import BUCKET, OTHER, POINTER, envelope, keys, redeemed
 from tests.support.messages import s3 as s3
 from tests.support.rig import s3_event

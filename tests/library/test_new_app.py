@@ -9,7 +9,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from claimcheck import ClaimCheckError
-from claimcheck.cli.scaffold import load_demo
+from claimcheck.cli.local import load_demo
 from claimcheck.ops.smoke import _made_up
 from claimcheck.testing import run
 from tests.support.stage import invoke

@@ -8,8 +8,9 @@ from unittest import mock
 import pytest
 
 from claimcheck import ClaimCheckError, Reject, consumer
-from claimcheck.ops import dlq, scan, smoke, sweep
-from claimcheck.ops.status import status, wait_for
+from claimcheck.functions import sweep
+from claimcheck.ops import dlq, scan, smoke
+from claimcheck.stage.status import status, wait_for
 from claimcheck.testing import run
 from tests.support.rig import lambda_context
 
@@ -56,15 +57,16 @@ def test_the_current_version_is_the_newest_not_the_last_finished(rig, deployment
 
 def test_a_file_copied_under_claims_is_found_by_its_name(rig, deployment):
     rig.put(key="claims/dent.jpg")
-    assert [each.key for each in status(deployment, "dent.jpg")] == ["claims/dent.jpg"]
-    with pytest.raises(ClaimCheckError, match=r"for 'dent', 'claims/dent\.zip', 'claims/dent'$"):
-        status(deployment, "dent")
+    for name in ("dent.jpg", "dent"):
+        assert [each.key for each in status(deployment, name)] == ["claims/dent.jpg"]
+    with pytest.raises(ClaimCheckError, match=r"for 'den', 'claims/den', 'claims/den\.\*'"):
+        status(deployment, "den")
 
 
 def test_waiting_says_once_that_a_handler_is_failing(rig, deployment, monkeypatch):
     event, told, pauses = rig.put(), [], []
     clock = SimpleNamespace(time=time.time, monotonic=lambda: sum(pauses), sleep=pauses.append)
-    monkeypatch.setattr("claimcheck.ops.status.time", clock)
+    monkeypatch.setattr("claimcheck.stage.status.time", clock)
     rig.deliver(consumer(lambda claim: 1 / 0), event)
     check = rig.check(event)
     (found,) = wait_for(deployment, [(check.key, check.version_id)], 1, told.append)

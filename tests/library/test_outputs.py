@@ -1,8 +1,8 @@
 import pytest
 
 from claimcheck import consumer
-from claimcheck.consuming import outputs
-from claimcheck.core.output_keys import output_key
+from claimcheck.model.names import output_key
+from claimcheck.runtime import outputs
 from functions.archive import handler as archive_module
 from tests.support.rig import aws_error
 

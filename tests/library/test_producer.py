@@ -11,14 +11,14 @@ from botocore.config import Config
 from botocore.exceptions import ClientError
 
 from claimcheck import ClaimCheckError
-from claimcheck.core import uploads
-from claimcheck.core.checks import Check
-from claimcheck.core.clients import s3_client
-from claimcheck.core.errors import UsageError
-from claimcheck.core.folders import zip_folder
-from claimcheck.core.ids import key_for
-from claimcheck.core.text import shell_word
+from claimcheck.model.checks import Check
+from claimcheck.model.errors import UsageError
+from claimcheck.model.names import key_for
+from claimcheck.model.text import shell_word
 from claimcheck.producer import Producer, valet
+from claimcheck.s3 import uploads
+from claimcheck.s3.clients import s3_client
+from claimcheck.s3.files import zip_folder
 from tests.support.rig import aws_error
 
 

@@ -16,8 +16,8 @@ import pytest
 from claimcheck import testing
 from claimcheck.cli.handlers import locate
 from claimcheck.cli.main import COMMANDS, GROUPS
-from claimcheck.core.errors import UsageError
-from claimcheck.core.folders import zip_folder
+from claimcheck.model.errors import UsageError
+from claimcheck.s3.files import zip_folder
 from tests.support.docs import ROOT
 from tests.support.stage import CLAIMCHECK, invoke, shell
 

@@ -11,9 +11,9 @@ from botocore.client import BaseClient
 
 from claimcheck import Reject, consumer
 from claimcheck.ops import smoke
-from claimcheck.ops.bucket_settings import bucket_problems
-from claimcheck.ops.status import wait_for
+from claimcheck.ops.overview import bucket_problems
 from claimcheck.stage.deployment import Deployment, new_session
+from claimcheck.stage.status import wait_for
 from tests.support.rig import aws_error, s3_event
 
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from claimcheck.core.errors import CannotStart, describe
-from claimcheck.core.states import State
-from claimcheck.ops import smoke, stalls
-from claimcheck.ops.status import wait_for
+from claimcheck.model.errors import CannotStart, describe
+from claimcheck.model.rows import State
+from claimcheck.ops import smoke
+from claimcheck.stage.status import wait_for
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def probe(rig, deployment, monkeypatch):
 
         monkeypatch.setattr(smoke, "wait_for", wait)
         monkeypatch.setattr(smoke.Smoke, "_left", lambda self: 130 - sum(waited))
-        monkeypatch.setattr(stalls, "is_paused", lambda *_: paused)
+        monkeypatch.setattr(smoke, "is_paused", lambda *_: paused)
         deployment.consumers = [replace(deployment.consumers[0], log_group="/logs/reader")]
         test = smoke.Smoke(deployment, "auto", 130, notices.append)
         [point] = test.points(alarm=False, purged=False)

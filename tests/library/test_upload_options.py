@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from claimcheck import ClaimCheckError, consumer
-from claimcheck.core.labels import from_headers
+from claimcheck.model.labels import from_headers
 from claimcheck.producer import Producer
 from tests.support.rig import TYPES, s3_event
 

@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 
 from claimcheck import consumer
-from claimcheck.core.ledger import Ledger
+from claimcheck.model.ledger import Ledger
 
 
 class Chain:

@@ -13,10 +13,10 @@ from unittest import mock
 from botocore.client import BaseClient
 from botocore.exceptions import ClientError
 
-from claimcheck.consuming.worker import Worker
-from claimcheck.core.checks import Check
-from claimcheck.core.config import CONFIG_VARIABLE, ConsumerConfig
-from claimcheck.core.ledger import Ledger
+from claimcheck.model.checks import Check
+from claimcheck.model.config import CONFIG_VARIABLE, ConsumerConfig
+from claimcheck.model.ledger import Ledger
+from claimcheck.runtime.attempt import Setup
 from tests.support.fast_moto import shared_session
 from tests.support.stage import invoke
 
@@ -111,8 +111,8 @@ class Rig:
         )
         self.configure()
         self.ledger = Ledger(self.dynamodb, self.config)
-        self.operations = dict.fromkeys(
-            ["dashboard_url", "sweep_function", "sweep_failed_alarm"], "a"
+        self.operations = {"sweep_log_group": "sweep"} | dict.fromkeys(
+            ["dashboard_url", "sweep_function", "sweep_failed_alarm", "sweep_machine"], "a"
         )
         self.calls = []  # of the last delivery
         self.waits = []  # every visibility timeout that a delivery set
@@ -167,7 +167,7 @@ class Rig:
     def deliver(self, handler, event, seconds=60, receives=1):
         """Whether the check was acknowledged."""
         body = event if isinstance(event, str) else json.dumps(event)
-        real, on_aws = BaseClient._make_api_call, Worker.on_aws
+        real, on_aws = BaseClient._make_api_call, Setup.on_aws
         self.calls, self.pauses = [], []
 
         def without_sleep(*arguments, **options):
@@ -190,7 +190,7 @@ class Rig:
 
         with (
             mock.patch.object(BaseClient, "_make_api_call", watched),
-            mock.patch.object(Worker, "on_aws", without_sleep),
+            mock.patch.object(Setup, "on_aws", without_sleep),
         ):
             records = [sqs_record(body, receives=receives)]
             reply = handler({"Records": records}, lambda_context(seconds))
