@@ -60,9 +60,9 @@ def host(tmp_path_factory, listed_site):
     (app / "secret.txt").write_text(block("docs/consumers.md", "In your stack, with a table"))
     write_block("README.md", "functions/read/handler.py", app)
     write_block("docs/consumers.md", "functions/record/handler.py", app)
-    (app / "intake.txt").write_text(block("docs/ways-in.md", "In your stack"))
-    (app / "deleting.txt").write_text(block("docs/deleting.md", "In your stack"))
-    (app / "deaths.txt").write_text(block("docs/chains.md", "In your stack, with a consumer"))
+    (app / "intake.txt").write_text(block("docs/messages.md", "In your stack"))
+    (app / "deleting.txt").write_text(block("docs/security.md", "In your stack"))
+    (app / "deaths.txt").write_text(block("docs/consumers.md", "In your stack, with a consumer"))
     (app / "functions" / "step").mkdir()
     shutil.copy(ROOT / "tests" / "support" / "step_handler.py", app / "functions/step/handler.py")
     for name in ("read", "step"):

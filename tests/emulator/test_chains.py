@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from claimcheck.ops.status import wait_for
+from claimcheck.stage.status import wait_for
 from tests.support.stage import Stage, eventually
 
 

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from claimcheck.ops.status import status
-from claimcheck.stage.versions import find_version
+from claimcheck.stage.names import find_version
+from claimcheck.stage.status import status
 from tests.support.docs import block, commands
 from tests.support.stage import Stage, eventually
 
@@ -31,7 +31,7 @@ def test_the_sweep_command_deletes_through_the_state_machine(ending):
 
     ending.put("claims/next.csv", type="invoice")
     ending.settled("next.csv", "a")
-    (as_written,) = commands(block("docs/deleting.md", "claimcheck sweep"))
+    (as_written,) = commands(block("docs/runbook.md", "claimcheck sweep"))
     assert ending.cli(*as_written).out == "Deleted 1 payload.\nNothing is unfinished.\n"
     assert stored(ending, ending.bucket, "claims/next") == []
 

@@ -8,10 +8,10 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from claimcheck.core.checks import Check
-from claimcheck.core.letters import letter_attributes
 from claimcheck.local.environment import client_environment
-from claimcheck.ops.queues import in_batches
+from claimcheck.model.checks import Check
+from claimcheck.model.letters import letter_attributes
+from claimcheck.stage.deployment import in_batches
 from tests.support.claims import zipped
 from tests.support.rig import QUEUE_ARN
 from tests.support.stage import CLAIMCHECK, eventually, shell

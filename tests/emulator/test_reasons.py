@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from claimcheck.stage.versions import find_version
+from claimcheck.stage.names import find_version
 from tests.support.claims import clean_files, form, zipped
 from tests.support.rig import s3_event
 from tests.support.stage import eventually

@@ -9,10 +9,10 @@ import json
 
 import pytest
 
-from claimcheck.core.checks import Check
-from claimcheck.core.config import ConsumerConfig
-from claimcheck.core.rows import Row
 from claimcheck.messages.wire import read
+from claimcheck.model.checks import Check
+from claimcheck.model.config import ConsumerConfig
+from claimcheck.model.rows import Row
 from claimcheck.ops.scan import read_letter
 from claimcheck.producer.tickets import Ticket
 from tests.support import released

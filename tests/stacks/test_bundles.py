@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from claimcheck.cdk import bundling, cache, target
-from claimcheck.cdk.bundling import bundle, library_bundle
-from claimcheck.cdk.validation import SettingsError
-from claimcheck.core.project import project_root
+from claimcheck.bundling import bundles, packages
+from claimcheck.bundling.bundles import bundle, library_bundle
+from claimcheck.bundling.project import project_root
+from claimcheck.model.errors import SettingsError
 from tests.support.projects import HANDLER, names, run, write
 
 REPOSITORY = Path(__file__).parents[2]
@@ -32,7 +32,7 @@ def project(tmp_path, monkeypatch):
 
 def shipped(function, local):
     if function == "sweep":
-        return library_bundle("claimcheck.ops.sweep", ["ssm"], local=local)
+        return library_bundle("claimcheck.functions.sweep", local=local)
     return bundle(REPOSITORY / "functions" / function, local=local)
 
 
@@ -51,14 +51,14 @@ def refusal(code="functions/read", shared=(), local=True):
 def test_a_local_bundle_needs_only_itself_and_the_standard_library(function):
     built = shipped(function, local=True)
     code = (
-        "from claimcheck.core.clients import Clients; Clients.for_function(60)\n"
-        "from claimcheck.core.checksums import ALGORITHMS; [new() for new in ALGORITHMS.values()]\n"
+        "from claimcheck.s3.clients import Clients; Clients.for_function(60)\n"
+        "from claimcheck.s3.downloads import ALGORITHMS; [new() for new in ALGORITHMS.values()]\n"
         f"import boto3; boto3.client({CLIENTS[function]!r}); print(handler.__name__)"
     )
     assert run(built, code) == "handler"
     assert ("PIL/__init__.py" in names(built)) == (function == "damage_assessment")
-    assert not library_parts(built) & {"cdk", "cli", "local", "_app"}
-    assert any(n.startswith("claimcheck/consuming/__pycache__/delivery.") for n in names(built))
+    assert not library_parts(built) & {"bundling", "cdk", "cli", "local", "testing", "_app"}
+    assert any(n.startswith("claimcheck/runtime/__pycache__/delivery.") for n in names(built))
 
 
 @pytest.mark.parametrize("function", CLIENTS)
@@ -85,8 +85,8 @@ def test_only_a_changed_function_is_rebuilt(project, tmp_path, monkeypatch):
 
 
 def test_synthesis_says_when_it_cannot_ship_bytecode(monkeypatch, capsys):
-    monkeypatch.setattr(target, "RUNTIME", "3.99")
-    assert target.target.__wrapped__(local=False).interpreter is None
+    monkeypatch.setattr(packages, "RUNTIME", "3.99")
+    assert packages.target.__wrapped__(local=False).interpreter is None
     assert "no bytecode" in capsys.readouterr().err
 
 
@@ -103,7 +103,7 @@ def test_absolute_code_is_placed_by_its_own_cdk_json_from_any_folder(project, mo
     write(project.parent, {"cdk.json": "{}"})
     code = project / "functions/read"
     assert bundle(code, local=True).handler == "functions.read.handler.handler"
-    assert bundling.handler_of(code, []) == "functions.read.handler.handler"
+    assert bundles.handler_of(code, []) == "functions.read.handler.handler"
 
 
 LAYOUTS = {
@@ -177,13 +177,13 @@ def test_a_wrong_path_is_refused_with_the_near_miss(project, code, shared, said)
 
 def test_a_bundle_past_lambdas_limit_is_refused(project):
     with (project / "functions/read/model.bin").open("wb") as file:
-        file.truncate(bundling.MAX_UNZIPPED_BYTES + 1)
+        file.truncate(bundles.MAX_UNZIPPED_BYTES + 1)
     assert "250 MB" in refusal()
 
 
 def test_a_bundle_has_only_the_parts_of_the_library_that_its_code_imports(project):
     plain = bundle("functions/read", local=True)
-    assert library_parts(plain) == {"__init__.py", "core", "consuming"}
+    assert library_parts(plain) == {"__init__.py", "model", "runtime", "s3"}
     assert not any(name.startswith("botocore/data/ssm/") for name in names(plain))
     write(project, {READ: "def handler(*_):\n    from claimcheck.producer import Producer"})
     producing = bundle("functions/read", local=True)
@@ -205,8 +205,15 @@ def test_aws_services_txt_chooses_the_models(project):
     assert {"ec2", "secretsmanager"} < models()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("folder", ["functions/read", "functions", "lib"])
+@pytest.mark.parametrize(
+    ("folder", "encoding"),
+    [
+        # Each case installs packages, so `make test` tries each folder and each encoding once.
+        pytest.param(folder, encoding, marks=[] if row == column else [pytest.mark.scale])
+        for row, folder in enumerate(["functions/read", "functions", "lib"])
+        for column, encoding in enumerate(["utf-8", "utf-8-sig", "utf-16"])
+    ],
+)
 def test_requirements_are_resolved_for_the_target(project, monkeypatch, folder, encoding):
     monkeypatch.setenv("PIP_USER", "1")
     pins = f"# {project}\r\nWebOb==1.8.9\r\nclaimcheck-aws\r\n"  # the path defeats the cache
@@ -312,7 +319,7 @@ def test_the_standard_library_is_the_targets(project):
 
 
 def test_newer_syntax_is_judged_by_the_runtimes_python(project):
-    if target.target(False).interpreter is None:
+    if packages.target(False).interpreter is None:
         pytest.skip("needs python3.14")
     write(project, {READ: f"type Name = str\n{HANDLER}"})
     held = names(bundle("functions/read", local=False))
@@ -322,8 +329,8 @@ def test_newer_syntax_is_judged_by_the_runtimes_python(project):
 
 
 def test_a_syntax_error_says_when_an_older_python_judged_it(project, monkeypatch):
-    monkeypatch.setattr(target, "_runtime_interpreter", lambda: None)
-    monkeypatch.setattr(bundling, "target", target.target.__wrapped__)
+    monkeypatch.setattr(packages, "_runtime_interpreter", lambda: None)
+    monkeypatch.setattr(bundles, "target", packages.target.__wrapped__)
     write(project, {READ: "def broken(:"})
     assert "there is no python3.14 on PATH" in refusal(local=False)
 
@@ -331,7 +338,7 @@ def test_a_syntax_error_says_when_an_older_python_judged_it(project, monkeypatch
 def test_processes_that_want_one_entry_build_it_once(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     code = (
-        "import time; from claimcheck.cdk.cache import cached\n"
+        "import time; from claimcheck.bundling.packages import cached\n"
         "cached('a', 'a.zip', lambda draft: (print('built'), time.sleep(0.5), draft.touch()))"
     )
     with ThreadPoolExecutor() as pool:
@@ -341,13 +348,13 @@ def test_processes_that_want_one_entry_build_it_once(tmp_path, monkeypatch):
 
 def test_a_full_cache_drops_only_entries_that_nothing_has_used_lately(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(cache, "KEPT_BYTES", 0)
+    monkeypatch.setattr(packages, "KEPT_BYTES", 0)
 
     def use(name):
-        return cache.cached("kind", f"{name}.zip", lambda draft: draft.write_text(name))
+        return packages.cached("kind", f"{name}.zip", lambda draft: draft.write_text(name))
 
     used, unused = use("used"), use("unused")
     for path in (used, unused):
-        os.utime(path, (0, time.time() - cache.IN_USE_SECONDS - 1))
+        os.utime(path, (0, time.time() - packages.IN_USE_SECONDS - 1))
     use("used")
     assert [path.exists() for path in (use("new"), used, unused)] == [True, True, False]

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from claimcheck.core import links
-from claimcheck.core.config import CONFIG_VARIABLE, HANDLER_VARIABLE
+from claimcheck.model import letters
+from claimcheck.model.config import CONFIG_VARIABLE, HANDLER_VARIABLE
 from tests.support.docs import block, write_block
 from tests.support.projects import HANDLER, write
 
@@ -260,7 +260,7 @@ def test_a_function_starts_in_the_library_and_is_told_its_handler_and_options(ho
     (template,) = host.synth()
     function = template["ClaimsReadFunction"]
     variables = function["Environment"]["Variables"]
-    assert function["Handler"] == "claimcheck.consuming.lambda_start.handler"
+    assert function["Handler"] == "claimcheck.runtime.start.handler"
     assert variables[HANDLER_VARIABLE] == "functions.archive.handler.handler"
     _, parts = variables[CONFIG_VARIABLE]["Fn::Join"]
     config = json.loads("".join(part for part in parts if isinstance(part, str)))
@@ -301,9 +301,9 @@ def test_every_link_leads_to_the_partitions_own_console(host, region, partition,
         if "Url" in name
     ]
     urls += [
-        links.bucket_link(region, "b"),
-        links.object_link(region, "b", "k", "v"),
-        links.queue_link(region, "q"),
+        letters.bucket_link(region, "b"),
+        letters.object_link(region, "b", "k", "v"),
+        letters.queue_link(region, "q"),
     ]
     assert [url.split("/")[2] for url in urls] == [f"{region}.{console}"] * 7
 
@@ -350,9 +350,9 @@ def test_a_chain_that_cannot_work_is_refused(host, options, says):
 
 def test_the_manuals_chain_synthesizes(host, tmp_path, monkeypatch):
     write(app := tmp_path / "app", {"cdk.json": "{}", "functions/extract/handler.py": HANDLER})
-    write_block("docs/chains.md", "functions/total/handler.py", app)
+    write_block("docs/consumers.md", "functions/total/handler.py", app)
     monkeypatch.chdir(app)
-    exec(block("docs/chains.md", "In your stack, for a chain"), {"claims": host.add()})
+    exec(block("docs/consumers.md", "In your stack, for a chain"), {"claims": host.add()})
     (template,) = host.synth()
     pattern = template["ClaimsTotalRule"]["EventPattern"]
     assert (pattern["detail-type"], pattern["detail"]["consumer"]) == (["Claim Done"], ["extract"])
@@ -362,7 +362,7 @@ def test_the_manuals_chain_synthesizes(host, tmp_path, monkeypatch):
 def test_the_manuals_cdk_json_gives_two_stages(host):
     from stacks.settings import Settings
 
-    context = json.loads(block("docs/settings.md", '{\n  "context"'))["context"]
+    context = json.loads(block("functions/README.md", '{\n  "context"'))["context"]
     dev, prod = (Settings.of(host.cdk.App(context=context | x)) for x in ({}, {"stage": "prod"}))
     assert (dev.ephemeral, dev.kms, dev.alarm_email) == (True, False, None)
     assert (prod.ephemeral, prod.kms, prod.alarm_email) == (False, True, "oncall@example.com")

@@ -3,13 +3,12 @@
 import json
 import secrets
 import subprocess
-from dataclasses import asdict
+from dataclasses import MISSING, asdict, fields
 from datetime import UTC, datetime
 
-from claimcheck.core.checks import Check
-from claimcheck.core.config import ConsumerConfig
-from claimcheck.ops.queues import depth, send_checks
-from claimcheck.stage.deployment import Deployment, new_session
+from claimcheck.model.checks import Check
+from claimcheck.model.config import ConsumerConfig, OperationsConfig
+from claimcheck.stage.deployment import Deployment, depth, new_session, send_checks
 from tests.support.rig import create_ledger
 from tests.support.stage import CLAIMCHECK
 
@@ -41,9 +40,7 @@ class BareStage:
         )
         described = {
             "storage": {"bucket": name, "types": ["a"], "noncurrent_days": 19},
-            "operations": dict.fromkeys(
-                ["dashboard_url", "sweep_function", "sweep_failed_alarm"], "a"
-            ),
+            "operations": {x.name: "a" for x in fields(OperationsConfig) if x.default is MISSING},
             f"consumers/{consumer}": asdict(self.config)
             | dict.fromkeys(["function", "log_group", "poller"]),
         }

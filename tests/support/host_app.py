@@ -98,7 +98,7 @@ exec(
 )
 ending = names["claims"]
 ending.add_consumer(
-    "a", code="functions/step", output=True, timeout_seconds=20, environment={"STEP": "a"}
+    "a", code="functions/step", output=True, timeout_seconds=15, environment={"STEP": "a"}
 )
 ending.grant_erase(iam.User(ending, "Eraser", user_name="eraser"))
 

@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 import botocore.session
 from botocore.config import Config
 
-from claimcheck.core.clients import s3_client
+from claimcheck.s3.clients import s3_client
 
 BLOCK = random.Random(0).randbytes(2**20)
 

@@ -12,13 +12,13 @@ from unittest import mock
 
 import boto3
 import requests
+from botocore.client import BaseClient
 
 from claimcheck.cli.main import run
-from claimcheck.core.states import FINAL
-from claimcheck.ops.queues import depth
+from claimcheck.model.rows import FINAL
 from claimcheck.ops.scan import scan
-from claimcheck.ops.status import status
-from claimcheck.stage.deployment import Deployment, new_session
+from claimcheck.stage.deployment import Deployment, depth, new_session
+from claimcheck.stage.status import status
 
 CLAIMCHECK = [sys.executable, "-m", "claimcheck.cli"]
 
@@ -95,6 +95,17 @@ def add_consumer(app, name, handler, **options):
     (app / "app.py").write_text(source.replace(end, line + end))
 
 
+def _short_polls():
+    """Reading a DLQ ends with two empty long polls. The emulator's short poll misses nothing."""
+    call = BaseClient._make_api_call
+
+    def at_once(client, operation, parameters):
+        shortened = {"WaitTimeSeconds": 0} if operation == "ReceiveMessage" else {}
+        return call(client, operation, parameters | shortened)
+
+    return mock.patch.object(BaseClient, "_make_api_call", at_once)
+
+
 class Stage:
     """Its own clients are the account's administrator. Commands run under a managed policy."""
 
@@ -158,7 +169,7 @@ class Stage:
         return mock.patch.dict(os.environ, self.environment(who), clear=True)
 
     def cli(self, *arguments, who="operator", expect=0, stdin=""):
-        with self.acting_as(who):
+        with self.acting_as(who), _short_polls():
             ran = invoke(*arguments, "--name", self.name, stdin=stdin)
         assert expect in (None, ran.code), ran
         return ran

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from claimcheck.core.config import EVENT_SOURCE, SMOKE_MARK
+from claimcheck.model.config import EVENT_SOURCE, SMOKE_MARK
 from tests.stacks.policies.ledger_writes import ROW, writes
 from tests.stacks.policies.simulator import calls
 

@@ -3,9 +3,8 @@
 import re
 from types import SimpleNamespace
 
-from claimcheck.core.ledger import Ledger
-from claimcheck.core.rows import Row
-from claimcheck.core.states import State
+from claimcheck.model.ledger import Ledger
+from claimcheck.model.rows import Row, State
 from tests.stacks.policies.simulator import Call
 
 ROW = Row("claims/a.zip", "v1", state=State.DONE, updated_at=1, revision=1, lease_token="t")
