@@ -38,8 +38,8 @@ def upload(s3: Any, size: int) -> None:
 
     with tempfile.NamedTemporaryFile() as file:
         file.truncate(size)
-        target = {"bucket": "payloads", "key": "a", "type": "auto", "if_absent": False}
-        assert uploads.upload(s3, file.name, **target, progress=lambda *_: None).size == size
+        target = uploads.Target("payloads", "a", "auto")
+        assert uploads.upload(s3, file.name, target).size == size
 
 
 def bare_client() -> Any:

@@ -10,7 +10,16 @@ from typing import Annotated
 
 import typer
 
-from claimcheck.cli.options import CLAIM_HELP, Json, OneConsumer, on_deployment
+from claimcheck.cli.options import (
+    DryRun,
+    Json,
+    OneConsumer,
+    OneVersion,
+    OptionalClaim,
+    Since,
+    Yes,
+    on_deployment,
+)
 from claimcheck.cli.output import (
     confirm,
     counted,
@@ -29,10 +38,7 @@ from claimcheck.ops import dlq
 from claimcheck.ops.dlq import LetterGroup
 from claimcheck.stage.deployment import Deployment
 
-Claim = Annotated[str | None, typer.Argument(metavar="[CLAIM]", help=CLAIM_HELP)]
 OneReason = Annotated[str | None, typer.Option("--reason", help="Only letters with this reason.")]
-OneVersion = Annotated[str | None, typer.Option("--version-id", help="Only this version.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would be done.")]
 Rate = Annotated[float, typer.Option("--rate", min=0.01, help="At most this many a second.")]
 Action = Callable[[dlq.SelectedLetters, float, Callable[[int], None]], None]
 DEFAULT_RATE = 100.0
@@ -47,14 +53,11 @@ def _selection(claim: str | None, reason: str | None, version_id: str | None) ->
 @on_deployment
 def list_letters(
     deployment: Deployment,
-    claim: Claim = None,
+    claim: OptionalClaim = None,
     consumer: OneConsumer = None,
     reason: OneReason = None,
     version_id: OneVersion = None,
-    since: Annotated[
-        str | None,
-        typer.Option(metavar="WHEN", help="Only letters sent since: 15m, 2d, a date or a time."),
-    ] = None,
+    since: Since = None,
     as_json: Json = False,
 ) -> None:
     """List every dead letter, by reason, and leave them all in place. Exit 1 if there are any."""
@@ -112,7 +115,7 @@ def _payload(row: dlq.LetterReport) -> str:
 @on_deployment
 def redrive(
     deployment: Deployment,
-    claim: Claim = None,
+    claim: OptionalClaim = None,
     consumer: OneConsumer = None,
     reason: OneReason = None,
     version_id: OneVersion = None,
@@ -130,13 +133,13 @@ def redrive(
 @on_deployment
 def discard(
     deployment: Deployment,
-    claim: Claim = None,
+    claim: OptionalClaim = None,
     consumer: OneConsumer = None,
     reason: OneReason = None,
     version_id: OneVersion = None,
     dry_run: DryRun = False,
     rate: Rate = DEFAULT_RATE,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    yes: Yes = False,
     stale: Annotated[
         bool, typer.Option("--stale", help="Only letters whose claims have moved on since.")
     ] = False,
@@ -146,16 +149,8 @@ def discard(
     selection = replace(_selection(claim, reason, version_id), only_stale=stale)
     verb = "Would discard" if dry_run else "Discarded"
     action = None if dry_run else dlq.SelectedLetters.discard
-    _act(
-        deployment,
-        consumer,
-        selection,
-        action,
-        rate,
-        verb,
-        as_json,
-        ask=not (yes or dry_run or stale),
-    )
+    ask = not (yes or dry_run or stale)
+    _act(deployment, consumer, selection, action, rate, verb, as_json, ask=ask)
 
 
 def _summary(consumer: str, groups: list[LetterGroup]) -> str:
@@ -189,7 +184,7 @@ def _act(
     finally:  # an interrupted command says what it had done
         if reached:
             _report(reached, verb, dry_run=action is None, as_json=as_json)
-    if not all(each.complete and not each.changed for each in reached):
+    if not all(each.scanned.complete and not each.changed for each in reached):
         raise typer.Exit(1)
 
 

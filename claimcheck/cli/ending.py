@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from claimcheck.cli.options import ClaimArgument, Json, OlderThan, on_deployment
+from claimcheck.cli.options import ClaimArgument, DryRun, Json, OlderThan, Yes, on_deployment
 from claimcheck.cli.output import confirm, counted, notify, print_json, print_table, say
 from claimcheck.model.config import SWEEP_SECONDS
 from claimcheck.model.errors import ClaimCheckError
@@ -60,11 +60,11 @@ def sweep(
 def erase(
     deployment: Deployment,
     claim: ClaimArgument,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would be erased.")] = False,
+    dry_run: DryRun = False,
     only_leftovers: Annotated[
         bool, typer.Option("--only-leftovers", help="Keep any version that was not erased before.")
     ] = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    yes: Yes = False,
     as_json: Json = False,
 ) -> None:
     """Destroy every version, output, result and letter of a claim. Exit 1 if any is left."""

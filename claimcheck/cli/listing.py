@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
-from claimcheck.cli.options import CLAIM_HELP, Json, OneConsumer, on_deployment
+from claimcheck.cli.options import Json, OneConsumer, OptionalClaim, Since, on_deployment
 from claimcheck.cli.output import notify, say, stream_items, until_pipe_closes
 from claimcheck.model.errors import ClaimCheckError, UsageError
 from claimcheck.model.rows import State
@@ -32,10 +32,7 @@ def list_rows(
         list[str] | None, typer.Option(help="Only this state. Repeat it, or use commas.")
     ] = None,
     consumer: OneConsumer = None,
-    since: Annotated[
-        str | None,
-        typer.Option(metavar="WHEN", help="Only what changed since: 15m, 2d, a date or a time."),
-    ] = None,
+    since: Since = None,
     until: Annotated[
         str | None, typer.Option(metavar="WHEN", help="Only what has not changed since.")
     ] = None,
@@ -137,7 +134,7 @@ def _cell(value: Any) -> object:
 @on_deployment
 def logs(
     deployment: Deployment,
-    claim: Annotated[str | None, typer.Argument(metavar="[CLAIM]", help=CLAIM_HELP)] = None,
+    claim: OptionalClaim = None,
     consumer: OneConsumer = None,
     since: Annotated[
         str | None,

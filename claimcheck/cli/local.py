@@ -3,16 +3,15 @@
 import json
 import os
 import re
+import runpy
 import shlex
-import sys
 import tempfile
 import time
 from collections.abc import Callable
 from importlib.metadata import distribution
-from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from importlib.util import find_spec
 from pathlib import Path
 from string import Template
-from types import ModuleType
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -66,8 +65,8 @@ def demo(
     require_node()
     with tempfile.TemporaryDirectory(prefix="claimcheck-demo-") as scratch:
         story = load_demo()
-        lines = story.run_demo(packaged_app(), claim, Path(scratch), _stopwatch())
-        made = Path(scratch, story.PAGE)
+        lines = story["run_demo"](packaged_app(), claim, Path(scratch), _stopwatch())
+        made = Path(scratch, story["PAGE"])
         page = made.read_bytes() if made.exists() else None
     say()
     print_table(
@@ -81,7 +80,7 @@ def demo(
             )
     if page:
         say()
-        say(f"Open the first claim's page in a browser: {_keep(story.PAGE, page).as_uri()}")
+        say(f"Open the first claim's page in a browser: {_keep(made.name, page).as_uri()}")
 
 
 def _keep(name: str, content: bytes) -> Path:
@@ -209,14 +208,9 @@ def packaged_app() -> Path:
     return package / "_app" if (package / "_app").is_dir() else package.parent
 
 
-def load_demo() -> ModuleType:
-    """The worked example's demo.py."""
-    spec = spec_from_file_location("claimcheck_demo", packaged_app() / "demo.py")
-    assert spec is not None
-    assert spec.loader is not None
-    module = sys.modules[spec.name] = module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+def load_demo() -> dict[str, Any]:
+    """The names in the worked example's demo.py."""
+    return runpy.run_path(str(packaged_app() / "demo.py"))
 
 
 def write_app(folder: Path, name: str | None) -> str:

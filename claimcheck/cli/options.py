@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -13,22 +14,14 @@ from claimcheck.model.errors import UsageError
 if TYPE_CHECKING:
     from claimcheck.stage.deployment import Deployment
 
-_WHERE = "Which deployment"
-Stage = Annotated[str, typer.Option("--stage", help="The stage.", rich_help_panel=_WHERE)]
+STDIN = Path("-")
+_where = functools.partial(typer.Option, rich_help_panel="Which deployment")
+Stage = Annotated[str, _where("--stage", help="The stage.")]
 Name = Annotated[
-    str | None,
-    typer.Option(
-        "--name",
-        help="The app's name. Default: from cdk.json, else claimcheck.",
-        rich_help_panel=_WHERE,
-    ),
+    str | None, _where("--name", help="The app's name. Default: from cdk.json, else claimcheck.")
 ]
-Profile = Annotated[
-    str | None, typer.Option("--profile", help="The AWS profile.", rich_help_panel=_WHERE)
-]
-Region = Annotated[
-    str | None, typer.Option("--region", help="The AWS region.", rich_help_panel=_WHERE)
-]
+Profile = Annotated[str | None, _where("--profile", help="The AWS profile.")]
+Region = Annotated[str | None, _where("--region", help="The AWS region.")]
 
 CLAIM_HELP = "An id, an exact key or an s3:// URI."
 ClaimArgument = Annotated[str, typer.Argument(metavar="CLAIM", help=CLAIM_HELP)]
@@ -43,6 +36,17 @@ OlderThan = Annotated[
         "--older-than", metavar="AGE", help="Leave out newer versions: seconds, or 15m, 2h."
     ),
 ]
+ConsumerArgument = Annotated[str, typer.Argument(metavar="CONSUMER", help="The consumer's name.")]
+OptionalClaim = Annotated[str | None, typer.Argument(metavar="[CLAIM]", help=CLAIM_HELP)]
+OneVersion = Annotated[str | None, typer.Option("--version-id", help="Only this version.")]
+Code = Annotated[Path | None, typer.Option(help="The folder with its handler.py, if not found.")]
+Tags = Annotated[list[str] | None, typer.Option(metavar="K=V", help="Another tag. Repeatable.")]
+Metadata = Annotated[list[str] | None, typer.Option(metavar="K=V", help="Metadata. Repeatable.")]
+Since = Annotated[
+    str | None, typer.Option(metavar="WHEN", help="Only since: 15m, 2d, a date or a time.")
+]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would be done.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -71,21 +71,14 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 
 def progress_bar(*, of_bytes: bool) -> "Progress":
+    from rich import progress
     from rich.console import Console
-    from rich.progress import (
-        BarColumn,
-        DownloadColumn,
-        MofNCompleteColumn,
-        Progress,
-        TextColumn,
-        TimeRemainingColumn,
-    )
 
-    return Progress(
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        DownloadColumn() if of_bytes else MofNCompleteColumn(),
-        TimeRemainingColumn(),
+    return progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn() if of_bytes else progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
         console=Console(stderr=True),
         transient=True,
         redirect_stdout=False,
@@ -108,8 +101,9 @@ def until_pipe_closes() -> Iterator[None]:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def stream_items(items: Iterable[dict[str, Any]]) -> None:
-    print('{"items": [', end="")
+def stream_items(items: Iterable[dict[str, Any]], **first: Any) -> None:
+    """For a list that need not fit in memory. `first` are the object's other fields."""
+    print(json.dumps(first | {"items": []}).removesuffix("]}"), end="")
     for index, item in enumerate(items):
         print(f"{',' if index else ''}\n  {json.dumps(item)}", end="")
     print("\n]}")

@@ -14,7 +14,17 @@ from typing import Annotated, Any
 import typer
 
 from claimcheck.cli.claims import show_statuses
-from claimcheck.cli.options import ClaimArgument, Json, Type, VersionId, on_deployment, pairs
+from claimcheck.cli.options import (
+    STDIN,
+    ClaimArgument,
+    Json,
+    Metadata,
+    Tags,
+    Type,
+    VersionId,
+    on_deployment,
+    pairs,
+)
 from claimcheck.cli.output import notify, print_json, progress_bar, say
 from claimcheck.cli.problems import EXPECTED, one_line
 from claimcheck.model.errors import UsageError
@@ -30,7 +40,6 @@ from claimcheck.stage.names import find_version
 from claimcheck.stage.status import Status, wait_for
 
 FILES_AT_ONCE = 4
-STDIN = Path("-")
 ExpiresIn = Annotated[int, typer.Option("--expires-in", help="Seconds that the URL lasts.")]
 
 
@@ -48,12 +57,8 @@ def upload(
     if_absent: Annotated[
         bool, typer.Option("--if-absent", help="Leave a claim that exists alone.")
     ] = False,
-    tag: Annotated[
-        list[str] | None, typer.Option(metavar="K=V", help="Another tag. Repeat it for more.")
-    ] = None,
-    metadata: Annotated[
-        list[str] | None, typer.Option(metavar="K=V", help="User metadata. Repeat it for more.")
-    ] = None,
+    tag: Tags = None,
+    metadata: Metadata = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait for every consumer.")] = False,
     timeout: Annotated[int, typer.Option(min=0, help="Seconds that --wait waits.")] = 600,
     as_json: Json = False,

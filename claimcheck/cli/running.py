@@ -18,7 +18,7 @@ from typing import Annotated, Any
 import typer
 
 from claimcheck.cli.handlers import locate, upstreams_of
-from claimcheck.cli.options import Json, pairs
+from claimcheck.cli.options import STDIN, Code, Json, Metadata, Tags, pairs
 from claimcheck.cli.output import counted, notify, print_json, say
 from claimcheck.model.checks import Check
 from claimcheck.model.errors import Reject, Unprocessable, UsageError
@@ -27,10 +27,9 @@ from claimcheck.model.names import key_for_path
 from claimcheck.model.text import plain
 from claimcheck.runtime.claim import Claim, Upstream, run_handler
 from claimcheck.runtime.entry import handler_in, load
-from claimcheck.s3.files import require_readable, zip_folder
+from claimcheck.s3.files import require_readable, rereadable
 from claimcheck.testing.claims import LocalPayload
 
-STDIN = Path("-")
 Ignored = Annotated[str | None, typer.Option(hidden=True)]  # what other commands take
 
 
@@ -118,18 +117,12 @@ def run(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="DIR", help="Save the outputs here.")
     ] = None,
-    code: Annotated[
-        Path | None, typer.Option(help="The folder with its handler.py, if it is not found.")
-    ] = None,
+    code: Code = None,
     key: Annotated[
         str | None, typer.Option(help="The claim's key. Default: claims/ and the file's name.")
     ] = None,
-    tag: Annotated[
-        list[str] | None, typer.Option(metavar="K=V", help="Another tag. Repeat it for more.")
-    ] = None,
-    metadata: Annotated[
-        list[str] | None, typer.Option(metavar="K=V", help="User metadata. Repeat it for more.")
-    ] = None,
+    tag: Tags = None,
+    metadata: Metadata = None,
     as_json: Json = False,
     stage: Ignored = None,
     name: Ignored = None,
@@ -169,14 +162,8 @@ def _as_file(path: Path, spool: Path) -> Path:
     if path != STDIN and path.is_file():
         path.open("rb").close()  # an unreadable file is not the handler's failure
         return path.absolute()
-    with spool.open("wb") as file:
-        if path == STDIN:
-            shutil.copyfileobj(sys.stdin.buffer, file)
-        elif path.is_dir():
-            zip_folder(path, file)
-        else:
-            with path.open("rb") as pipe:
-                shutil.copyfileobj(pipe, file)
+    with rereadable(sys.stdin.buffer if path == STDIN else path) as read, spool.open("wb") as file:
+        shutil.copyfileobj(read, file)
     return spool
 
 

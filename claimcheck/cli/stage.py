@@ -1,14 +1,14 @@
 """Commands about a whole stage: info, pause, resume, smoke and reconcile."""
 
-import json
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from itertools import repeat
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from claimcheck.cli.options import Json, OlderThan, OneConsumer, on_deployment
+from claimcheck.cli.options import ConsumerArgument, Json, OlderThan, OneConsumer, on_deployment
 from claimcheck.cli.output import (
     counted,
     notify,
@@ -17,15 +17,14 @@ from claimcheck.cli.output import (
     print_table,
     say,
     say_steps,
+    stream_items,
 )
 from claimcheck.model.names import requested_type
 from claimcheck.model.text import age_in_seconds, iso, local
 from claimcheck.ops.overview import overview_of
-from claimcheck.ops.resend import DEFAULT_AGE_SECONDS, Fixer, all_standings
+from claimcheck.ops.resend import DEFAULT_AGE_SECONDS, Fixer, Standing, all_standings
 from claimcheck.ops.smoke import WARM_UP_SECONDS, Smoke
 from claimcheck.stage.deployment import Deployment, depth, set_polling
-
-ConsumerArgument = Annotated[str, typer.Argument(metavar="CONSUMER", help="The consumer's name.")]
 
 
 @on_deployment
@@ -149,44 +148,23 @@ def reconcile(
         }
         for each in consumers
     }
-    fixer = Fixer(deployment, notify, include_old=include_old)
+    fixer = Fixer(deployment, notify, include_old=include_old) if fix else None
     counts = {name: Counter[str]() for name in depths}
+    found = _unfinished(all_standings(deployment, consumers, older_than), fixer, counts)
     # Printed as they are found: a large bucket's list need not fit in memory.
     if as_json:
-        print(f'{{"queues": {json.dumps(depths)}, "items": [', end="")
-    separator, width = "", max(map(len, depths), default=0)
-    for page in all_standings(deployment, consumers, older_than):
-        found = [each for each in page if each.open]
-        for each, sent in zip(found, fixer.fix(found) if fix else repeat(False), strict=False):
-            name, check = each.consumer.name, each.check
-            uploaded_at = iso(check.time.timestamp())
-            updated_at = iso(each.row.updated_at) if each.row.updated_at else None
-            if as_json:
-                item = {"consumer": name, "key": check.key, "version_id": check.version_id}
-                times = {"uploaded_at": uploaded_at, "updated_at": updated_at}
-                shown = item | {"state": each.state, "sent": sent} | times
-                print(f"{separator}\n  {json.dumps(shown)}", end="")
-                separator = ","
-            else:
-                state = ("behind" if each.position.behind else each.state) + (
-                    ", sent" if sent else ""
-                )
-                when = f"uploaded {local(uploaded_at)}"
-                when += f", updated {local(updated_at)}" if updated_at else ""
-                say(f"{name:<{width}}  {state:<13}  {check.version_id}  {check.key}  {when}")
-            marks = {
-                "unfinished": each.unfinished or sent,
-                "dead": each.lettered and not sent,
-                "sent": sent,
-                "old": each.row_may_have_expired and not sent,
-            }
-            counts[name].update(mark for mark, applies in marks.items() if applies)
+        stream_items((item for item, _ in found), queues=depths)
+    else:
+        for x, behind in found:
+            state = ("behind" if behind else x["state"]) + (", sent" if x["sent"] else "")
+            name = x["consumer"].ljust(max(map(len, depths)))
+            when = f"uploaded {local(x['uploaded_at'])}"
+            when += f", updated {local(x['updated_at'])}" if x["updated_at"] else ""
+            say(f"{name}  {state:<13}  {x['version_id']}  {x['key']}  {when}")
     for name, count in counts.items():
         count["unfinished"] += max(0, count["dead"] - depths[name]["dlq"])  # their letters are gone
     total = sum(counts.values(), Counter[str]())
-    if as_json:
-        print("\n]}")
-    else:
+    if not as_json:
         print_table(
             ["Consumer", "Unfinished", "Dead", "Checks sent", "In its queue", "In its DLQ"],
             [
@@ -202,6 +180,30 @@ def reconcile(
         )
     if total["unfinished"] > total["sent"]:
         raise typer.Exit(1)
+
+
+def _unfinished(
+    pages: Iterable[list[Standing]], fixer: Fixer | None, counts: dict[str, Counter[str]]
+) -> Iterator[tuple[dict[str, Any], bool]]:
+    """Each one's JSON item, and whether it is only behind. `counts` fills up on the way."""
+    for page in pages:
+        found = [each for each in page if each.open]
+        for each, sent in zip(found, fixer.fix(found) if fixer else repeat(False), strict=False):
+            count, check, updated_at = counts[each.consumer.name], each.check, each.row.updated_at
+            count["unfinished"] += each.unfinished or sent
+            count["dead"] += each.lettered and not sent
+            count["sent"] += sent
+            count["old"] += each.row_may_have_expired and not sent
+            item = {
+                "consumer": each.consumer.name,
+                "key": check.key,
+                "version_id": check.version_id,
+            }
+            times = {
+                "uploaded_at": iso(check.time.timestamp()),
+                "updated_at": updated_at and iso(updated_at),
+            }
+            yield item | {"state": each.state, "sent": sent} | times, each.position.behind
 
 
 def _advice(deployment: Deployment, total: Counter[str], older_than: int, fix: bool) -> str:

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import typer
 
 from claimcheck.cli.handlers import locate
-from claimcheck.cli.options import on_deployment
+from claimcheck.cli.options import Code, ConsumerArgument, Yes, on_deployment
 from claimcheck.cli.output import confirm, notify
 from claimcheck.cli.problems import EXPECTED, one_line
 from claimcheck.model.config import CONFIG_VARIABLE, DEFAULT_LEASE_SECONDS
@@ -24,16 +24,11 @@ from claimcheck.runtime.worker.supervisor import Supervisor
 from claimcheck.s3.clients import Clients, fitted_config
 from claimcheck.stage.deployment import DeployedConsumer, Deployment, is_paused, set_polling
 
-Consumer = Annotated[str, typer.Argument(metavar="CONSUMER", help="The consumer's name.")]
-Code = Annotated[
-    Path | None, typer.Option(help="The folder with its handler.py, if it is not found.")
-]
-
 
 @on_deployment
 def work(
     deployment: Deployment,
-    consumer: Consumer,
+    consumer: ConsumerArgument,
     concurrency: Annotated[int, typer.Option(min=1, max=256, help="Handlers at once.")] = 1,
     grace: Annotated[
         float, typer.Option(min=0, help="Seconds that a shutdown waits for them.")
@@ -56,9 +51,9 @@ def work(
 @on_deployment
 def dev(
     deployment: Deployment,
-    consumer: Consumer,
+    consumer: ConsumerArgument,
     code: Code = None,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    yes: Yes = False,
 ) -> None:
     """Pause a consumer's function, and work its queue from this folder, reloading on each edit."""
     from watchfiles import DefaultFilter, watch

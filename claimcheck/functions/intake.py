@@ -42,15 +42,11 @@ class IntakeDelivery(Delivery):
             return Outcome(Ending.SKIPPED)
         with self._payload(body, config.intake["buckets"]) as payload:
             declared = (declared_type(body) or config.intake["type"]).strip().lower()
-            # If absent, since an earlier delivery may have stored it and died before its commit.
-            stored = uploads.upload(
-                self._setup.clients.s3,
-                payload,
-                bucket=check.bucket,
-                key=check.key,
-                type=listed_type({declared}, config.known_types),
-                if_absent=True,
+            target = uploads.Target(
+                check.bucket, check.key, listed_type({declared}, config.known_types)
             )
+            # If absent, since an earlier delivery may have stored it and died before its commit.
+            stored = uploads.upload(self._setup.clients.s3, payload, target, if_absent=True)
         return Outcome(
             Ending.DONE, result=storable({"key": stored.key, "version_id": stored.version_id})
         )

@@ -37,7 +37,8 @@ from claimcheck.model.names import MAX_KEY_BYTES, key_for
 from claimcheck.s3 import uploads
 from claimcheck.s3.clients import s3_client
 from claimcheck.s3.downloads import Payload
-from claimcheck.s3.uploads import Measured, Source
+from claimcheck.s3.files import Source, rereadable
+from claimcheck.s3.uploads import Measured
 
 if TYPE_CHECKING:
     import boto3
@@ -90,7 +91,7 @@ class Store:
         if format in EXTENDED and fields:
             raise UsageError("an extended client's pointer has no room for fields")
         attributes = {"type": {"DataType": "String", "StringValue": type}}
-        with uploads.rereadable(_source(payload)) as file:
+        with rereadable(_source(payload)) as file:
             measured = uploads.measure(file)
             if format == "claimcheck":
                 body = self._check(measured, type, id or measured.sha256, fields)
@@ -128,7 +129,7 @@ class Store:
 
     def _put(self, payload: Measured, key: str, type: str) -> str | None:
         # Even if the key exists: that object may be about to expire.
-        stored = uploads.upload_measured(self._s3, payload, bucket=self._bucket, key=key, type=type)
+        stored = uploads.upload(self._s3, payload, uploads.Target(self._bucket, key, type))
         return None if stored.version_id == "null" else stored.version_id
 
     def _key(self, id: str) -> str:

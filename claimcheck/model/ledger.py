@@ -17,6 +17,7 @@ MAX_BATCH = 100
 _UNLEASED = "(attribute_not_exists(#lease_until) OR #lease_until <= :now)"
 _UNSEALED = "(attribute_not_exists(#sealed_until) OR #sealed_until <= :now)"
 _ERASED = ("lease_token", "reason", "detail", "integrity", "result", "outputs", "letter_failures")
+_REVISED = {"revision": 1}
 Changes = dict[str, str | float | None]
 Marker = dict[str, Any] | None
 
@@ -99,7 +100,7 @@ class Ledger:
 
     def seal(self, shown: Row, until: float | None) -> Row | None:
         """Bars reopening until then, and None lifts that. Refused if anyone has written since."""
-        written, row = self._write(shown, {"sealed_until": until}, *_unchanged(shown))
+        written, row = self._write(shown, {"sealed_until": until}, *_unchanged(shown), _REVISED)
         return row if written else None
 
     def erase(self, row: Row) -> Row:
@@ -125,17 +126,7 @@ class Ledger:
 
     def keep_longer(self, row: Row, until: int) -> None:
         """Touches nothing but the expiry, and cannot bring back a row that has gone."""
-        try:
-            self._dynamodb.update_item(
-                TableName=self._table,
-                Key=_primary_key(*row.identity),
-                UpdateExpression="SET expires_at = :until",
-                ConditionExpression="expires_at < :until",
-                ExpressionAttributeValues={":until": _attribute(until)},
-            )
-        except ClientError as error:
-            if aws_code(error) != "ConditionalCheckFailedException":
-                raise
+        self._write(row, {"expires_at": until}, "#expires_at < :new_expires_at", {}, {})
 
     def scan(self, state: State | None = None) -> Iterator[Row]:
         """Reads the whole table, whatever the state."""
@@ -202,7 +193,7 @@ class Ledger:
         now = int(self._clock())
         changes = changes | {"format": FORMAT, "updated_at": now}
         changes["expires_at"] = self._ttl_days and now + self._ttl_days * 86_400
-        return self._write(check, changes, condition, operands, leases)
+        return self._write(check, changes, condition, operands, _REVISED | {"open_leases": leases})
 
     def _write(
         self,
@@ -210,16 +201,15 @@ class Ledger:
         changes: Changes,
         condition: str | None,
         operands: dict[str, Any],
-        leases: int = 0,
+        counters: dict[str, int],
     ) -> tuple[bool, Row]:
         """One conditional write, in which None removes an attribute. Returns the row it left."""
         values = {f"new_{name}": value for name, value in changes.items() if value is not None}
         sets = [f"#{name} = :new_{name}" for name, value in changes.items() if value is not None]
-        values["zero"] = 0
-        for counter, step in (("revision", 1), ("open_leases", leases)):
+        for counter, step in counters.items():
             if step:
                 sets.append(f"#{counter} = if_not_exists(#{counter}, :zero) + :more_{counter}")
-                values[f"more_{counter}"] = step
+                values |= {"zero": 0, f"more_{counter}": step}
         expression = "SET " + ", ".join(sets)
         if removed := [f"#{name}" for name, value in changes.items() if value is None]:
             expression += " REMOVE " + ", ".join(removed)

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from typing import Any, Self
 
@@ -78,35 +78,18 @@ class Row:
 
     @classmethod
     def from_item(cls, item: dict[str, dict[str, Any]]) -> Self:
-        def get(name: str, default: Any = None) -> Any:
-            return next(iter(item[name].values())) if name in item else default
+        """An attribute that the item lacks has its field's default."""
+        stored = {name: next(iter(value.values())) for name, value in item.items()}
+        stored.setdefault("commits", stored.get("state") == State.DONE)  # format 1 had no count
+        return cls(**{k: read(stored[k]) for k, read in _READERS.items() if k in stored})
 
-        return cls(
-            key=get("key"),
-            version_id=get("version_id"),
-            state=State(get("state", State.PENDING)),
-            attempts=int(get("attempts", 0)),
-            failures=int(get("failures", 0)),
-            open_leases=int(get("open_leases", 0)),
-            lease_token=get("lease_token"),
-            lease_until=float(get("lease_until", 0)),
-            reopened=get("reopened", False),
-            reason=get("reason"),
-            detail=get("detail"),
-            integrity=get("integrity"),
-            result=json.loads(get("result", "null")),
-            letter_failures=int(get("letter_failures", 0)),
-            reopened_at=float(get("reopened_at", 0)),
-            commits=int(get("commits", get("state") == State.DONE)),  # version 0.1 kept no count
-            deaths=int(get("deaths", 0)),
-            basis=json.loads(get("basis", "{}")),
-            outputs=json.loads(get("outputs", "null")),
-            uploaded=get("uploaded"),
-            sealed_until=float(get("sealed_until", 0)),
-            revision=int(get("revision", 0)),
-            updated_at=int(get("updated_at", 0)) or None,
-            expires_at=int(get("expires_at", 0)) or None,
-        )
+
+_JSON_FIELDS = ("result", "basis", "outputs")
+_READ_AS: dict[Any, Any] = {State: State, bool: bool, int: int, int | None: int, float: float}
+_READERS = {
+    each.name: json.loads if each.name in _JSON_FIELDS else _READ_AS.get(each.type, str)
+    for each in fields(Row)
+}
 
 
 Basis = dict[str, int]  # each upstream's count of commits

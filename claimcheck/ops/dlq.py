@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -15,7 +15,7 @@ from claimcheck.model.text import Notify, iso
 from claimcheck.ops.scan import Letter, Scan, scan
 from claimcheck.s3.downloads import Version, versions_of
 from claimcheck.stage.deployment import BATCH, DeployedConsumer, Deployment, send_entries
-from claimcheck.stage.names import no_such_claim, possible_keys
+from claimcheck.stage.names import is_known, no_such_claim, possible_keys
 
 _CLOCK_DOUBT_SECONDS = 300  # AWS refuses requests from a clock that is much further off
 
@@ -87,11 +87,6 @@ def without_letters(
             yield LetterGroup([], check, row, reason, detail, check.to_body(), row.updated_at or 0)
 
 
-def rows_with_live_letters(consumer: DeployedConsumer, key: str | None) -> list[Row]:
-    rows = consumer.ledger.rows_for_key(key) if key else consumer.ledger.scan(State.DEAD)
-    return [row for row in rows if not letter_expired(consumer.config, row)]
-
-
 def selected(groups: list[LetterGroup], selection: Selection, key: str | None) -> list[LetterGroup]:
     chosen = [
         group
@@ -110,12 +105,7 @@ def key_of(deployment: Deployment, claim: str | None, groups: list[LetterGroup])
         return None
     lettered = {group.check.key for group in groups if group.check}
     for key in possible_keys(deployment, claim):
-        # A claim whose payload is gone is still known to the ledgers.
-        if (
-            key in lettered
-            or versions_of(deployment.client("s3"), deployment.bucket, key)
-            or any(any(each.ledger.rows_for_key(key)) for each in deployment.consumers)
-        ):
+        if key in lettered or is_known(deployment, key):
             return key
     raise no_such_claim(deployment, claim, None)
 
@@ -136,23 +126,16 @@ class LetterReport:
     sent_at: str | None = None  # of the newest letter
 
 
+@dataclass
 class SelectedLetters:
     """The selected groups of one consumer, hidden from other readers while we act on them."""
 
-    def __init__(
-        self,
-        deployment: Deployment,
-        consumer: DeployedConsumer,
-        scanned: Scan,
-        groups: list[LetterGroup],
-    ) -> None:
-        self.consumer = consumer
-        self.groups = groups
-        self.finished: list[LetterGroup] = []
-        self.changed: list[LetterGroup] = []  # left alone, as their rows were no longer as shown
-        self.complete = scanned.complete
-        self._deployment = deployment
-        self._scanned = scanned
+    deployment: Deployment
+    consumer: DeployedConsumer
+    scanned: Scan
+    groups: list[LetterGroup]
+    finished: list[LetterGroup] = field(default_factory=list)
+    changed: list[LetterGroup] = field(default_factory=list)  # their rows were no longer as shown
 
     def redrive(self, rate: float, advance: Callable[[int], None]) -> None:
         """Works from the scan, so letters that fail again at once are not met a second time."""
@@ -163,7 +146,7 @@ class SelectedLetters:
                     self.consumer.ledger.mark_redriven(row)
             # Send, then delete: stopping in between leaves a spare letter, never a lost one.
             send_entries(
-                self._deployment.client("sqs"), self.consumer, list(map(self._entry, batch))
+                self.deployment.client("sqs"), self.consumer, list(map(self._entry, batch))
             )
             for row in (x.row for x in batch if x.row and x.row.state == State.DEAD):
                 self.consumer.ledger.mark_redriven(row)
@@ -196,8 +179,8 @@ class SelectedLetters:
 
     def _finish(self, groups: list[LetterGroup]) -> None:
         self.finished += groups
-        self._scanned.delete([letter for group in groups for letter in group.letters])
-        self._scanned.renew()
+        self.scanned.delete([letter for group in groups for letter in group.letters])
+        self.scanned.renew()
 
 
 @contextmanager
@@ -224,7 +207,9 @@ def list_letters(
     groups = grouped(consumer, letters)
     key = key_of(deployment, selection.claim, groups)
     if not scanned.complete:
-        groups += list(without_letters(deployment, rows_with_live_letters(consumer, key), groups))
+        rows = consumer.ledger.rows_for_key(key) if key else consumer.ledger.scan(State.DEAD)
+        live = (row for row in rows if not letter_expired(consumer.config, row))
+        groups += list(without_letters(deployment, live, groups))
     return explain(deployment, consumer, selected(groups, selection, key)), scanned.complete
 
 

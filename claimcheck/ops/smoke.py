@@ -20,7 +20,7 @@ from botocore.utils import get_environ_proxies
 from claimcheck.model.checks import Check
 from claimcheck.model.config import SMOKE_MARK
 from claimcheck.model.errors import CannotStart, UsageError
-from claimcheck.model.names import TYPE_TAG, key_for, key_for_path
+from claimcheck.model.names import TYPE_TAG, key_for_path
 from claimcheck.model.rows import Reason, State
 from claimcheck.model.text import Notify
 from claimcheck.ops import dlq
@@ -28,7 +28,7 @@ from claimcheck.ops.overview import bucket_problems
 from claimcheck.producer import valet
 from claimcheck.s3 import uploads
 from claimcheck.s3.downloads import Payload
-from claimcheck.s3.files import require_readable, zip_folder
+from claimcheck.s3.files import require_readable, rereadable
 from claimcheck.stage.deployment import DeployedConsumer, Deployment, depth, is_paused, send_checks
 from claimcheck.stage.names import find_version
 from claimcheck.stage.status import Status, wait_for
@@ -176,19 +176,11 @@ class Smoke:
 
     def _posted(self) -> Point:
         point = "a presigned POST arrives tagged"
-        key = self._key("post")
-        form = valet.upload_form(
-            self._s3,
-            bucket=self._deployment.bucket,
-            key=key,
-            type=self._type,
-            max_bytes=len(self._body),
-            sha256=hashlib.sha256(self._body).hexdigest(),
-            expires_in=300,
-        )
+        target, digest = self._target("post"), hashlib.sha256(self._body).hexdigest()
+        form = valet.upload_form(self._s3, target, len(self._body), digest, expires_in=300)
         if (status := _post(form, self._body)) >= 300:
             return Point(point, False, f"S3 answered the POST with HTTP {status}")
-        check = find_version(self._deployment, key).check
+        check = find_version(self._deployment, target.key).check
         if (tags := Payload(self._s3, check).read_tags()).get(TYPE_TAG) != self._type:
             return Point(point, False, f"its tags are {tags}")
         return self._judge(point, [check])
@@ -248,18 +240,13 @@ class Smoke:
                 AlarmName=name, StateValue="OK", StateReason=f"{SMOKE_MARK}: over"
             )
 
-    def _key(self, name: str) -> str:
-        claim_id = f"{self._run}-{name}"
-        if self._payload is None:
-            return key_for(f"{claim_id}.zip")
-        return key_for_path(self._payload, claim_id)
+    def _target(self, name: str) -> uploads.Target:
+        key = key_for_path(self._payload or Path("made-up.zip"), f"{self._run}-{name}")
+        return uploads.Target(self._deployment.bucket, key, self._type)
 
     def _upload(self, name: str) -> Check:
-        key = self._key(name)
-        uploads.upload(
-            self._s3, self._body, bucket=self._deployment.bucket, key=key, type=self._type
-        )
-        return find_version(self._deployment, key).check
+        sent = uploads.upload(self._s3, self._body, self._target(name))
+        return find_version(self._deployment, sent.key).check
 
     def _judge(self, point: str, checks: list[Check]) -> Point:
         found = self._wait(checks, self._left())
@@ -289,11 +276,9 @@ def _made_up() -> bytes:
 
 def _read(payload: Path) -> bytes:
     require_readable(payload)
-    if payload.is_dir():
-        zip_folder(payload, zipped := io.BytesIO())
-        return zipped.getvalue()
-    if not (body := payload.read_bytes()):
-        raise UsageError(f"{payload} is empty, and a presigned POST takes at least one byte")
+    with rereadable(payload) as file:
+        if not (body := file.read()):
+            raise UsageError(f"{payload} is empty, and a presigned POST takes at least one byte")
     return body
 
 

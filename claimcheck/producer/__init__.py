@@ -13,7 +13,8 @@ from claimcheck.model.names import CLAIMS_PREFIX, key_for, key_for_path, request
 from claimcheck.producer import tickets, valet
 from claimcheck.producer.valet import UploadForm
 from claimcheck.s3 import uploads
-from claimcheck.s3.uploads import Progress, Source, Upload
+from claimcheck.s3.files import Source
+from claimcheck.s3.uploads import Progress, Target, Upload
 from claimcheck.stage.deployment import Deployment, default_name, new_session
 from claimcheck.stage.names import find_version
 
@@ -73,16 +74,8 @@ class Producer:
 
         A path's own name is the default id. With `if_absent`, a key that exists is left alone.
         """
-        return uploads.upload(
-            self._s3,
-            source,
-            bucket=self._bucket,
-            key=self._key(source, id),
-            type=requested_type(type, self._deployment.types),
-            if_absent=if_absent,
-            progress=progress or (lambda sent, size: None),
-            labels=Labels(tags or {}, metadata or {}),
-        )
+        target = self._target(source, id, type, Labels(tags or {}, metadata or {}))
+        return uploads.upload(self._s3, source, target, if_absent=if_absent, progress=progress)
 
     def prepare(
         self,
@@ -95,15 +88,8 @@ class Producer:
         metadata: Mapping[str, str] | None = None,
     ) -> str:
         """Sends the bytes, but makes no object and no event. Returns a ticket for `commit`."""
-        return tickets.prepare(
-            self._s3,
-            source,
-            bucket=self._bucket,
-            key=self._key(source, id),
-            type=requested_type(type, self._deployment.types),
-            progress=progress or (lambda sent, size: None),
-            labels=Labels(tags or {}, metadata or {}),
-        ).to_text()
+        target = self._target(source, id, type, Labels(tags or {}, metadata or {}))
+        return tickets.prepare(self._s3, source, target, progress).to_text()
 
     def commit(self, ticket: str) -> Upload:
         """Makes the ticket's object. Every call for one ticket returns the same version."""
@@ -123,15 +109,8 @@ class Producer:
         expires_in: int = valet.UPLOAD_SECONDS,
     ) -> UploadForm:
         """A presigned POST that fixes the key, the type, a size limit and, if given, the bytes."""
-        form = valet.upload_form(
-            self._s3,
-            bucket=self._bucket,
-            key=key_for(id, self._deployment.prefix),
-            type=requested_type(type, self._deployment.types),
-            max_bytes=max_bytes,
-            sha256=sha256,
-            expires_in=expires_in,
-        )
+        target = self._target(b"", id, type, Labels())
+        form = valet.upload_form(self._s3, target, max_bytes, sha256, expires_in)
         self._warn_of_early_expiry(expires_in)
         return form
 
@@ -150,12 +129,14 @@ class Producer:
         if warning := valet.early_expiry(self._s3, expires_in):
             warnings.warn(warning, stacklevel=3)
 
-    def _key(self, source: Source, id: str | None) -> str:
+    def _target(self, source: Source, id: str | None, type: str, labels: Labels) -> Target:
         if isinstance(source, str | os.PathLike):
-            return key_for_path(Path(source), id, self._deployment.prefix)
-        if id is None:
+            key = key_for_path(Path(source), id, self._deployment.prefix)
+        elif id is None:
             raise UsageError("bytes and streams have no name, so give the claim an id")
-        return key_for(id, self._deployment.prefix)
+        else:
+            key = key_for(id, self._deployment.prefix)
+        return Target(self._bucket, key, requested_type(type, self._deployment.types), labels)
 
 
 def _given_storage(bucket: str | None, types: Sequence[str] | None) -> StorageConfig:

@@ -11,18 +11,17 @@ from botocore.exceptions import ClientError
 
 from claimcheck.model.config import Client
 from claimcheck.model.errors import ClaimCheckError, UsageError, aws_code
-from claimcheck.model.labels import MAX_TAGS, Labels
+from claimcheck.model.labels import MAX_TAGS
 from claimcheck.s3.downloads import versions_of
+from claimcheck.s3.files import Source, rereadable
 from claimcheck.s3.uploads import (
     PART_BYTES,
     PartSender,
     Progress,
-    Source,
+    Target,
     Upload,
-    creation_request,
     measure,
     parts_sent,
-    rereadable,
 )
 
 TICKET_TAG = "claimcheck-ticket"
@@ -62,27 +61,17 @@ class Ticket:
         return {"Bucket": self.bucket, "Key": self.key, "UploadId": self.upload_id}
 
 
-def prepare(
-    s3: Client,
-    source: Source,
-    *,
-    bucket: str,
-    key: str,
-    type: str,
-    progress: Progress,
-    labels: Labels,
-) -> Ticket:
+def prepare(s3: Client, source: Source, target: Target, progress: Progress | None) -> Ticket:
+    labels = target.labels
     if TICKET_TAG in labels.tags or len(labels.tags) >= MAX_TAGS:
         raise UsageError(f"a ticket sets the tag {TICKET_TAG}, and takes {MAX_TAGS - 1} others")
     mark = secrets.token_hex(8)
-    labels = replace(labels, tags={**labels.tags, TICKET_TAG: mark})
+    marked = replace(target, labels=replace(labels, tags={**labels.tags, TICKET_TAG: mark}))
     with rereadable(source) as file:
         payload = measure(file)
-        request, size = creation_request(payload, bucket, key, type, labels), payload.size
-        progress(0, size)
-        sender = PartSender(s3, file, size, progress)
-        with parts_sent(s3, request, size, PART_BYTES, sender.send) as (upload, _):
-            return Ticket(bucket, key, upload["UploadId"], mark, size, payload.sha256)
+        size, sender = payload.size, PartSender(s3, payload, progress)
+        with parts_sent(s3, marked.request(payload), size, PART_BYTES, sender.send) as (upload, _):
+            return Ticket(target.bucket, target.key, upload["UploadId"], mark, size, payload.sha256)
 
 
 def commit(s3: Client, ticket: Ticket) -> Upload:

@@ -10,6 +10,7 @@ from claimcheck.model.config import Client
 from claimcheck.model.errors import UsageError
 from claimcheck.model.names import TYPE_TAG
 from claimcheck.model.text import shell_word
+from claimcheck.s3.uploads import Target
 
 MAX_EXPIRY_SECONDS = 7 * 86_400  # SigV4's own limit
 MAX_POST_BYTES = 5 * 2**30
@@ -35,19 +36,12 @@ class UploadForm:
 
 
 def upload_form(
-    s3: Client,
-    *,
-    bucket: str,
-    key: str,
-    type: str,
-    max_bytes: int,
-    sha256: str | None,
-    expires_in: int,
+    s3: Client, target: Target, max_bytes: int, sha256: str | None, expires_in: int
 ) -> UploadForm:
     _validate_expiry(expires_in)
     if not 1 <= max_bytes <= MAX_POST_BYTES:
         raise UsageError(f"the size limit must be from 1 to {MAX_POST_BYTES:,} bytes")
-    tag = f"<Tag><Key>{TYPE_TAG}</Key><Value>{type}</Value></Tag>"
+    tag = f"<Tag><Key>{TYPE_TAG}</Key><Value>{target.type}</Value></Tag>"
     fields = {"tagging": f"<Tagging><TagSet>{tag}</TagSet></Tagging>"}
     if sha256 is not None:
         if not re.fullmatch(r"[0-9a-fA-F]{64}", sha256):
@@ -60,8 +54,8 @@ def upload_form(
         }
     fixed = [{name: value} for name, value in fields.items()]
     post = s3.generate_presigned_post(
-        bucket,
-        key,
+        target.bucket,
+        target.key,
         Fields=fields,
         Conditions=[*fixed, ["content-length-range", 1, max_bytes]],
         ExpiresIn=expires_in,

@@ -9,9 +9,9 @@ from claimcheck.model.config import ConsumerConfig
 from claimcheck.model.errors import Reject, Unprocessable
 from claimcheck.model.names import listed_type
 from claimcheck.model.rows import Reason, Row
-from claimcheck.runtime.claim import Claim, Handler, run_handler
+from claimcheck.runtime.claim import Claim, Handler, Upstream, run_handler
 from claimcheck.runtime.outcomes import Ending, Outcome, after_failure, dead, without_type
-from claimcheck.runtime.outputs import CommittedOutputs, Outputs
+from claimcheck.runtime.outputs import Outputs, committed_outputs
 from claimcheck.runtime.reporting import Telemetry
 from claimcheck.s3.clients import Clients
 from claimcheck.s3.downloads import Payload
@@ -53,16 +53,12 @@ class Attempt:
             filter(None, (row.uploaded for row in self.upstreams.values())), check.order
         )
         outputs = Outputs(s3, config.output_bucket, check, uploaded)
-        earlier = {
-            name: (
-                row.result,
-                CommittedOutputs(
-                    s3, config.after[name]["output_bucket"], check, row, self.out_of_time
-                ),
+        claim = Claim(self.payload, outputs, tags)
+        for name, row in self.upstreams.items():
+            written = committed_outputs(
+                s3, config.after[name]["output_bucket"], row, self.out_of_time
             )
-            for name, row in self.upstreams.items()
-        }
-        claim = Claim(self.payload, outputs, tags, earlier)
+            claim.upstream[name] = Upstream(row.result, written, claim._download)
         if config.types is not None:
             declared = claim._declared_types()
             if not declared:

@@ -60,18 +60,12 @@ class Claim:
     The consumer loop makes these; in a test, `claimcheck.testing.run` does.
     """
 
-    def __init__(
-        self,
-        source: Readable,
-        sink: Sink,
-        tags: dict[str, str],
-        upstream: Mapping[str, tuple[Any, Mapping[str, Readable]]] | None = None,
-    ) -> None:
+    def __init__(self, source: Readable, sink: Sink, tags: dict[str, str]) -> None:
         self.bucket = source.check.bucket
         self.key = source.check.key
         self.version_id = source.check.version_id
         self.tags = tags
-        self.upstream = {k: Upstream(*v, self._download) for k, v in (upstream or {}).items()}
+        self.upstream: dict[str, Upstream] = {}
         self._source = source
         self._sink = sink
         self._files = ExitStack()

@@ -1,8 +1,9 @@
 """A consumer's outputs: writing its own, and reading those that its upstreams committed."""
 
 import mimetypes
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import replace
+from datetime import UTC, datetime
 from typing import IO, Any
 from urllib.parse import quote, urlencode
 
@@ -15,8 +16,7 @@ from claimcheck.model.labels import as_headers
 from claimcheck.model.ledger import Ledger
 from claimcheck.model.names import ORDER_METADATA, output_key, version_prefix
 from claimcheck.model.rows import Reason, Row
-from claimcheck.runtime.claim import Readable
-from claimcheck.s3.downloads import Payload
+from claimcheck.s3.downloads import Payload, entries
 from claimcheck.s3.uploads import upload_in_parts
 
 # S3 sends nothing until a copy ends, so each must fit within the client's read timeout.
@@ -132,42 +132,17 @@ def upstream_rows(dynamodb: Client, config: ConsumerConfig, check: Check) -> dic
     }
 
 
-class CommittedOutputs(Mapping[str, Readable]):
+def committed_outputs(
+    s3: Client, bucket: str | None, row: Row, out_of_time: Callable[[], bool]
+) -> dict[str, Payload]:
     """The versions that the commit names, so that a fenced worker's late write is never read."""
-
-    def __init__(
-        self,
-        s3: Client,
-        bucket: str | None,
-        check: Check,
-        row: Row,
-        out_of_time: Callable[[], bool],
-    ) -> None:
-        self._s3 = s3
-        self._stored = replace(check, bucket=bucket or "", size=0)
-        self._versions = row.outputs if bucket else {}
-        self._out_of_time = out_of_time
-
-    def __getitem__(self, name: str) -> Readable:
-        version_id, stored = self._known()[name], self._stored
-        key = output_key(stored.key, stored.version_id, name)
-        return Payload(self._s3, replace(stored, key=key, version_id=version_id), self._out_of_time)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._known())
-
-    def __len__(self) -> int:
-        return len(self._known())
-
-    def _known(self) -> dict[str, str]:
-        """A row that version 0.1 wrote names none, so the latest in the bucket stand in."""
-        if self._versions is None:
-            prefix = version_prefix(self._stored.key, self._stored.version_id)
-            paginator = self._s3.get_paginator("list_object_versions")
-            self._versions = {
-                each["Key"].removeprefix(prefix): each["VersionId"]
-                for page in paginator.paginate(Bucket=self._stored.bucket, Prefix=prefix)
-                for each in page.get("Versions", [])
-                if each["IsLatest"]
-            }
-        return self._versions
+    prefix, versions = version_prefix(*row.identity), row.outputs
+    if not bucket:
+        return {}
+    if versions is None:  # a row of format 1 names none, so the latest in the bucket stand in
+        listed = entries(s3, bucket, prefix)
+        versions = {x["Key"].removeprefix(prefix): x["VersionId"] for x in listed if x["IsLatest"]}
+    return {
+        name: Payload(s3, Check(bucket, prefix + name, id, 0, datetime.now(UTC)), out_of_time)
+        for name, id in versions.items()
+    }

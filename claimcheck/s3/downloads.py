@@ -237,8 +237,12 @@ class Version:
 
 
 def listing(s3: Client, bucket: str, prefix: str = "") -> Iterator[dict[str, Any]]:
-    pages = s3.get_paginator("list_object_versions").paginate(Bucket=bucket, Prefix=prefix)
-    yield from pages
+    yield from s3.get_paginator("list_object_versions").paginate(Bucket=bucket, Prefix=prefix)
+
+
+def entries(s3: Client, bucket: str, prefix: str = "") -> Iterator[dict[str, Any]]:
+    """Every version under the prefix, each key's newest first."""
+    return (each for page in listing(s3, bucket, prefix) for each in page.get("Versions", []))
 
 
 def check_for(bucket: str, entry: dict[str, Any]) -> Check:
@@ -247,17 +251,17 @@ def check_for(bucket: str, entry: dict[str, Any]) -> Check:
 
 def versions_of(s3: Client, bucket: str, key: str) -> list[Version]:
     """Newest first. S3's order decides that; timestamps are too coarse to."""
-    entries: list[dict[str, Any]] = []
+    own: list[dict[str, Any]] = []
     deletions: list[datetime] = []
     for page in listing(s3, bucket, key):
-        entries += [each for each in page.get("Versions", []) if each["Key"] == key]
+        own += [each for each in page.get("Versions", []) if each["Key"] == key]
         deletions += [m["LastModified"] for m in page.get("DeleteMarkers", []) if m["Key"] == key]
         if page.get("NextKeyMarker") != key:  # the rest only start with this key
             break
     versions = []
-    for index, entry in enumerate(entries):
+    for index, entry in enumerate(own):
         later = [time for time in deletions if time >= entry["LastModified"]]
-        later += [entries[index - 1]["LastModified"]] if index else []
+        later += [own[index - 1]["LastModified"]] if index else []
         replaced_at = None if entry["IsLatest"] else min(later, default=entry["LastModified"])
         versions.append(Version(check_for(bucket, entry), replaced_at))
     return versions

@@ -1,12 +1,18 @@
 """Streams and folders of this machine, made ready to upload."""
 
+import io
 import os
 import shutil
+import tempfile
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 from claimcheck.model.errors import UsageError
+
+Source = str | os.PathLike[str] | bytes | IO[bytes]
 
 
 def rewind_if_at_end(file: IO[Any]) -> None:
@@ -54,3 +60,29 @@ def zip_folder(folder: Path, into: IO[bytes]) -> None:
             entry.file_size = path.stat().st_size
             with path.open("rb") as source, archive.open(entry, "w") as target:
                 shutil.copyfileobj(source, target)
+
+
+@contextmanager
+def rereadable(source: Source) -> Iterator[IO[bytes]]:
+    """The digest goes in the first request, so every source has to be read twice."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        yield io.BytesIO(source)
+    elif isinstance(source, str | os.PathLike) and Path(source).is_file():
+        with Path(source).open("rb") as file:
+            yield file
+    else:
+        with tempfile.TemporaryFile() as spool:
+            if not isinstance(source, str | os.PathLike):
+                if not hasattr(source, "read") or isinstance(source, io.TextIOBase):
+                    raise UsageError(
+                        "a payload is bytes, a path or a binary stream, opened with 'rb'"
+                    )
+                rewind_if_at_end(source)
+                shutil.copyfileobj(source, spool)
+            elif Path(source).is_dir():
+                zip_folder(Path(source), spool)
+            else:  # a named pipe, or nothing at all, which `open` reports
+                with Path(source).open("rb") as pipe:
+                    shutil.copyfileobj(pipe, spool)
+            spool.seek(0)
+            yield spool

@@ -1,26 +1,21 @@
 """Putting one payload in the bucket, with its type and SHA-256 in the creating request."""
 
 import hashlib
-import io
-import os
-import shutil
-import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import IO, Any
 from urllib.parse import quote, urlencode
 
 from botocore.exceptions import BotoCoreError, ClientError
 
 from claimcheck.model.config import Client
-from claimcheck.model.errors import UsageError, aws_code
+from claimcheck.model.errors import aws_code
 from claimcheck.model.labels import Labels, as_headers
 from claimcheck.model.names import TYPE_TAG
-from claimcheck.s3.files import rewind_if_at_end, zip_folder
+from claimcheck.s3.files import Source, rereadable
 
 MAX_PARTS = 10_000
 PARALLEL_PARTS = 6
@@ -71,7 +66,6 @@ def parts_sent(
 
 
 PART_BYTES = 8 * 2**20
-Source = str | os.PathLike[str] | bytes | IO[bytes]
 Progress = Callable[[int, int], None]  # bytes sent, bytes in all
 
 
@@ -94,10 +88,23 @@ class Measured:
     sha256: str
 
 
-def upload(s3: Client, source: Source, **options: Any) -> Upload:
-    """Takes the options of `upload_measured`."""
-    with rereadable(source) as file:
-        return upload_measured(s3, measure(file), **options)
+@dataclass(frozen=True)
+class Target:
+    """Where a payload goes, and what is said of it there."""
+
+    bucket: str
+    key: str
+    type: str
+    labels: Labels = field(default_factory=Labels)
+
+    def request(self, payload: Measured) -> dict[str, Any]:
+        return {
+            "Bucket": self.bucket,
+            "Key": self.key,
+            "Tagging": urlencode({TYPE_TAG: self.type, **self.labels.tags}, quote_via=quote),
+            "Metadata": as_headers(self.labels.metadata) | {"sha256": payload.sha256},
+            "ChecksumAlgorithm": "CRC32",
+        }
 
 
 def measure(file: IO[bytes]) -> Measured:
@@ -107,27 +114,25 @@ def measure(file: IO[bytes]) -> Measured:
     return Measured(file, file.tell(), digest.hexdigest())
 
 
-def upload_measured(
+def upload(
     s3: Client,
-    payload: Measured,
+    source: Source | Measured,
+    target: Target,
     *,
-    bucket: str,
-    key: str,
-    type: str,
     if_absent: bool = False,
-    progress: Progress = lambda sent, size: None,
-    labels: Labels | None = None,
+    progress: Progress | None = None,
 ) -> Upload:
-    file, size = payload.file, payload.size
-    request = creation_request(payload, bucket, key, type, labels or Labels())
+    if not isinstance(source, Measured):
+        with rereadable(source) as file:
+            return upload(s3, measure(file), target, if_absent=if_absent, progress=progress)
+    file, size, request = source.file, source.size, target.request(source)
     condition = {"IfNoneMatch": "*"} if if_absent else {}
-    progress(0, size)
+    sender = PartSender(s3, source, progress)
     try:
         if size <= PART_BYTES:
             file.seek(0)
             response = s3.put_object(**request, **condition, Body=file.read(size))
         else:
-            sender = PartSender(s3, file, size, progress)
             response = upload_in_parts(
                 s3, request, condition, size=size, part_bytes=PART_BYTES, send_part=sender.send
             )
@@ -136,30 +141,17 @@ def upload_measured(
         if not (if_absent and aws_code(error) == "PreconditionFailed"):
             raise
         version_id = None
-    progress(size, size)
-    return Upload(key, version_id, size, payload.sha256)
-
-
-def creation_request(
-    payload: Measured, bucket: str, key: str, type: str, labels: Labels
-) -> dict[str, Any]:
-    return {
-        "Bucket": bucket,
-        "Key": key,
-        "Tagging": urlencode({TYPE_TAG: type, **labels.tags}, quote_via=quote),
-        "Metadata": as_headers(labels.metadata) | {"sha256": payload.sha256},
-        "ChecksumAlgorithm": "CRC32",
-    }
+    sender.progress(size, size)
+    return Upload(target.key, version_id, size, source.sha256)
 
 
 class PartSender:
-    def __init__(self, s3: Client, file: IO[bytes], size: int, progress: Progress) -> None:
-        self._s3 = s3
-        self._file = file
-        self._size = size
-        self._progress = progress
+    def __init__(self, s3: Client, payload: Measured, progress: Progress | None) -> None:
+        self._s3, self._file, self._size = s3, payload.file, payload.size
         self._sent = 0
         self._lock = threading.Lock()
+        self.progress = progress or (lambda sent, size: None)
+        self.progress(0, payload.size)
 
     def send(self, part: dict[str, Any], offset: int, length: int) -> dict[str, Any]:
         with self._lock:
@@ -168,31 +160,5 @@ class PartSender:
         response = self._s3.upload_part(**part, Body=data, ChecksumAlgorithm="CRC32")
         with self._lock:
             self._sent += length
-            self._progress(self._sent, self._size)
+            self.progress(self._sent, self._size)
         return {name: response[name] for name in ("ETag", "ChecksumCRC32") if name in response}
-
-
-@contextmanager
-def rereadable(source: Source) -> Iterator[IO[bytes]]:
-    """The digest goes in the first request, so every source has to be read twice."""
-    if isinstance(source, bytes | bytearray | memoryview):
-        yield io.BytesIO(source)
-    elif isinstance(source, str | os.PathLike) and Path(source).is_file():
-        with Path(source).open("rb") as file:
-            yield file
-    else:
-        with tempfile.TemporaryFile() as spool:
-            if not isinstance(source, str | os.PathLike):
-                if not hasattr(source, "read") or isinstance(source, io.TextIOBase):
-                    raise UsageError(
-                        "a payload is bytes, a path or a binary stream, opened with 'rb'"
-                    )
-                rewind_if_at_end(source)
-                shutil.copyfileobj(source, spool)
-            elif Path(source).is_dir():
-                zip_folder(Path(source), spool)
-            else:  # a named pipe, or nothing at all, which `open` reports
-                with Path(source).open("rb") as pipe:
-                    shutil.copyfileobj(pipe, spool)
-            spool.seek(0)
-            yield spool

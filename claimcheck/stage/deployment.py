@@ -240,12 +240,10 @@ def send_checks(sqs: Client, consumer: DeployedConsumer, bodies: Sequence[str]) 
     send_entries(sqs, consumer, [{"MessageBody": body} for body in bodies])
 
 
-def send_entries(
-    sqs: Client, consumer: DeployedConsumer, entries: Sequence[dict[str, Any]]
-) -> None:
-    if failures := in_batches(sqs.send_message_batch, consumer.config.queue_url, entries):
+def send_entries(sqs: Client, to: DeployedConsumer, entries: Sequence[dict[str, Any]]) -> None:
+    if failures := in_batches(sqs.send_message_batch, to.config.queue_url, entries):
         raise ClaimCheckError(
-            f"the queue of {consumer.name} refused a check ({min(failures.values())}). "
+            f"the queue of {to.name} refused a check ({min(failures.values())}). "
             "Nothing is lost: run this again"
         )
 

@@ -11,7 +11,7 @@ from itertools import groupby
 from claimcheck.model.errors import ClaimCheckError
 from claimcheck.model.rows import State
 from claimcheck.model.text import iso
-from claimcheck.s3.downloads import listing
+from claimcheck.s3.downloads import entries
 from claimcheck.stage.deployment import DeployedConsumer, Deployment
 from claimcheck.stage.status import Status, StatusReader, Upload
 
@@ -74,11 +74,10 @@ def _facts(
             yield row.key, row.version_id, consumer.name, pickle.dumps(row)
     prefix = os.path.commonprefix([each.config.prefix for each in consumers])  # noqa: RUF071
     previous = None
-    for page in listing(deployment.client("s3"), deployment.bucket, prefix):
-        for entry in page.get("Versions", []):
-            upload = Upload(entry["LastModified"].timestamp(), latest=entry["Key"] != previous)
-            previous = entry["Key"]
-            yield entry["Key"], entry["VersionId"], _BUCKET, pickle.dumps(upload)
+    for entry in entries(deployment.client("s3"), deployment.bucket, prefix):
+        upload = Upload(entry["LastModified"].timestamp(), latest=entry["Key"] != previous)
+        previous = entry["Key"]
+        yield entry["Key"], entry["VersionId"], _BUCKET, pickle.dumps(upload)
 
 
 def _statuses(

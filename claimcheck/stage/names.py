@@ -16,7 +16,7 @@ from claimcheck.model.names import (
     key_for_path,
     output_prefix,
 )
-from claimcheck.s3.downloads import Version, listing, versions_of
+from claimcheck.s3.downloads import Version, entries, versions_of
 from claimcheck.stage.deployment import Deployment
 
 
@@ -85,10 +85,10 @@ def possible_keys(
     if as_path and not is_uri:
         uploaded = set(keys_from_upload(claim, deployment.prefix)) - set(tried)
         # As any exact key, the one that `upload` made wins over its twin in another form.
-        yield from _only(claim, {key for key in uploaded if _is_known(deployment, key, expired)})
+        yield from _only(claim, {key for key in uploaded if is_known(deployment, key, expired)})
         tried += uploaded
     twins = {twin for key in tried for twin in _twins(deployment, key)} - set(tried)
-    near |= {key for key in _short_enough(list(twins)) if _is_known(deployment, key, expired)}
+    near |= {key for key in _short_enough(list(twins)) if is_known(deployment, key, expired)}
     yield from _only(claim, near - set(tried))
 
 
@@ -121,7 +121,8 @@ def _keys_like(deployment: Deployment, start: str) -> Iterator[str]:
         yield from _keys_under(deployment.client("s3"), deployment.bucket, prefix)
 
 
-def _is_known(deployment: Deployment, key: str, expired: bool) -> bool:
+def is_known(deployment: Deployment, key: str, expired: bool = True) -> bool:
+    """With `expired`, a row or an output counts, since those outlast the payload."""
     s3 = deployment.client("s3")
     if versions_of(s3, deployment.bucket, key):
         return True
@@ -158,8 +159,7 @@ def _extended(stem: str, keys: Iterable[str]) -> set[str]:
 
 
 def _keys_under(s3: Client, bucket: str, prefix: str) -> Iterator[str]:
-    for page in listing(s3, bucket, prefix):
-        yield from (each["Key"] for each in page.get("Versions", []))
+    return (each["Key"] for each in entries(s3, bucket, prefix))
 
 
 def _keys_with_output(deployment: Deployment, start: str) -> Iterator[str]:

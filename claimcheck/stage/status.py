@@ -98,35 +98,21 @@ def wait_for(
 ) -> list[Status]:
     """Returns once every consumer has ended or dead-lettered each version, or time is up."""
     deadline = time.monotonic() + timeout
-    pause = 0.2
-    told: set[tuple[str, Identity, str | None]] = set()
-    waiting = list(identities)
-    while waiting and time.monotonic() < deadline:
-        rows: dict[Identity, dict[str, Row]] = {each: {} for each in waiting}
-        for consumer in deployment.consumers:
-            covered = [each for each in waiting if consumer.config.covers(each[0])]
-            for identity, row in consumer.ledger.rows(covered).items():
-                rows[identity][consumer.name] = row
-                # Retries can outlast the timeout, so say why the wait goes on.
-                if (
-                    row.state == State.RETRYING
-                    and (news := (consumer.name, identity, row.reason)) not in told
-                ):
-                    told.add(news)
-                    notify(f"{consumer.name} will try {row.key} again: {row.detail}")
-        if waiting := [
-            identity
-            for identity, own in rows.items()
-            if not all(position(name, deployment.configs, own).settled for name in own)
-        ]:
+    pause, told, found = 0.2, set[str](), []
+    for key, version_id in identities:
+        while True:
+            own = [x for x in _status_of_key(deployment, key) if x.version_id == version_id]
+            if all(each.settled for each in own) or time.monotonic() >= deadline:
+                break
+            # Retries can outlast the timeout, so say why the wait goes on.
+            retrying = (each for each in own if each.state == State.RETRYING)
+            for news in {f"{x.consumer} will try {key} again: {x.detail}" for x in retrying} - told:
+                told.add(news)
+                notify(news)
             time.sleep(pause)
             pause = min(2, pause * 1.1)
-    return [
-        each
-        for key, version_id in identities
-        for each in _status_of_key(deployment, key)
-        if each.version_id == version_id
-    ]
+        found += own
+    return found
 
 
 def _status_of_key(deployment: Deployment, key: str) -> list[Status]:

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -9,10 +10,23 @@ import pytest
 import claimcheck
 
 PACKAGE = Path(claimcheck.__file__).parent
-ON_TOP = {"ops", "cli", "local"}
 FOLDERS = sorted(path.parent.name for path in PACKAGE.glob("*/__init__.py"))
-DEFINITIONS = {"core.config", "core.ids", "core.links", "core.states"}
-FILES = {"core.cache_folder", "core.outline", "core.project"}  # shared with `claimcheck run`
+# Each folder, with all that it may import. `cli` sits on top, and may import any but `cdk`.
+BELOW = {
+    "model": "",
+    "s3": "model",
+    "bundling": "model",
+    "cdk": "model bundling",
+    "runtime": "model s3",
+    "stage": "model s3",
+    "messages": "model s3",
+    "producer": "model s3 stage",
+    "testing": "model s3 runtime",
+    "ops": "model s3 stage producer",
+    "functions": "model s3 runtime stage messages ops",
+    "local": "model bundling stage",
+    "cli": " ".join(set(FOLDERS) - {"cdk"}),
+}
 
 
 def imports(folder):
@@ -26,22 +40,28 @@ def imports(folder):
     return found
 
 
-def ours(folder):
-    named = {x.removeprefix("claimcheck.") for x in imports(folder) if x.startswith("claimcheck.")}
-    return {each for each in named if each.split(".")[0] != folder}
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_a_folder_imports_only_what_is_below_it(folder):
+    ours = {x.split(".")[1] for x in imports(folder) if x.startswith("claimcheck.")}
+    assert ours <= {folder, *BELOW[folder].split()}
 
 
-@pytest.mark.parametrize("folder", sorted(set(FOLDERS) - ON_TOP))
-def test_a_folder_imports_only_core_and_stage(folder):
-    allowed = set() if folder == "core" else {"core", "stage"}
-    assert {each.split(".")[0] for each in ours(folder)} <= allowed
-
-
-def test_only_the_constructs_import_the_cdk_and_they_import_no_behaviour():
+def test_only_the_constructs_import_the_cdk():
     assert [x for x in FOLDERS if any(m.startswith("aws_cdk") for m in imports(x))] == ["cdk"]
-    assert ours("cdk") <= DEFINITIONS | FILES
 
 
 def test_the_library_knows_nothing_of_insurance():
     words = re.compile("insurance|bedrock|model_id|damage.assessment|adjuster", re.I)
     assert [path.name for path in PACKAGE.rglob("*.py") if words.search(path.read_text())] == []
+
+
+@pytest.mark.slow
+def test_the_typed_keywords_are_the_settings_and_options_themselves():
+    from claimcheck.cdk import settings
+
+    for keywords, kind, apart in (
+        (settings.SettingKeywords, settings.StageSettings, ()),
+        (settings.OptionKeywords, settings.ConsumerOptions, ("name",)),
+    ):
+        declared = {each.name: each.type for each in fields(kind) if each.name not in apart}
+        assert keywords.__annotations__ == declared

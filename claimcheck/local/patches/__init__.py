@@ -6,6 +6,9 @@ from typing import Any
 from ministack import app
 from ministack.core import lambda_runtime
 
+_PATCHES: list[Callable[[], None]] = []
+patch = _PATCHES.append  # decorates a function for `apply` to call
+
 
 def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     """Replaces a function with the decorated one, which gets the original first."""
@@ -28,8 +31,8 @@ def is_python(worker: Any) -> bool:
 
 
 def apply() -> None:
-    from claimcheck.local.patches import functions, services, storage  # which import `wrap`
+    from claimcheck.local.patches import functions, services, storage  # noqa: F401
 
     app._port_is_bindable = lambda host, port: False  # or TLS also takes port 443
-    for patches in (storage, services, functions):
-        patches.apply()
+    for each in _PATCHES:
+        each()

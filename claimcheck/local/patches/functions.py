@@ -19,7 +19,7 @@ from typing import Any
 from ministack.core import iam_actions, lambda_runtime
 from ministack.services import cloudwatch_logs, lambda_svc, sqs
 
-from claimcheck.local.patches import edit_worker_script, is_python, wrap
+from claimcheck.local.patches import edit_worker_script, is_python, patch, wrap
 
 
 @dataclass
@@ -28,6 +28,7 @@ class _Unpacked:
     workers: set[Any] = field(default_factory=set)
 
 
+@patch
 def _bundles_unpack_once() -> None:
     """A Python function's code: unpacked once, however many workers run it.
 
@@ -107,6 +108,7 @@ sys.meta_path.append(Sdk)
 def run():"""
 
 
+@patch
 def _imports_are_lambdas() -> None:
     """What a Python function can import: its bundle, the standard library and, last, the AWS SDK.
 
@@ -125,13 +127,7 @@ _PAGE_EVENTS = 10_000
 _LOG_WAIT_SECONDS = 10  # reached only if a dead worker's child holds its output open
 
 
-def _logs() -> None:
-    """What a function prints, and reading it back."""
-    _keep_last_lines()
-    _page_events()
-    _allow_by_group_arn()
-
-
+@patch
 def _allow_by_group_arn() -> None:
     """On AWS, a policy that names a group's ARN, which ends in `:*`, allows searching it."""
 
@@ -146,6 +142,7 @@ def _allow_by_group_arn() -> None:
         return f"{arn}:log-stream:" if searching else arn
 
 
+@patch
 def _page_events() -> None:
     """ministack gives events no ids, and drops all but the first 10,000 without a next page."""
 
@@ -171,6 +168,7 @@ def _page_events() -> None:
         return cloudwatch_logs.json_response({"events": events[first:last], **more})
 
 
+@patch
 def _keep_last_lines() -> None:
     """ministack reads a function's output on a timer, so a busy machine loses the last lines."""
     call = "result = handler_fn(event, context)"
@@ -201,12 +199,7 @@ _THROTTLE_PAUSE_SECONDS = 0.2
 _retry_until: contextvars.ContextVar[float] = contextvars.ContextVar("retry_until", default=0)
 
 
-def _poller() -> None:
-    """The poller, which hands a queue's messages to a function."""
-    _throttled_batches_are_retried()
-    _wakes_when_a_message_is_due()
-
-
+@patch
 def _throttled_batches_are_retried() -> None:
     """Lambda keeps trying until the visibility timeout ends. ministack tries once."""
 
@@ -226,6 +219,7 @@ def _throttled_batches_are_retried() -> None:
         return result
 
 
+@patch
 def _wakes_when_a_message_is_due() -> None:
     """ministack notices a retry only at its next look, which is up to a second late."""
     wake = lambda_svc._esm_wake
@@ -250,18 +244,14 @@ def _wakes_when_a_message_is_due() -> None:
     lambda_svc._esm_wake = SimpleNamespace(set=wake.set, clear=clear, wait=wait)
 
 
-def _workers() -> None:
-    """The pool of workers: an invocation that has begun runs to its end, as on Lambda.
+@patch
+def _busy_workers_finish() -> None:
+    """An invocation that has begun runs to its end, as on Lambda.
 
     ministack kills all of a function's workers, busy or not, when the function is updated or when
     one worker fails to start. A worker killed while starting is itself such a failure, so one kill
     can set off more. Each loses a message for the whole of its queue's visibility timeout.
     """
-    _busy_workers_finish()
-    _a_failed_start_fails_alone()
-
-
-def _busy_workers_finish() -> None:
     retired: weakref.WeakSet[Any] = weakref.WeakSet()  # out of the pool, on their last invocation
 
     @wrap(lambda_runtime, "kill_workers")
@@ -279,6 +269,7 @@ def _busy_workers_finish() -> None:
             worker.kill()
 
 
+@patch
 def _a_failed_start_fails_alone() -> None:
     @wrap(lambda_runtime.Worker, "invoke")
     def invoke(original: Any, worker: Any, *args: Any, **kwargs: Any) -> Any:
@@ -288,11 +279,3 @@ def _a_failed_start_fails_alone() -> None:
             process, worker._proc = worker._proc, None
             lambda_runtime._collect(process, deadline=0)
             return {"status": "error", "error": str(error)}
-
-
-def apply() -> None:
-    _bundles_unpack_once()
-    _imports_are_lambdas()
-    _logs()
-    _poller()
-    _workers()

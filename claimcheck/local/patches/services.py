@@ -13,9 +13,10 @@ from ministack.core import iam_actions, iam_evaluator
 from ministack.services import cloudformation, eventbridge, iam, lambda_svc, secretsmanager, sqs
 from ministack.services.cloudformation import provisioners
 
-from claimcheck.local.patches import wrap
+from claimcheck.local.patches import patch, wrap
 
 
+@patch
 def _alarms_take_metric_math() -> None:
     """An alarm may use metric math. No alarm moves here, so its first metric stands in."""
 
@@ -29,12 +30,12 @@ def _alarms_take_metric_math() -> None:
 _SESSION = re.compile(r"arn:[^:]+:sts::(?P<account>\d+):assumed-role/(?P<role>[^/]+)/(?P<name>.+)")
 
 
+@patch
 def _callers_are_known() -> None:
     """What a policy can know of a caller: its VPC, its role, and whether it is a service.
 
     No traffic is routed. A call comes from a VPC if a function in that VPC signed it.
     """
-    _functions_keep_their_vpc()
 
     @wrap(iam_evaluator, "_resolve_condition_key")
     def resolve(original: Any, key: str, request: Any) -> Any:
@@ -51,6 +52,7 @@ def _callers_are_known() -> None:
         return original(key, request)
 
 
+@patch
 def _functions_keep_their_vpc() -> None:
     """ministack's CloudFormation drops a function's VpcConfig."""
     handlers = provisioners._RESOURCE_HANDLERS["AWS::Lambda::Function"]
@@ -70,6 +72,7 @@ def _place(made: Any, properties: dict[str, Any]) -> Any:
     return made
 
 
+@patch
 def _actions() -> None:
     """IAM: the action that a request needs."""
 
@@ -93,6 +96,7 @@ def _actions() -> None:
         return str(original(service, *args))
 
 
+@patch
 def _queues_have_one_writer() -> None:
     """SQS: one writer at a time."""
     # ministack deletes by copying a queue's list, which drops a message sent meanwhile.
@@ -110,6 +114,7 @@ def _queues_have_one_writer() -> None:
         wrap(sqs, step)(locked)
 
 
+@patch
 def _secrets_are_named_by_arn() -> None:
     """Secrets Manager: a secret's physical id, which `Ref` gives, is its ARN and not its name."""
     handlers = provisioners._RESOURCE_HANDLERS["AWS::SecretsManager::Secret"]
@@ -132,6 +137,7 @@ def _name(arn: str) -> str:
 _PATIENCE_SECONDS = 5
 
 
+@patch
 def _looks_at_stacks_wait() -> None:
     """CloudFormation: a look at a stack that is changing waits a little for it to finish.
 
@@ -156,12 +162,3 @@ def _changing(names: list[str]) -> bool:
         for name, stack in cloudformation._stacks.items()
         if name in names or stack.get("StackId") in names
     )
-
-
-def apply() -> None:
-    _alarms_take_metric_math()
-    _callers_are_known()
-    _actions()
-    _queues_have_one_writer()
-    _secrets_are_named_by_arn()
-    _looks_at_stacks_wait()

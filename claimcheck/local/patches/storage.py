@@ -13,7 +13,7 @@ from awscrt import checksums  # type: ignore[import-untyped]
 from ministack.core import iam_evaluator
 from ministack.services import eventbridge, s3
 
-from claimcheck.local.patches import wrap
+from claimcheck.local.patches import patch, wrap
 
 _event_version: contextvars.ContextVar[str | None] = contextvars.ContextVar("version", default=None)
 _held_events: contextvars.ContextVar[list[Callable[[], None]] | None] = contextvars.ContextVar(
@@ -22,15 +22,13 @@ _held_events: contextvars.ContextVar[list[Callable[[], None]] | None] = contextv
 _multipart_tags: dict[str, dict[str, str]] = {}
 
 
-def _objects() -> None:
-    """S3: its events, tags, versions and checksums."""
-    _version_ids_in_events()
-    _tags_before_events()
-    _reads_by_version()
+@patch
+def _quick_checksums() -> None:
     # ministack's own loop over each byte in Python, and every other request waits meanwhile.
     s3._crc32c, s3._crc64nvme = checksums.crc32c, checksums.crc64nvme
 
 
+@patch
 def _version_ids_in_events() -> None:
     @wrap(s3, "_fire_s3_event")
     def fire(original: Any, *args: Any, **kwargs: Any) -> None:
@@ -46,6 +44,7 @@ def _version_ids_in_events() -> None:
         original(event, *args)
 
 
+@patch
 def _tags_before_events() -> None:
     @wrap(s3, "_fire_s3_event_async")
     def fire_later(original: Any, *args: Any, **kwargs: Any) -> None:
@@ -92,6 +91,7 @@ def _tags_before_events() -> None:
         return response
 
 
+@patch
 def _reads_by_version() -> None:
     def tagging(original: Any, bucket: str, key: str, *args: Any) -> Any:
         """A version has tags even when its key is behind a delete marker."""
@@ -124,6 +124,7 @@ _ENCODED = {"Key", "KeyMarker", "NextKeyMarker", "Prefix", "Delimiter"}
 _url_encoding = ContextVar("url_encoding", default=False)
 
 
+@patch
 def _keys_with_control_characters() -> None:
     """Keys that hold control characters, which S3 allows."""
 
@@ -147,8 +148,3 @@ def _keys_with_control_characters() -> None:
         """In a policy, * and ? match a newline too."""
         pattern = original(*args)
         return re.compile(pattern.pattern.removesuffix("$") + r"\Z", pattern.flags | re.DOTALL)
-
-
-def apply() -> None:
-    _objects()
-    _keys_with_control_characters()
