@@ -19,6 +19,10 @@ from claimcheck.model.errors import SettingsError
 
 _LEFT_OUT = {"__pycache__", "cdk.out", "node_modules"}
 _MARKS_OF_TOOLS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")  # an environment or a cache
+NOT_FOR_FUNCTIONS = {"bundling", "cdk", "cli", "local", "testing", "_app"}
+_ALWAYS = ("__init__", "runtime")
+_LIBRARY = Path(__file__).parents[1]
+Modules = dict[str, str | None]  # each one's file, or None for a folder with no __init__.py
 
 
 @dataclass(frozen=True)
@@ -73,16 +77,13 @@ def walk(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     elif path.is_dir() and (real := path.resolve()) not in above:
         for child in sorted(path.iterdir()):
             scratch = child.name.startswith(".") or child.suffix == ".pyc"
-            if not (scratch or child.name in _LEFT_OUT or _belongs_to_a_tool(child)):
+            of_a_tool = child.is_dir() and any((child / x).exists() for x in _MARKS_OF_TOOLS)
+            if not (scratch or of_a_tool or child.name in _LEFT_OUT):
                 yield from walk(child, (*above, real))
 
 
 def shown(path: Path, root: Path) -> str:
     return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
-
-
-def _belongs_to_a_tool(path: Path) -> bool:
-    return path.is_dir() and any((path / mark).exists() for mark in _MARKS_OF_TOOLS)
 
 
 def _existing(option: str, given: str, root: Path) -> Path:
@@ -117,11 +118,6 @@ def _close(name: str, folder: Path) -> str | None:
     return names[close[0]] if close else None
 
 
-NOT_FOR_FUNCTIONS = {"bundling", "cdk", "cli", "local", "testing", "_app"}
-_ALWAYS = ("__init__", "runtime")
-_LIBRARY = Path(__file__).parents[1]
-
-
 def library_files(parts: Iterable[str]) -> dict[str, bytes]:
     """The files of these parts, of those that every function has, and of all that they import."""
     files: dict[str, bytes] = {}
@@ -146,9 +142,6 @@ def _files(part: str) -> Mapping[str, bytes]:
     places = (path for path in _LIBRARY.iterdir() if path.name in (part, f"{part}.py"))
     paths = (path for place in places for path in walk(place))
     return {f"claimcheck/{p.relative_to(_LIBRARY).as_posix()}": p.read_bytes() for p in paths}
-
-
-Modules = dict[str, str | None]  # each one's file, or None for a folder with no __init__.py
 
 
 def require_importable(

@@ -1,6 +1,5 @@
 """One stage: a bucket, its consumers, and the alarms, sweep and policies around them."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
@@ -14,11 +13,12 @@ from aws_cdk import aws_s3 as s3
 from aws_cdk import aws_sns as sns
 from constructs import Construct
 
+from claimcheck.bundling.bundles import StrPath
 from claimcheck.cdk import parameters
 from claimcheck.cdk.consumer import Consumer, Intake, inheriting, upstreams_of
 from claimcheck.cdk.monitoring import Alarms, Dashboard
 from claimcheck.cdk.parameters import describe
-from claimcheck.cdk.permissions import SplitPolicy, at_synthesis, once_at_synthesis
+from claimcheck.cdk.permissions import at_synthesis, once_at_synthesis
 from claimcheck.cdk.pipeline import Pipeline
 from claimcheck.cdk.settings import (
     ConsumerOptions,
@@ -43,29 +43,19 @@ from claimcheck.model.errors import SettingsError
 MAX_STACK_RESOURCES = 500
 
 
-class StackShare:
-    def __init__(
-        self,
-        scope: Construct,
-        settings: StageSettings,
-        *,
-        operator: SplitPolicy,
-        eraser: SplitPolicy,
-        sweep: SplitPolicy,
-    ) -> None:
-        self.scope = scope
-        self.operator = operator
-        self.eraser = eraser
-        self.sweep = sweep
-        self.shared = Construct(scope, "Shared")
-        log_by_bucket_policy(self.shared)
-        self.dashboard = Dashboard(self.shared)
-        self._settings = settings
+class StackShare(Construct):
+    """What the stage's consumers in one stack share. They go in `scope`."""
+
+    def __init__(self, scope: Construct, settings: StageSettings) -> None:
+        super().__init__(scope, "Shared")
+        self.scope, self._settings = scope, settings
+        log_by_bucket_policy(self)
+        self.dashboard = Dashboard(self)
         at_synthesis(scope, lambda: _overflow(Stack.of(scope)))
 
     @cached_property
     def access_logs(self) -> s3.Bucket | None:
-        return access_log_bucket(self.shared, self._settings)
+        return access_log_bucket(self, self._settings)
 
 
 def _overflow(stack: Stack) -> list[str]:
@@ -79,9 +69,6 @@ def _overflow(stack: Stack) -> list[str]:
         f"allows {MAX_STACK_RESOURCES}. Each consumer takes about 17, so put new ones in "
         "another stack: add_consumer(..., scope=other_stack)"
     ]
-
-
-Folder = str | os.PathLike[str]
 
 
 class ClaimCheck(Construct):
@@ -107,7 +94,7 @@ class ClaimCheck(Construct):
         super().__init__(scope, id)
         if storage is None:
             chosen = StageSettings.given(settings, existing_bucket=bucket is not None)
-            self._storage = Storage(
+            storage = Storage(
                 self,
                 "Storage",
                 chosen,
@@ -116,7 +103,6 @@ class ClaimCheck(Construct):
                 vpc=vpc,
                 vpc_subnets=vpc_subnets,
             )
-            self.bucket, key = self._storage.bucket, self._storage.key
         else:
             beside = settings or bucket or encryption_key
             require(
@@ -127,33 +113,24 @@ class ClaimCheck(Construct):
                     "with private_network, give vpc and vpc_subnets to the Storage, "
                     "whose bucket's policy names the VPC"
                 )
-            self._storage = storage
-            self.bucket, key = storage.import_into(self)
-        self.vpc = vpc or self._storage.vpc
-        self._stage = stage = StageResources(
-            settings=self._storage.settings,
-            bucket=self.bucket,
-            existing_bucket=self._storage.existing_bucket,
-            key=key,
-            vpc=self.vpc,
-            vpc_subnets=vpc_subnets if vpc else vpc_subnets or self._storage.vpc_subnets,
-            network=self._storage.network,
-        )
+        self._storage = storage
+        self._stage = stage = StageResources(self, storage, vpc, vpc_subnets)
+        self.bucket, self.vpc = stage.bucket, stage.vpc
         self.consumers: dict[str, Consumer] = {}
-        self._operators = Staff("Operator", "Operate", stage.settings, (self, self._storage))
-        self._erasers = Staff("Eraser", "Erase from", stage.settings, (self, self._storage))
+        self._operators = Staff("Operator", "Operate", stage)
+        self._erasers = Staff("Eraser", "Erase from", stage)
         self.operator_policies = self._operators.policies
         self._given_roles: dict[iam.IRole, list[Consumer]] = {}
         self._ids: set[str] = set()
-        self._shares: dict[str, StackShare] = {}
 
-        home = self._share(self)
-        self._alarms = Alarms(home.shared, settings=stage.settings, key=key, topic=alarm_topic)
+        home = StackShare(self, stage.settings)
+        self._shares = {Stack.of(self).node.path: home}
+        self._alarms = Alarms(home, stage, alarm_topic)
         self.alarm_topic = self._alarms.topic
         self._sweep = Sweep(self, stage=stage, alarms=self._alarms)
         home.dashboard.add_sweep(self._sweep.unfinished)
-        home.operator.add(operator_on_stage(self, stage, self._sweep))
-        home.eraser.add(eraser_on_stage(self, stage))
+        self._operators.add(self, operator_on_stage(self, stage, self._sweep))
+        self._erasers.add(self, eraser_on_stage(self, stage))
         operations = OperationsConfig(
             dashboard_url=home.dashboard.url,
             sweep_function=self._sweep.function.function_name,
@@ -164,7 +141,7 @@ class ClaimCheck(Construct):
             log_retention_days=stage.settings.log_retention_days,
             point_in_time_recovery=stage.settings.point_in_time_recovery,
         )
-        describe(home.shared, stage.settings, "operations", lambda: asdict(operations))
+        describe(home, stage.settings, "operations", lambda: asdict(operations))
         CfnOutput(self, "AlarmTopicArn", value=self.alarm_topic.topic_arn)
         CfnOutput(self, "DashboardUrl", value=home.dashboard.url)
         once_at_synthesis(self, self._warn_of_quotas)
@@ -173,8 +150,8 @@ class ClaimCheck(Construct):
         self,
         name: str,
         *,
-        code: Folder | None = None,
-        shared: Sequence[Folder] = (),
+        code: StrPath | None = None,
+        shared: Sequence[StrPath] = (),
         role: iam.IRole | None = None,
         scope: Construct | None = None,
         **options: Unpack[OptionKeywords],
@@ -194,7 +171,6 @@ class ClaimCheck(Construct):
                 stage=self._stage,
                 options=inheriting(chosen, upstreams),
                 upstreams=upstreams,
-                earlier=(self, self._storage),
                 code=code,
                 shared=shared,
                 role=role,
@@ -206,7 +182,7 @@ class ClaimCheck(Construct):
         if role:
             self._given_roles.setdefault(role, []).append(consumer)
         self._operate(consumer, share)
-        share.sweep.add(self._sweep.permissions_for(consumer))
+        self._sweep.ledger_access.add(share.scope, self._sweep.permissions_for(consumer))
         return consumer
 
     def add_intake(
@@ -261,7 +237,7 @@ class ClaimCheck(Construct):
             each.grant_work(grantee)
 
     def _warn_of_quotas(self) -> None:
-        sweeping = [policy for each in self._shares.values() for policy in each.sweep.policies]
+        sweeping = self._sweep.ledger_access.policies
         parameters.warn_of_managed_policies(self._sweep, "The sweep's role", sweeping)
         parameters.warn_of_managed_policies(self, "An operator", self._operators.policies)
         parameters.warn_of_managed_policies(self, "An eraser", self._erasers.policies)
@@ -281,28 +257,13 @@ class ClaimCheck(Construct):
         self._ids.add(added.node.id)
         self._alarms.watch(added)
         share.dashboard.add_consumer(added)
-        share.operator.add(operator_on_consumer(added))
-        share.eraser.add(eraser_on_consumer(added))
+        self._operators.add(share.scope, operator_on_consumer(added))
+        self._erasers.add(share.scope, eraser_on_consumer(added))
         CfnOutput(share.scope, f"DlqUrl{added.node.id}", value=added.dlq_console_url)
 
     def _share_for(self, scope: Construct | None) -> StackShare:
         scope, settings = scope or self, self._stage.settings
-        if share := self._shares.get(Stack.of(scope).node.path):
-            return share
-        return self._share(Construct(scope, f"{settings.name}-{settings.stage}"))
-
-    def _share(self, scope: Construct) -> StackShare:
-        settings = self._stage.settings
-        share = self._shares[Stack.of(scope).node.path] = StackShare(
-            scope,
-            settings,
-            operator=self._operators.policy_in(scope),
-            eraser=self._erasers.policy_in(scope),
-            sweep=SplitPolicy(
-                scope,
-                "SharedSweep",
-                description=f"Sweep {settings.name} {settings.stage}",
-                on_policy=lambda policy: policy.attach_to_role(self._sweep.role),
-            ),
-        )
-        return share
+        if (stack := Stack.of(scope).node.path) not in self._shares:
+            own = Construct(scope, f"{settings.name}-{settings.stage}")
+            self._shares[stack] = StackShare(own, settings)
+        return self._shares[stack]

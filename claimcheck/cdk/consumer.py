@@ -1,6 +1,5 @@
 """What `add_consumer` and `add_intake` yield."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
@@ -10,12 +9,10 @@ import jsii
 from aws_cdk import Duration, Stack
 from aws_cdk import aws_events as events
 from aws_cdk import aws_iam as iam
-from aws_cdk import aws_kms as kms
 from aws_cdk import aws_s3 as s3
 from constructs import Construct
 
-from claimcheck.bundling.bundles import bundle, handler_of, library_bundle
-from claimcheck.cdk.function import log_group
+from claimcheck.bundling.bundles import StrPath, bundle, handler_of, library_bundle
 from claimcheck.cdk.permissions import (
     ANY_PARAMETER,
     LIST_VERSIONS,
@@ -30,13 +27,15 @@ from claimcheck.cdk.permissions import (
     unique_name,
     use_key,
 )
-from claimcheck.cdk.pipeline import Pipeline, announced_by
-from claimcheck.cdk.settings import ConsumerOptions, StageSettings, require_variable
+from claimcheck.cdk.pipeline import Pipeline, log_group
+from claimcheck.cdk.settings import EVENTBRIDGE_RETRY_DAYS, ConsumerOptions, require_variable
 from claimcheck.cdk.storage import StageResources, private_bucket
 from claimcheck.cdk.validation import one_of, require
 from claimcheck.model.config import CLAIM_DEAD, CLAIM_DONE, EVENT_SOURCE
 from claimcheck.model.errors import SettingsError
 from claimcheck.model.names import intake_prefix
+
+_READ = "s3:GetObject s3:GetObjectVersion s3:GetObjectAttributes s3:GetObjectVersionAttributes"
 
 
 @jsii.implements(iam.IGrantable)
@@ -50,26 +49,25 @@ class Consumer(Pipeline):
         stage: StageResources,
         options: ConsumerOptions,
         upstreams: Sequence["Consumer"],
-        earlier: Sequence[Construct],  # constructs in the stacks that this stack refers to
-        code: str | os.PathLike[str] | None,
-        shared: Sequence[str | os.PathLike[str]],
+        code: StrPath | None,
+        shared: Sequence[StrPath],
         role: iam.IRole | None,
         access_logs: s3.IBucket | None,
     ) -> None:
         super().__init__(scope, stage=stage, options=options)
-        self.rule, self.role = self._inbox.subscribe(), role
+        self.rule, self.role = self._subscribe(), role
         self._upstreams = upstreams
         further = (x for each in upstreams for x in each._earlier)
-        self._earlier: list[Construct] = list(dict.fromkeys([*earlier, *upstreams, *further]))
+        self._earlier: list[Construct] = list(dict.fromkeys([*stage.earlier, *upstreams, *further]))
         self._workers: list[Callable[[iam.PolicyStatement], object]] = []  # each adds a grant
         self._allow_reading(stage.bucket, options.prefix)
         if options.output:
-            self.output_bucket = output = self._output(stage.settings, stage.key, access_logs)
+            self.output_bucket = output = self._output(access_logs)
             self.config = replace(self.config, output_bucket=output.bucket_name)
             self._allow_objects(f"s3:GetObject {WRITE_OBJECTS}", output)
             self._statements.append(allow("s3:ListBucket", output.bucket_arn))
             if stage.network:
-                stage.network.policy.guard_bucket(output)
+                stage.network.guard_bucket(output)
         for each in upstreams:
             where = {"table": each.config.table, "output_bucket": each.config.output_bucket}
             self.config.after[each.options.name] = where
@@ -81,7 +79,7 @@ class Consumer(Pipeline):
             # Where a function's would be, so that a consumer that becomes a worker keeps its log.
             self.log_group = log_group(Construct(self, "Function"), stage)
             if stage.network:
-                stage.network.policy.guard_queue(self.queue)
+                stage.network.guard_queue(self.queue)
             if role:
                 self.grant_work(role)
         else:
@@ -138,6 +136,56 @@ class Consumer(Pipeline):
             self.function.add_environment(name, value)
         return self
 
+    def _subscribe(self) -> events.CfnRule:
+        consumer, settings, bucket = self.options, self._settings, self._stage.bucket
+        # Entries of one array are ORed, so a prefix cannot also leave out folder markers;
+        # the consumer loop drops those.
+        keys = {"prefix": consumer.prefix} if consumer.prefix else {"anything-but": {"suffix": "/"}}
+        pattern: dict[str, object] = {
+            "source": ["aws.s3"],
+            "detail-type": ["Object Created"],
+            "detail": {"bucket": {"name": [bucket.bucket_name]}, "object": {"key": [keys]}},
+        }
+        if consumer.after:
+            detail = self._announced_by(consumer.after)
+            pattern = {"source": [EVENT_SOURCE], "detail-type": [CLAIM_DONE], "detail": detail}
+        # Written out, because CDK's target drops the rule's condition under a customer key.
+        rule = events.CfnRule(
+            self,
+            "Rule",
+            description=f"{settings.name} {settings.stage}: checks for {consumer.name}",
+            state="ENABLED",
+            event_pattern=pattern,
+            targets=[
+                events.CfnRule.TargetProperty(
+                    id="Queue",
+                    arn=self.queue.queue_arn,
+                    dead_letter_config=events.CfnRule.DeadLetterConfigProperty(
+                        arn=self.dead_letter_queue.queue_arn
+                    ),
+                    retry_policy=events.CfnRule.RetryPolicyProperty(
+                        maximum_event_age_in_seconds=EVENTBRIDGE_RETRY_DAYS * 86_400,
+                        maximum_retry_attempts=185,
+                    ),
+                )
+            ],
+        )
+        for target in (self.queue, self.dead_letter_queue):
+            target.add_to_resource_policy(
+                allow(
+                    "sqs:SendMessage",
+                    target.queue_arn,
+                    principals=[iam.ServicePrincipal("events.amazonaws.com")],
+                    conditions={"ArnEquals": {"aws:SourceArn": rule.attr_arn}},
+                )
+            )
+        return rule
+
+    def _announced_by(self, names: Sequence[str]) -> dict[str, list[str]]:
+        """The `detail` of a pattern for these consumers' events."""
+        settings = self._settings
+        return {"app": [settings.name], "stage": [settings.stage], "consumer": list(names)}
+
     def _policy_for(self, identity: iam.IIdentity) -> iam.Policy:
         """In this stack, for an identity whose own stack cannot refer to this one."""
         id = f"Work{identity.node.addr[:8]}"
@@ -156,7 +204,7 @@ class Consumer(Pipeline):
     ) -> events.Rule:
         self._announce()
         rule = events.Rule(self, id, **options)
-        detail = announced_by(self._settings, [self.options.name])
+        detail = self._announced_by([self.options.name])
         rule.add_event_pattern(source=[EVENT_SOURCE], detail_type=[kind], detail=detail)
         rule.add_target(target)
         return rule
@@ -184,9 +232,7 @@ class Consumer(Pipeline):
         for add, statement in product(self._workers, statements):
             add(statement.copy())
 
-    def _output(
-        self, settings: StageSettings, key: kms.IKey | None, logs: s3.IBucket | None
-    ) -> s3.Bucket:
+    def _output(self, logs: s3.IBucket | None) -> s3.Bucket:
         rules = []
         if (days := self.options.output_cold_after_days) is not None:
             cold = s3.Transition(
@@ -194,7 +240,9 @@ class Consumer(Pipeline):
                 transition_after=Duration.days(days),
             )
             rules.append(s3.LifecycleRule(transitions=[cold]))
-        return private_bucket(self, "Output", settings, key=key, logs=logs, rules=rules)
+        return private_bucket(
+            self, "Output", self._settings, key=self._stage.key, logs=logs, rules=rules
+        )
 
 
 def upstreams_of(
@@ -227,9 +275,6 @@ def inheriting(options: ConsumerOptions, upstreams: list[Consumer]) -> ConsumerO
     return replace(options, prefix=prefix, types=types)
 
 
-_READ = "s3:GetObject s3:GetObjectVersion s3:GetObjectAttributes s3:GetObjectVersionAttributes"
-
-
 class Intake(Pipeline):
     """Made by `ClaimCheck.add_intake`. Point the senders at its `queue`."""
 
@@ -256,7 +301,7 @@ class Intake(Pipeline):
         for each in sources:
             self._allow_objects(_READ, each)
             # Or a missing payload would answer 403, and be retried instead of reported.
-            self._statements.append(allow("s3:ListBucket s3:ListBucketVersions", each.bucket_arn))
+            self._statements.append(allow(LIST_VERSIONS, each.bucket_arn))
         self._statements += use_key(*(each.encryption_key for each in sources))
         self._add_function(
             library_bundle("claimcheck.functions.intake", local=stage.settings.local)

@@ -2,22 +2,23 @@
 
 import math
 
-import jsii
-from aws_cdk import Aws, Duration, IStableStringProducer, Lazy
+from aws_cdk import Aws, Duration
 from aws_cdk import aws_cloudwatch as cloudwatch
 from aws_cdk import aws_cloudwatch_actions as actions
 from aws_cdk import aws_iam as iam
-from aws_cdk import aws_kms as kms
 from aws_cdk import aws_lambda as lambda_
 from aws_cdk import aws_sns as sns
 from constructs import Construct
 
+from claimcheck.cdk.parameters import late
 from claimcheck.cdk.permissions import allow, change_at_synthesis
 from claimcheck.cdk.pipeline import Pipeline, console_url
-from claimcheck.cdk.settings import StageSettings
+from claimcheck.cdk.storage import StageResources
 from claimcheck.model.config import METRIC_NAMESPACE, command
 
 PERIOD = Duration.minutes(5)
+HOUR = Duration.hours(1)
+_OUTCOMES = ("Done", "Skipped", "Duplicate", "Waiting", "Retry", "Error", "Dead")
 
 
 def rule_failures(rule_name: str) -> cloudwatch.Metric:
@@ -30,28 +31,21 @@ def rule_failures(rule_name: str) -> cloudwatch.Metric:
     )
 
 
-def outcomes(consumer: Pipeline, outcome: str) -> cloudwatch.Metric:
+def own_metric(service: str, name: str, statistic: str = "Sum") -> cloudwatch.Metric:
     return cloudwatch.Metric(
         namespace=METRIC_NAMESPACE,
-        metric_name=outcome,
-        dimensions_map={"service": consumer.config.service},
-        statistic="Sum",
+        metric_name=name,
+        dimensions_map={"service": service},
+        statistic=statistic,
     )
 
 
 class Alarms(Construct):
-    def __init__(
-        self,
-        scope: Construct,
-        *,
-        settings: StageSettings,
-        key: kms.IKey | None,
-        topic: sns.ITopic | None,
-    ) -> None:
+    def __init__(self, scope: Construct, stage: StageResources, topic: sns.ITopic | None) -> None:
         super().__init__(scope, "Alarms")
-        self._settings = settings
+        self._settings = settings = stage.settings
         # Never the AWS-managed key: CloudWatch cannot publish under it.
-        self.topic = topic or sns.Topic(self, "Topic", master_key=key, enforce_ssl=True)
+        self.topic = topic or sns.Topic(self, "Topic", master_key=stage.key, enforce_ssl=True)
         change_at_synthesis(self, self._allow_publishing)
         if settings.alarm_email:
             sns.Subscription(
@@ -141,7 +135,7 @@ class Alarms(Construct):
         self.add(
             consumer,
             "LedgerUnreachable",
-            outcomes(consumer, "Error").with_(period=Duration.hours(1)),
+            own_metric(consumer.config.service, "Error").with_(period=HOUR),
             threshold=5,
             trouble=f"{name} cannot reach its ledger, DLQ or event bus. Its log says why.",
             run=f"reconcile --older-than 0 --consumer {name}",
@@ -194,14 +188,11 @@ class Alarms(Construct):
         )
 
 
-_OUTCOMES = ("Done", "Skipped", "Duplicate", "Waiting", "Retry", "Error", "Dead")
-
-
 class Dashboard(Construct):
     def __init__(self, scope: Construct) -> None:
         super().__init__(scope, "Dashboard")
         self._dashboard = cloudwatch.Dashboard(self, "Default")
-        self._sources = _LogSources()
+        self._log_groups: list[str] = []
         name = self._dashboard.dashboard_name
         self.url = console_url(self, "cloudwatch/home", f"dashboards/dashboard/{name}")
 
@@ -212,11 +203,12 @@ class Dashboard(Construct):
         )
 
     def add_consumer(self, consumer: Pipeline) -> None:
-        if not self._sources.names:
+        if not self._log_groups:
             letters = cloudwatch.LogQueryWidget(
                 title="Latest dead letters",
                 width=24,
-                log_group_names=[Lazy.string(self._sources)],
+                # The widget copies its list when it is made, before the last consumer is.
+                log_group_names=[late(lambda: "' | SOURCE '".join(self._log_groups))],
                 query_lines=[
                     "filter outcome = 'dead'",
                     "fields @timestamp, consumer, reason, key, version_id, detail",
@@ -225,25 +217,14 @@ class Dashboard(Construct):
                 ],
             )
             self._dashboard.add_widgets(letters)
-        self._sources.names.append(consumer.log_group.log_group_name)
+        self._log_groups.append(consumer.log_group.log_group_name)
         self._dashboard.add_widgets(*_row(consumer))
-
-
-@jsii.implements(IStableStringProducer)
-class _LogSources:
-    """The widget copies its list of log groups when it is made, before the last consumer is."""
-
-    def __init__(self) -> None:
-        self.names: list[str] = []
-
-    def produce(self) -> str:
-        return "' | SOURCE '".join(self.names)
 
 
 def _row(consumer: Pipeline) -> list[cloudwatch.IWidget]:
     name, queue, dlq = consumer.options.name, consumer.queue, consumer.dead_letter_queue
     function = consumer.function
-    counts = [outcomes(consumer, outcome) for outcome in _OUTCOMES]
+    counts = [own_metric(consumer.config.service, outcome) for outcome in _OUTCOMES]
     return [
         cloudwatch.GraphWidget(title=f"{name}: outcomes", left=counts, stacked=True),
         cloudwatch.GraphWidget(

@@ -28,11 +28,60 @@ _SENDING = "sqs:SendMessage sqs:PurgeQueue"
 _RECEIVING = "sqs:ReceiveMessage sqs:DeleteMessage sqs:ChangeMessageVisibility"
 _AS_ITSELF, _FOR_A_CALLER = "aws:PrincipalIsAWSService", "aws:ViaAWSService"
 _REDRIVE = {"aws:CalledViaLast": "sqs.amazonaws.com"}
+_GATEWAYS = ("s3", "dynamodb")
+_ALWAYS_CALLED = (*_GATEWAYS, "sqs", "ssm")
+_CIDR = "10.0.0.0/16"
+_SUBNET_CIDRS = ("10.0.0.0/20", "10.0.16.0/20")
 
 
-class NetworkPolicy:
-    def __init__(self, settings: StageSettings, vpc: ec2.IVpc) -> None:
-        self._settings, self._vpc = settings, vpc
+class Network(Construct):
+    """It sits beside the payload bucket, whose policy names the VPC, and refers to no consumer."""
+
+    def __init__(
+        self,
+        scope: Construct,
+        settings: StageSettings,
+        *,
+        vpc: ec2.IVpc | None,
+        subnets: ec2.SubnetSelection | None,
+    ) -> None:
+        super().__init__(scope, "Network")
+        existing = settings.existing_endpoints
+        require(vpc or not existing, "existing_endpoints", existing, "left out, or given with vpc")
+        require(vpc or not subnets, "vpc_subnets", subnets, "left out, or given with vpc")
+        self.vpc = vpc or self._new_vpc()
+        self._settings = settings
+        self._subnets = subnets or ec2.SubnetSelection()
+        self.endpoints = Construct(self, "Endpoints")
+        for service in (*_ALWAYS_CALLED, *settings.extra_endpoints):
+            self.add_endpoint(service)
+
+    def add_endpoint(self, service: str) -> None:
+        """`service` is the end of the endpoint's service name, such as `sqs` or `ecr.api`."""
+        if service in self._settings.existing_endpoints or self.endpoints.node.try_find_child(
+            service
+        ):
+            return
+        if service in _GATEWAYS:
+            # AWS allows one in each route table, and one interface in each VPC.
+            for subnet in self.vpc.select_subnets(**self._subnets._values).subnets:
+                _reserve(subnet, service)
+            gateway = ec2.GatewayVpcEndpointAwsService(service)
+            ec2.GatewayVpcEndpoint(
+                self.endpoints, service, vpc=self.vpc, service=gateway, subnets=[self._subnets]
+            )
+        else:
+            _reserve(self.vpc, service)
+            ec2.InterfaceVpcEndpoint(
+                self.endpoints,
+                service,
+                vpc=self.vpc,
+                service=ec2.InterfaceVpcEndpointAwsService(service),
+                subnets=self._subnets,
+                security_groups=[self._https_from_vpc],
+                private_dns_enabled=True,
+                open=False,
+            )
 
     def guard_bucket(self, bucket: s3.IBucket) -> None:
         exempt = []
@@ -72,65 +121,11 @@ class NetworkPolicy:
             resources=[arn],
             conditions={
                 # The VPC and not its endpoints, which may be the host's, with ids unknown here.
-                "StringNotEquals": {"aws:SourceVpc": self._vpc.vpc_id, **unless},
+                "StringNotEquals": {"aws:SourceVpc": self.vpc.vpc_id, **unless},
                 **({"BoolIfExists": dict.fromkeys(services, "false")} if services else {}),
                 **({"ArnNotLike": {"aws:PrincipalArn": principals}} if principals else {}),
             },
         )
-
-
-_GATEWAYS = ("s3", "dynamodb")
-_ALWAYS_CALLED = (*_GATEWAYS, "sqs", "ssm")
-_CIDR = "10.0.0.0/16"
-_SUBNET_CIDRS = ("10.0.0.0/20", "10.0.16.0/20")
-
-
-class Network(Construct):
-    """It sits beside the payload bucket, whose policy names the VPC, and refers to no consumer."""
-
-    def __init__(
-        self,
-        scope: Construct,
-        settings: StageSettings,
-        *,
-        vpc: ec2.IVpc | None,
-        subnets: ec2.SubnetSelection | None,
-    ) -> None:
-        super().__init__(scope, "Network")
-        self._existing = existing = settings.existing_endpoints
-        require(vpc or not existing, "existing_endpoints", existing, "left out, or given with vpc")
-        require(vpc or not subnets, "vpc_subnets", subnets, "left out, or given with vpc")
-        self.vpc = vpc or self._new_vpc()
-        self.policy = NetworkPolicy(settings, self.vpc)
-        self._subnets = subnets or ec2.SubnetSelection()
-        self.endpoints = Construct(self, "Endpoints")
-        for service in (*_ALWAYS_CALLED, *settings.extra_endpoints):
-            self.add_endpoint(service)
-
-    def add_endpoint(self, service: str) -> None:
-        """`service` is the end of the endpoint's service name, such as `sqs` or `ecr.api`."""
-        if service in self._existing or self.endpoints.node.try_find_child(service):
-            return
-        if service in _GATEWAYS:
-            # AWS allows one in each route table, and one interface in each VPC.
-            for subnet in self.vpc.select_subnets(**self._subnets._values).subnets:
-                _reserve(subnet, service)
-            gateway = ec2.GatewayVpcEndpointAwsService(service)
-            ec2.GatewayVpcEndpoint(
-                self.endpoints, service, vpc=self.vpc, service=gateway, subnets=[self._subnets]
-            )
-        else:
-            _reserve(self.vpc, service)
-            ec2.InterfaceVpcEndpoint(
-                self.endpoints,
-                service,
-                vpc=self.vpc,
-                service=ec2.InterfaceVpcEndpointAwsService(service),
-                subnets=self._subnets,
-                security_groups=[self._https_from_vpc],
-                private_dns_enabled=True,
-                open=False,
-            )
 
     @cached_property
     def _https_from_vpc(self) -> ec2.SecurityGroup:

@@ -18,26 +18,33 @@ from claimcheck.model.errors import SettingsError
 
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 _BRACES = re.compile(r"\{(?=\{(?!resolve:))")
-
-
-def late_json(scope: Construct, values: Callable[[], Mapping[str, Any]]) -> str:
-    """Read at synthesis, since a consumer that is added later can change an earlier one."""
-    return Lazy.string(_JsonProducer(Stack.of(scope), values))
+MAX_SETTING_BYTES = 4096  # of a function's environment, and of a standard SSM parameter
+MAX_INLINE_CHARS = 10_240
+DEFAULT_MANAGED_POLICIES = 10
+_REFERENCE_CHARS = 90  # a typical ARN or URL: the real one is known only once it is deployed
 
 
 @jsii.implements(IStableStringProducer)
-class _JsonProducer:
-    def __init__(self, stack: Stack, values: Callable[[], Mapping[str, Any]]) -> None:
-        self._stack = stack
-        self._values = values
+class _Producer:
+    def __init__(self, text: Callable[[], str]) -> None:
+        self._text = text
 
     def produce(self) -> str:
-        return _STRING.sub(self._escaped, json.dumps(self._values(), separators=(",", ":")))
+        return self._text()
 
-    def _escaped(self, string: re.Match[str]) -> str:
+
+def late(text: Callable[[], str]) -> str:
+    """Read at synthesis, since a consumer that is added later can change it."""
+    return Lazy.string(_Producer(text))
+
+
+def late_json(scope: Construct, values: Callable[[], Mapping[str, Any]]) -> str:
+    def escaped(string: re.Match[str]) -> str:
         if "${Token[" in string[0]:  # what it stands for may hold quotes, which CDK can escape
-            return self._stack.to_json_string(json.loads(string[0]))
+            return Stack.of(scope).to_json_string(json.loads(string[0]))
         return _BRACES.sub(r"\\u007b", string[0])  # SSM takes {{ for a nested parameter
+
+    return late(lambda: _STRING.sub(escaped, json.dumps(values(), separators=(",", ":"))))
 
 
 def describe(
@@ -58,12 +65,6 @@ def reserve_path(scope: Construct, settings: StageSettings) -> None:
             "own name or stage"
         )
     Construct(stack, marker)
-
-
-MAX_SETTING_BYTES = 4096  # of a function's environment, and of a standard SSM parameter
-MAX_INLINE_CHARS = 10_240
-DEFAULT_MANAGED_POLICIES = 10
-_REFERENCE_CHARS = 90  # a typical ARN or URL: the real one is known only once it is deployed
 
 
 def warn_of_size(scope: Construct, what: str, value: Any) -> None:

@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 import jsii
@@ -14,6 +14,24 @@ from constructs import Construct, IConstruct, IValidation
 
 from claimcheck.cdk.settings import StageSettings
 from claimcheck.model.config import parameter_path
+
+READ_VERSIONS = "s3:GetObjectVersion s3:GetObjectVersionTagging s3:GetObjectVersionAttributes"
+# Without both, a missing version may answer 403 and be retried instead of reported.
+LIST_VERSIONS = "s3:ListBucket s3:ListBucketVersions"
+WRITE_OBJECTS = "s3:PutObject s3:PutObjectTagging s3:AbortMultipartUpload"
+READ_PARAMETERS = "ssm:GetParameter ssm:GetParametersByPath"
+# Writers need Decrypt too: S3 uses it to join the parts of a multipart upload.
+USE_KEY = "kms:Decrypt kms:GenerateDataKey"
+ANY_KEY = "Object keys are not known in advance."
+ANY_PARAMETER = "The stage's own parameters: one for each consumer, whichever stack it is in."
+# The longest that an ARN can be before its resource's name, and two kinds with their names.
+ARN_PREFIX_CHARS = 62
+BUCKET_ARN_CHARS = 85
+QUEUE_ARN_CHARS = 126
+_STACK_NAME_CHARS = 128  # the longest
+MAX_POLICY_CHARS = 6144
+_DOCUMENT_CHARS = 50
+_STATEMENT_CHARS = len('{"Action":,"Effect":"Allow","Resource":[]},')
 
 
 def at_synthesis(scope: Construct, action: Callable[[], list[str] | None]) -> None:
@@ -49,35 +67,28 @@ class _Validation:
         return self._action() or []
 
 
-READ_VERSIONS = "s3:GetObjectVersion s3:GetObjectVersionTagging s3:GetObjectVersionAttributes"
-# Without both, a missing version may answer 403 and be retried instead of reported.
-LIST_VERSIONS = "s3:ListBucket s3:ListBucketVersions"
-WRITE_OBJECTS = "s3:PutObject s3:PutObjectTagging s3:AbortMultipartUpload"
-READ_PARAMETERS = "ssm:GetParameter ssm:GetParametersByPath"
-# Writers need Decrypt too: S3 uses it to join the parts of a multipart upload.
-USE_KEY = "kms:Decrypt kms:GenerateDataKey"
-ANY_KEY = "Object keys are not known in advance."
-ANY_PARAMETER = "The stage's own parameters: one for each consumer, whichever stack it is in."
-# The longest that an ARN can be before its resource's name, and two kinds with their names.
-ARN_PREFIX_CHARS = 62
-BUCKET_ARN_CHARS = 85
-QUEUE_ARN_CHARS = 126
-
-
 def allow(actions: str, *resources: str, **more: Any) -> iam.PolicyStatement:
     return iam.PolicyStatement(actions=actions.split(), resources=list(resources), **more)
 
 
-def stack_name_chars(scope: Construct) -> int:
-    name = Stack.of(scope).stack_name
-    return 128 if Token.is_unresolved(name) else len(name)
+def role_for(
+    scope: Construct, id: str, service: str, statements: Sequence[iam.PolicyStatement]
+) -> iam.Role:
+    principal = iam.ServicePrincipal(f"{service}.amazonaws.com")
+    access = iam.PolicyDocument(statements=statements)
+    return iam.Role(scope, id, assumed_by=principal, inline_policies={"Access": access})
 
 
 def longest_arn(scope: Construct) -> int:
     """The longest ARN that CloudFormation's generated names can give a resource directly in it."""
     path = scope.node.path.removeprefix(Stack.of(scope).node.path).replace("/Default", "")
     own = f"{path}-FunctionLogs12345678-1234567890123:*"
-    return ARN_PREFIX_CHARS + stack_name_chars(scope) + len(own)
+    stack = Stack.of(scope).stack_name
+    return (
+        ARN_PREFIX_CHARS
+        + (_STACK_NAME_CHARS if Token.is_unresolved(stack) else len(stack))
+        + len(own)
+    )
 
 
 def parameter_arns(scope: Construct, settings: StageSettings) -> list[str]:
@@ -145,11 +156,6 @@ def emptier(scope: IConstruct) -> IConstruct:
     return Stack.of(scope).node.find_child("Custom::S3AutoDeleteObjectsCustomResourceProvider")
 
 
-MAX_POLICY_CHARS = 6144
-_DOCUMENT_CHARS = 50
-_STATEMENT_CHARS = len('{"Action":,"Effect":"Allow","Resource":[]},')
-
-
 @dataclass(frozen=True)
 class Permission:
     actions: str
@@ -168,52 +174,49 @@ class Permission:
         return ",".join(json.dumps(each, separators=(",", ":")) for each in parts)
 
 
-class SplitPolicy:
-    def __init__(
-        self,
-        scope: Construct,
-        id: str,
-        *,
-        description: str,
-        on_policy: Callable[[iam.ManagedPolicy], None],
-    ) -> None:
-        self._scope = scope
-        self._id = id
-        self._description = description
-        self._on_policy = on_policy
-        self.policies: list[iam.ManagedPolicy] = []
-        self._statements: dict[str, iam.PolicyStatement] = {}  # of the last policy, by kind
-        self._chars = 0
+@dataclass
+class _Part:
+    policy: iam.ManagedPolicy
+    number: int
+    statements: dict[str, iam.PolicyStatement] = field(default_factory=dict)  # by kind
+    chars: int = _DOCUMENT_CHARS
 
-    def add(self, permissions: Sequence[Permission]) -> None:
+    def chars_with(self, permissions: Sequence[Permission]) -> int:
+        new = {each.kind for each in permissions} - self.statements.keys()
+        statements = sum(_STATEMENT_CHARS + len(kind) for kind in new)
+        return self.chars + statements + sum(each.arn_chars + 3 for each in permissions)
+
+
+class SplitPolicy:
+    """As many managed policies in each stack as its permissions need."""
+
+    def __init__(
+        self, id: str, description: str, on_policy: Callable[[iam.ManagedPolicy], None]
+    ) -> None:
+        self._id, self._description, self._on_policy = id, description, on_policy
+        self.policies: list[iam.ManagedPolicy] = []
+        self._latest: dict[Construct, _Part] = {}
+
+    def add(self, scope: Construct, permissions: Sequence[Permission]) -> None:
         """All go into one policy."""
-        if not self.policies or self._chars + self._cost(permissions) > MAX_POLICY_CHARS:
-            self._start()
-        self._chars += self._cost(permissions)
-        policy = self.policies[-1]
+        part = self._latest.get(scope)
+        if part is None or part.chars_with(permissions) > MAX_POLICY_CHARS:
+            number = part.number + 1 if part else 1
+            id = f"{self._id}{number}" if part else self._id
+            policy = iam.ManagedPolicy(scope, id, description=self._description)
+            part = self._latest[scope] = _Part(policy, number)
+            self.policies.append(policy)
+            self._on_policy(policy)
+        part.chars = part.chars_with(permissions)
         for each in permissions:
-            if each.kind in self._statements:
-                self._statements[each.kind].add_resources(each.arn)
+            if each.kind in part.statements:
+                part.statements[each.kind].add_resources(each.arn)
             else:
                 statement = allow(each.actions, each.arn, conditions=each.conditions)
-                self._statements[each.kind] = statement
-                policy.add_statements(statement)
+                part.statements[each.kind] = statement
+                part.policy.add_statements(statement)
             if each.wildcard:
-                acknowledge_wildcards(policy, [each.arn], each.wildcard)
-
-    def _cost(self, permissions: Sequence[Permission]) -> int:
-        new = {each.kind for each in permissions} - self._statements.keys()
-        statements = sum(_STATEMENT_CHARS + len(kind) for kind in new)
-        return statements + sum(each.arn_chars + 3 for each in permissions)
-
-    def _start(self) -> None:
-        number = len(self.policies) + 1 if self.policies else ""
-        policy = iam.ManagedPolicy(
-            self._scope, f"{self._id}{number}", description=self._description
-        )
-        self.policies.append(policy)
-        self._statements, self._chars = {}, _DOCUMENT_CHARS
-        self._on_policy(policy)
+                acknowledge_wildcards(part.policy, [each.arn], each.wildcard)
 
 
 def attach(policy: iam.ManagedPolicy | iam.Policy, identity: iam.IIdentity) -> None:

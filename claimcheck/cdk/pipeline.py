@@ -1,10 +1,10 @@
 """What a consumer and an intake share: a queue, its DLQ, a ledger, and perhaps a function."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any, cast
 
-from aws_cdk import Aws, CfnCondition, Duration, Fn, Stack, Token
+from aws_cdk import AssetHashType, Aws, CfnCondition, Duration, Fn, Size, Stack, Token
 from aws_cdk import aws_dynamodb as dynamodb
 from aws_cdk import aws_events as events
 from aws_cdk import aws_iam as iam
@@ -16,7 +16,7 @@ from aws_cdk import aws_sqs as sqs
 from constructs import Construct
 
 from claimcheck.bundling.bundles import Bundle
-from claimcheck.cdk.function import polling_function
+from claimcheck.bundling.packages import RUNTIME
 from claimcheck.cdk.parameters import describe, late_json, warn_of_size
 from claimcheck.cdk.permissions import (
     ANY_KEY,
@@ -24,17 +24,20 @@ from claimcheck.cdk.permissions import (
     acknowledge_wildcards,
     allow,
     once_at_synthesis,
+    role_for,
+    unique_name,
 )
-from claimcheck.cdk.settings import EVENTBRIDGE_RETRY_DAYS, ConsumerOptions, StageSettings
+from claimcheck.cdk.settings import ConsumerOptions, StageSettings
 from claimcheck.cdk.storage import StageResources
-from claimcheck.model.config import (
-    CLAIM_DONE,
-    CONFIG_VARIABLE,
-    EVENT_SOURCE,
-    HANDLER_VARIABLE,
-    ConsumerConfig,
-)
+from claimcheck.model.config import CONFIG_VARIABLE, HANDLER_VARIABLE, ConsumerConfig
 from claimcheck.model.letters import OTHER_CONSOLES, USUAL_CONSOLE, console_host
+
+_JOIN_VPC = (
+    "ec2:CreateNetworkInterface ec2:DescribeNetworkInterfaces ec2:DescribeSubnets "
+    "ec2:DeleteNetworkInterface ec2:AssignPrivateIpAddresses ec2:UnassignPrivateIpAddresses"
+)
+# It imports the user's handler, so that a failed import is recorded in the ledger.
+_ENTRY = "claimcheck.runtime.start.handler"
 
 
 def console_url(scope: Construct, service_path: str, fragment: str) -> str:
@@ -56,88 +59,79 @@ def _host(stack: Stack) -> str:
     return f"{Aws.REGION}.{host}"
 
 
-def announced_by(settings: StageSettings, names: Sequence[str]) -> dict[str, list[str]]:
-    """The `detail` of a pattern for these consumers' events."""
-    return {"app": [settings.name], "stage": [settings.stage], "consumer": list(names)}
+def log_group(scope: Construct, stage: StageResources) -> logs.LogGroup:
+    settings = stage.settings
+    group = logs.LogGroup(
+        scope, "Logs", encryption_key=stage.key, removal_policy=settings.removal_policy
+    )
+    cast(logs.CfnLogGroup, group.node.default_child).retention_in_days = settings.log_retention_days
+    return group
 
 
-class Inbox:
+class Function(Construct):
+    """A Lambda function with its own role and log group, and no permission it was not handed."""
+
     def __init__(
-        self, scope: Construct, *, stage: StageResources, consumer: ConsumerOptions
+        self,
+        scope: Construct,
+        *,
+        stage: StageResources,
+        description: str,
+        bundle: Bundle,
+        memory_mb: int,
+        timeout_seconds: int,
+        tmp_mib: int = 512,
+        environment: Mapping[str, str],
+        statements: Sequence[iam.PolicyStatement],
+        role: iam.IRole | None = None,
     ) -> None:
-        settings, key = stage.settings, stage.key
-
-        def queue(id: str, days: int, dead_letters: sqs.DeadLetterQueue | None) -> sqs.Queue:
-            return sqs.Queue(
-                scope,
-                id,
-                retention_period=Duration.days(days),
-                visibility_timeout=Duration.seconds(
-                    consumer.visibility_seconds if dead_letters else 30
-                ),
-                dead_letter_queue=dead_letters,
-                # Never the AWS-managed key: EventBridge cannot deliver under it.
-                encryption=sqs.QueueEncryption.KMS if key else sqs.QueueEncryption.SQS_MANAGED,
-                encryption_master_key=key,
-                enforce_ssl=True,
-                removal_policy=settings.removal_policy,
+        super().__init__(scope, "Function")
+        settings = stage.settings
+        self.log_group = log_group(self, stage)
+        write_logs = allow("logs:CreateLogStream logs:PutLogEvents", self.log_group.log_group_arn)
+        statements = [*statements, write_logs, *stage.key_statements]
+        statements += [allow(_JOIN_VPC, "*")] if stage.vpc else []
+        self.role: iam.IRole
+        self.access: Construct  # what holds the statements
+        if role:
+            self.role = role
+            self.access = iam.Policy(
+                self,
+                "Access",
+                policy_name=unique_name(self, settings),
+                statements=statements,
+                roles=[role],
             )
-
-        self.dlq = queue("Dlq", settings.dlq_retention_days, None)
-        backstop = sqs.DeadLetterQueue(
-            queue=self.dlq, max_receive_count=consumer.max_receives(settings)
+        else:
+            self.role = self.access = role_for(self, "Role", "lambda", statements)
+        if stage.vpc:
+            reason = "Lambda makes its own network interfaces, and needs these on every resource."
+            acknowledge_wildcards(self.access, ["*"], reason)
+        code = bundle.path
+        self.function = lambda_.Function(
+            self,
+            "Default",
+            description=f"{settings.name} {settings.stage}: {description}",
+            runtime=lambda_.Runtime(f"python{RUNTIME}", lambda_.RuntimeFamily.PYTHON),
+            architecture=lambda_.Architecture.ARM_64,
+            code=lambda_.Code.from_asset(
+                str(code), asset_hash=code.stem, asset_hash_type=AssetHashType.CUSTOM
+            ),
+            handler=bundle.handler,
+            role=self.role,
+            log_group=self.log_group,
+            memory_size=memory_mb,
+            timeout=Duration.seconds(timeout_seconds),
+            ephemeral_storage_size=Size.mebibytes(tmp_mib),
+            environment=dict(environment),
+            vpc=stage.vpc,
+            vpc_subnets=stage.vpc_subnets,
         )
-        self.queue = queue("Queue", settings.queue_retention_days, backstop)
-
-        dlq = f"sqs.{Aws.REGION}.{Aws.URL_SUFFIX}%2F{Aws.ACCOUNT_ID}%2F{self.dlq.queue_name}"
-        self.dlq_console_url = console_url(scope, "sqs/v3/home", f"/queues/https%3A%2F%2F{dlq}")
-        self._scope, self._stage, self._consumer = scope, stage, consumer
-
-    def subscribe(self) -> events.CfnRule:
-        scope, consumer = self._scope, self._consumer
-        settings, bucket = self._stage.settings, self._stage.bucket
-        # Entries of one array are ORed, so a prefix cannot also leave out folder markers;
-        # the consumer loop drops those.
-        keys = {"prefix": consumer.prefix} if consumer.prefix else {"anything-but": {"suffix": "/"}}
-        pattern: dict[str, object] = {
-            "source": ["aws.s3"],
-            "detail-type": ["Object Created"],
-            "detail": {"bucket": {"name": [bucket.bucket_name]}, "object": {"key": [keys]}},
-        }
-        if consumer.after:
-            detail = announced_by(settings, consumer.after)
-            pattern = {"source": [EVENT_SOURCE], "detail-type": [CLAIM_DONE], "detail": detail}
-        # Written out, because CDK's target drops the rule's condition under a customer key.
-        rule = events.CfnRule(
-            scope,
-            "Rule",
-            description=f"{settings.name} {settings.stage}: checks for {consumer.name}",
-            state="ENABLED",
-            event_pattern=pattern,
-            targets=[
-                events.CfnRule.TargetProperty(
-                    id="Queue",
-                    arn=self.queue.queue_arn,
-                    dead_letter_config=events.CfnRule.DeadLetterConfigProperty(
-                        arn=self.dlq.queue_arn
-                    ),
-                    retry_policy=events.CfnRule.RetryPolicyProperty(
-                        maximum_event_age_in_seconds=EVENTBRIDGE_RETRY_DAYS * 86_400,
-                        maximum_retry_attempts=185,
-                    ),
-                )
-            ],
-        )
-        for target in (self.queue, self.dlq):
-            target.add_to_resource_policy(
-                allow(
-                    "sqs:SendMessage",
-                    target.queue_arn,
-                    principals=[iam.ServicePrincipal("events.amazonaws.com")],
-                    conditions={"ArnEquals": {"aws:SourceArn": rule.attr_arn}},
-                )
-            )
-        return rule
+        resource = cast(Construct, self.function.node.default_child)
+        # Naming the role already orders the two, and cfn-lint objects to saying so twice.
+        resource.node.remove_dependency(self.role)
+        if role:
+            resource.node.add_dependency(self.access)
 
 
 class Pipeline(Construct):
@@ -149,12 +143,17 @@ class Pipeline(Construct):
         super().__init__(scope, options.construct_id)
         self.options = options
         self._stage, self._settings = stage, stage.settings
-        self._inbox = inbox = Inbox(self, stage=stage, consumer=options)
-        self.queue, self.dead_letter_queue = inbox.queue, inbox.dlq
+        settings = stage.settings
+        self.dead_letter_queue = dlq = self._queue("Dlq", settings.dlq_retention_days, 30)
+        backstop = sqs.DeadLetterQueue(queue=dlq, max_receive_count=options.max_receives(settings))
+        self.queue = self._queue(
+            "Queue", settings.queue_retention_days, options.visibility_seconds, backstop
+        )
         if stage.network:
-            stage.network.policy.guard_queue(inbox.dlq)
-        self.dlq_console_url = inbox.dlq_console_url
-        self.ledger = self._ledger(stage.settings, stage.key)
+            stage.network.guard_queue(dlq)
+        url = f"sqs.{Aws.REGION}.{Aws.URL_SUFFIX}%2F{Aws.ACCOUNT_ID}%2F{dlq.queue_name}"
+        self.dlq_console_url = console_url(self, "sqs/v3/home", f"/queues/https%3A%2F%2F{url}")
+        self.ledger = self._ledger(settings, stage.key)
         self.config = self._config(stage)
         self.rule: events.CfnRule | None = None
         self.output_bucket: s3.Bucket | None = None
@@ -196,25 +195,56 @@ class Pipeline(Construct):
 
     def _add_function(self, built: Bundle) -> None:
         config_json = late_json(self, lambda: asdict(self.config))
-        made, self.poller = polling_function(
+        ours = {CONFIG_VARIABLE: config_json, HANDLER_VARIABLE: built.handler}
+        made = Function(
             self,
             stage=self._stage,
-            options=self.options,
-            built=built,
-            config_json=config_json,
-            queue=self.queue,
+            description=f"the consumer {self.options.name}",
+            bundle=replace(built, handler=_ENTRY),
+            memory_mb=self.options.memory_mb,
+            timeout_seconds=self.options.timeout_seconds,
+            tmp_mib=self.options.tmp_mib,
+            environment=self._environment | ours,
             statements=self._statements,
             role=self.role,
         )
+        # One check per invocation: a crash has one suspect, and no claim waits behind another.
+        # The cap sits here because throttling by reserved concurrency would use up receives.
+        self.poller = lambda_.EventSourceMapping(
+            self,
+            "Poller",
+            target=made.function,
+            event_source_arn=self.queue.queue_arn,
+            batch_size=1,
+            max_concurrency=self.options.max_concurrency,
+            report_batch_item_failures=True,
+        )
+        self.poller.node.add_dependency(made.access)  # later grants too, before the first check
         self._handler = built.handler
         self.function, self.role, self.log_group = made.function, made.role, made.log_group
         self._acknowledge(made.access)
-        ours = {CONFIG_VARIABLE: config_json, HANDLER_VARIABLE: built.handler}
         what = f"The environment of the consumer {self.options.name}"
         once_at_synthesis(self, lambda: warn_of_size(self, what, self._environment | ours))
         if network := self._stage.network:
-            network.policy.guard_queue(self.queue, poller=self.role)
+            network.guard_queue(self.queue, poller=self.role)
             self.poller.node.add_dependency(network.endpoints)
+
+    def _queue(
+        self, id: str, days: int, hidden_seconds: int, backstop: sqs.DeadLetterQueue | None = None
+    ) -> sqs.Queue:
+        key = self._stage.key
+        return sqs.Queue(
+            self,
+            id,
+            retention_period=Duration.days(days),
+            visibility_timeout=Duration.seconds(hidden_seconds),
+            dead_letter_queue=backstop,
+            # Never the AWS-managed key: EventBridge cannot deliver under it.
+            encryption=sqs.QueueEncryption.KMS if key else sqs.QueueEncryption.SQS_MANAGED,
+            encryption_master_key=key,
+            enforce_ssl=True,
+            removal_policy=self._settings.removal_policy,
+        )
 
     def _ledger(self, settings: StageSettings, key: kms.IKey | None) -> dynamodb.Table:
         text = dynamodb.AttributeType.STRING
@@ -237,13 +267,12 @@ class Pipeline(Construct):
         return table
 
     def _config(self, stage: StageResources) -> ConsumerConfig:
-        settings, bucket = stage.settings, stage.bucket
-        consumer = self.options
+        settings, consumer = stage.settings, self.options
         return ConsumerConfig(
             app=settings.name,
             stage=settings.stage,
             name=consumer.name,
-            bucket=bucket.bucket_name,
+            bucket=stage.bucket.bucket_name,
             queue_url=self.queue.queue_url,
             dlq_url=self.dead_letter_queue.queue_url,
             table=self.ledger.table_name,

@@ -38,6 +38,10 @@ LOG_RETENTION_DAYS = (
 )
 _SWITCHES = ("ephemeral", "kms", "private_network", "access_logs", "point_in_time_recovery")
 _MAX_TYPES_CHARS = 3000  # a function's environment and a parameter each hold 4 KB
+MIB = 2**20
+LAMBDA_BYTES_PER_SECOND = 78_000_000
+MAX_WORKER_SECONDS = 11 * 3600  # SQS hides a message for at most 12 hours from its receive
+_TAKEN_NAMES = ("sweep", "shared", "default", "resource")
 
 
 class SettingKeywords(TypedDict, total=False):
@@ -178,12 +182,6 @@ class StageSettings:
         return RemovalPolicy.DESTROY if self.ephemeral else RemovalPolicy.RETAIN_ON_UPDATE_OR_DELETE
 
 
-MIB = 2**20
-LAMBDA_BYTES_PER_SECOND = 78_000_000
-MAX_WORKER_SECONDS = 11 * 3600  # SQS hides a message for at most 12 hours from its receive
-_TAKEN_NAMES = ("sweep", "shared", "default", "resource")
-
-
 def require_variable(name: str, value: object) -> None:
     free = name not in (CONFIG_VARIABLE, HANDLER_VARIABLE)
     require(free, "a name in environment", name, "left to the stack")
@@ -262,21 +260,13 @@ class ConsumerOptions:
         # A duplicate keeps coming back for as long as a worker may hold the lease.
         return usual + (self._longest_life(settings) // MAX_BUSY_WAIT_SECONDS if self.worker else 0)
 
-    def retry_span_seconds(self, settings: StageSettings) -> int:
-        """The waits between all of its attempts, without jitter."""
-        base, longest = settings.retry_base_seconds, settings.retry_max_seconds
-        return sum(min(longest, base << n) for n in range(self.max_attempts - 1))
-
     def _longest_life(self, settings: StageSettings) -> int:
         """Of a check whose every attempt runs to the timeout. Three crashes may come instead."""
-        waits = self.retry_span_seconds(settings)
+        base, longest = settings.retry_base_seconds, settings.retry_max_seconds
+        waits = sum(min(longest, base << n) for n in range(self.max_attempts - 1))  # no jitter
         return max(3, self.max_attempts) * self.timeout_seconds + math.ceil(1.2 * waits)
 
     def validate(self, settings: StageSettings) -> None:
-        self._validate_identity(settings)
-        self._validate_limits(settings)
-
-    def _validate_identity(self, settings: StageSettings) -> None:
         require_name("name", self.name, 40)
         require(self.name not in _TAKEN_NAMES, "name", self.name, "one the stack does not use")
         if self.types is not None:
@@ -295,6 +285,7 @@ class ConsumerOptions:
             require(isinstance(flag, bool), name, flag, "True or False")
         for name, value in self.environment.items():
             require_variable(name, value)
+        self._validate_limits(settings)
 
     def _validate_limits(self, settings: StageSettings) -> None:
         if self.output_cold_after_days is not None:

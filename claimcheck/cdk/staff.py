@@ -1,6 +1,5 @@
 """The managed policies of operators and erasers, and those who hold them."""
 
-from collections.abc import Sequence
 from typing import cast
 
 from aws_cdk import CfnOutput, Resource
@@ -28,54 +27,10 @@ from claimcheck.cdk.permissions import (
     parameter_arns,
 )
 from claimcheck.cdk.pipeline import Pipeline
-from claimcheck.cdk.settings import StageSettings
 from claimcheck.cdk.storage import StageResources
 from claimcheck.cdk.sweep import Sweep
 from claimcheck.cdk.validation import require
 from claimcheck.model.config import SMOKE_MARK, parameter_path
-
-
-class Staff:
-    """`earlier` are constructs in the stacks that a consumer's stack already refers to."""
-
-    def __init__(
-        self, title: str, verb: str, settings: StageSettings, earlier: Sequence[Construct]
-    ) -> None:
-        self.policies: list[iam.ManagedPolicy] = []
-        self._holders: list[iam.IIdentity] = []
-        self._title, self._verb, self._settings, self._earlier = title, verb, settings, earlier
-
-    def grant(self, grantee: iam.IGrantable) -> None:
-        identity = cast(iam.IIdentity, grantee.grant_principal)
-        wanted = "a role, user or group, since it is given managed policies"
-        require(hasattr(identity, "add_managed_policy"), "the grantee", identity, wanted)
-        self._holders.append(identity)
-        for policy in self.policies:
-            self._attach(policy, identity)
-
-    def policy_in(self, scope: Construct) -> SplitPolicy:
-        id, settings = f"Shared{self._title}", self._settings
-
-        def on_policy(policy: iam.ManagedPolicy) -> None:
-            self.policies.append(policy)
-            keep_with_data(policy, settings)
-            number = policy.node.id.removeprefix(id)
-            CfnOutput(scope, f"{self._title}PolicyArn{number}", value=policy.managed_policy_arn)
-            for identity in self._holders:
-                self._attach(policy, identity)
-
-        description = f"{self._verb} {settings.name} {settings.stage}"
-        return SplitPolicy(scope, id, description=description, on_policy=on_policy)
-
-    def _attach(self, policy: iam.ManagedPolicy, identity: iam.IIdentity) -> None:
-        # CDK cannot add a policy to an imported user or group. For an imported role, it minds
-        # `mutable=False`.
-        takes_policies = hasattr(identity, "role_name") or Resource.is_owned_resource(identity)
-        if takes_policies and not is_upstream(identity, policy, self._earlier):
-            identity.add_managed_policy(policy)
-        else:
-            attach(policy, identity)
-
 
 TAKE_LETTERS = (
     "sqs:ReceiveMessage sqs:DeleteMessage sqs:ChangeMessageVisibility sqs:GetQueueAttributes"
@@ -87,6 +42,39 @@ _READ_LOG = "logs:FilterLogEvents logs:StartQuery logs:GetQueryResults"
 _READ_BUCKET_SETTINGS = (
     "s3:GetBucketVersioning s3:GetBucketNotification s3:GetLifecycleConfiguration"
 )
+
+
+class Staff(SplitPolicy):
+    def __init__(self, title: str, verb: str, stage: StageResources) -> None:
+        description = f"{verb} {stage.settings.name} {stage.settings.stage}"
+        super().__init__(f"Shared{title}", description, self._hand_out)
+        self._stage = stage
+        self._title = title
+        self._holders: list[iam.IIdentity] = []
+
+    def grant(self, grantee: iam.IGrantable) -> None:
+        identity = cast(iam.IIdentity, grantee.grant_principal)
+        wanted = "a role, user or group, since it is given managed policies"
+        require(hasattr(identity, "add_managed_policy"), "the grantee", identity, wanted)
+        self._holders.append(identity)
+        for policy in self.policies:
+            self._attach(policy, identity)
+
+    def _hand_out(self, policy: iam.ManagedPolicy) -> None:
+        keep_with_data(policy, self._stage.settings)
+        id = f"{self._title}PolicyArn{policy.node.id.removeprefix(self._id)}"
+        CfnOutput(cast(Construct, policy.node.scope), id, value=policy.managed_policy_arn)
+        for identity in self._holders:
+            self._attach(policy, identity)
+
+    def _attach(self, policy: iam.ManagedPolicy, identity: iam.IIdentity) -> None:
+        # CDK cannot add a policy to an imported user or group. For an imported role, it minds
+        # `mutable=False`.
+        takes_policies = hasattr(identity, "role_name") or Resource.is_owned_resource(identity)
+        if takes_policies and not is_upstream(identity, policy, self._stage.earlier):
+            identity.add_managed_policy(policy)
+        else:
+            attach(policy, identity)
 
 
 def operator_on_stage(scope: Construct, stage: StageResources, sweep: Sweep) -> list[Permission]:

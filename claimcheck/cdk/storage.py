@@ -1,7 +1,8 @@
 """The buckets that a stage makes, their key, and the policy for those who upload."""
 
+import functools
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import cast
 
 from aws_cdk import Aws, CfnOutput, CfnResource, Duration, Fn, Stack
@@ -29,26 +30,10 @@ from claimcheck.cdk.validation import require, require_prefix
 from claimcheck.model.config import StorageConfig
 from claimcheck.model.names import CLAIMS_PREFIX
 
-
-@dataclass(frozen=True, kw_only=True)
-class StageResources:
-    settings: StageSettings
-    bucket: s3.IBucket
-    existing_bucket: bool
-    key: kms.IKey | None
-    vpc: ec2.IVpc | None
-    vpc_subnets: ec2.SubnetSelection | None
-    network: Network | None
-
-    @property
-    def key_statements(self) -> list[iam.PolicyStatement]:
-        return use_key(self.key, self.bucket.encryption_key)
-
-    @property
-    def row_life_days(self) -> int | None:
-        """An existing bucket's objects may live for ever, and so must their rows."""
-        settings = self.settings
-        return settings.ledger_ttl_days if self.existing_bucket else settings.row_life_days
+# To S3, completing an upload is a PutObject.
+_RELAY = (
+    "s3:PutObject s3:AbortMultipartUpload s3:ListMultipartUploadParts s3:GetObjectVersionTagging"
+)
 
 
 def log_by_bucket_policy(scope: Construct) -> None:
@@ -133,12 +118,6 @@ def _refuse_other_encryption(bucket: s3.Bucket, key: kms.IKey) -> None:
         )
 
 
-# To S3, completing an upload is a PutObject.
-_RELAY = (
-    "s3:PutObject s3:AbortMultipartUpload s3:ListMultipartUploadParts s3:GetObjectVersionTagging"
-)
-
-
 class Storage(Construct):
     """`ClaimCheck` makes one. Make your own to keep the payloads in a stack apart."""
 
@@ -175,7 +154,7 @@ class Storage(Construct):
         self.network = Network(self, settings, vpc=vpc, subnets=vpc_subnets) if private else None
         if self.network:
             self.vpc = self.network.vpc
-            self.network.policy.guard_bucket(self.bucket)
+            self.network.guard_bucket(self.bucket)
 
         self.producer_policy = iam.ManagedPolicy(
             self,
@@ -208,7 +187,7 @@ class Storage(Construct):
     def _grant(
         self, grantee: iam.IGrantable, prefix: str, statements: list[iam.PolicyStatement]
     ) -> iam.Grant:
-        first, *others = (
+        grants = [
             iam.Grant.add_to_principal(
                 grantee=grantee,
                 actions=each.actions,
@@ -216,13 +195,11 @@ class Storage(Construct):
                 conditions=each.conditions,
             )
             for each in statements
-        )
+        ]
         if Construct.is_construct(principal := grantee.grant_principal):
             objects = self.bucket.arn_for_objects(f"{prefix}*")
             acknowledge_wildcards(cast(Construct, principal), [objects], ANY_KEY)
-        for other in others:
-            first = first.combine(other)
-        return first
+        return functools.reduce(iam.Grant.combine, grants)
 
     def export(self) -> tuple[str, str | None]:
         """The bucket's name and the key's ARN, for another stack. CloudFormation then refuses to
@@ -233,15 +210,6 @@ class Storage(Construct):
             CfnOutput(self, "KeyArn", value=self.key.key_arn, export_name=f"{stack}:KeyArn")
         key_arn = Fn.import_value(f"{stack}:KeyArn") if self.key else None
         return Fn.import_value(f"{stack}:BucketName"), key_arn
-
-    def import_into(self, scope: Construct) -> tuple[s3.IBucket, kms.IKey | None]:
-        """Imported, so that nothing there can edit the bucket's or the key's policy."""
-        if Stack.of(scope) is Stack.of(self):
-            return self.bucket, self.key
-        Stack.of(scope).add_stack_dependency(Stack.of(self))
-        name, key_arn = self.export()
-        key = kms.Key.from_key_arn(scope, "SharedKey", key_arn) if key_arn else None
-        return s3.Bucket.from_bucket_name(scope, "SharedBucket", name), key
 
     def _uploading(self, prefix: str, actions: str = WRITE_OBJECTS) -> list[iam.PolicyStatement]:
         return [
@@ -268,7 +236,11 @@ class Storage(Construct):
             ],
         )
         if settings.upload_origins:
-            allow_uploads_from(settings.upload_origins, bucket)
+            bucket.add_cors_rule(
+                allowed_origins=list(settings.upload_origins),
+                allowed_methods=[s3.HttpMethods.POST],
+                exposed_headers=["x-amz-version-id"],
+            )
         # The bucket's own property: `event_bridge_enabled` would add a custom resource.
         cast(s3.CfnBucket, bucket.node.default_child).add_property_override(
             "NotificationConfiguration.EventBridgeConfiguration.EventBridgeEnabled", True
@@ -283,6 +255,36 @@ class Storage(Construct):
             enable_key_rotation=True,
             removal_policy=settings.removal_policy,
         )
+
+
+class StageResources:
+    """A `Storage` as the stack of `scope` sees it."""
+
+    def __init__(
+        self,
+        scope: Construct,
+        storage: Storage,
+        vpc: ec2.IVpc | None,
+        vpc_subnets: ec2.SubnetSelection | None,
+    ) -> None:
+        self.settings = settings = storage.settings
+        self.bucket, self.key, self.network = storage.bucket, storage.key, storage.network
+        if Stack.of(scope) is not Stack.of(storage):
+            # Imported, so that nothing here can edit the bucket's or the key's policy.
+            Stack.of(scope).add_stack_dependency(Stack.of(storage))
+            name, key_arn = storage.export()
+            self.key = kms.Key.from_key_arn(scope, "SharedKey", key_arn) if key_arn else None
+            self.bucket = s3.Bucket.from_bucket_name(scope, "SharedBucket", name)
+        self.vpc = vpc or storage.vpc
+        self.vpc_subnets = vpc_subnets if vpc else vpc_subnets or storage.vpc_subnets
+        self.earlier = (scope, storage)  # in the stacks that every consumer's stack refers to
+        self.existing_bucket = existing = storage.existing_bucket
+        # An existing bucket's objects may live for ever, and so must their rows.
+        self.row_life_days = settings.ledger_ttl_days if existing else settings.row_life_days
+
+    @property
+    def key_statements(self) -> list[iam.PolicyStatement]:
+        return use_key(self.key, self.bucket.encryption_key)
 
 
 def _let_services_use(key: kms.IKey) -> None:
@@ -306,12 +308,4 @@ def _let_services_use(key: kms.IKey) -> None:
             principals=[iam.ServicePrincipal(f"logs.{Aws.REGION}.amazonaws.com")],
             conditions={"ArnLike": {"kms:EncryptionContext:aws:logs:arn": log_groups}},
         )
-    )
-
-
-def allow_uploads_from(origins: Sequence[str], bucket: s3.Bucket) -> None:
-    bucket.add_cors_rule(
-        allowed_origins=list(origins),
-        allowed_methods=[s3.HttpMethods.POST],
-        exposed_headers=["x-amz-version-id"],
     )

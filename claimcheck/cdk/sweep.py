@@ -4,15 +4,13 @@ from aws_cdk import Duration
 from aws_cdk import aws_cloudwatch as cloudwatch
 from aws_cdk import aws_events as events
 from aws_cdk import aws_events_targets as targets
-from aws_cdk import aws_iam as iam
 from aws_cdk import aws_lambda as lambda_
 from aws_cdk import aws_stepfunctions as sfn
 from constructs import Construct
 
 from claimcheck.bundling.bundles import library_bundle
 from claimcheck.cdk.consumer import Consumer
-from claimcheck.cdk.function import Function
-from claimcheck.cdk.monitoring import PERIOD, Alarms, rule_failures
+from claimcheck.cdk.monitoring import HOUR, PERIOD, Alarms, own_metric, rule_failures
 from claimcheck.cdk.permissions import (
     ANY_KEY,
     ANY_PARAMETER,
@@ -20,14 +18,17 @@ from claimcheck.cdk.permissions import (
     QUEUE_ARN_CHARS,
     READ_PARAMETERS,
     Permission,
+    SplitPolicy,
     acknowledge,
     acknowledge_wildcards,
     allow,
     longest_arn,
     parameter_arns,
+    role_for,
 )
+from claimcheck.cdk.pipeline import Function
 from claimcheck.cdk.storage import StageResources
-from claimcheck.model.config import METRIC_NAMESPACE, SWEEP_SECONDS, service_name
+from claimcheck.model.config import SWEEP_SECONDS, service_name
 
 # The sweep renews rows whose version outlives them, and can change nothing else in a row.
 _RENEWING = ["key", "version_id", "expires_at"]
@@ -38,12 +39,11 @@ _SEALING = ["sealed_until", "revision"]
 class Sweep(Construct):
     def __init__(self, scope: Construct, *, stage: StageResources, alarms: Alarms) -> None:
         super().__init__(scope, "Sweep")
-        self._settings = settings = stage.settings
+        settings = stage.settings
         self._deletes = settings.delete_after_done_hours is not None
         parameters, payloads = parameter_arns(self, settings), stage.bucket.arn_for_objects("*")
         sweeper = Function(
             self,
-            "Function",
             stage=stage,
             description="the daily sweep",
             bundle=library_bundle("claimcheck.functions.sweep", local=settings.local),
@@ -61,17 +61,14 @@ class Sweep(Construct):
         if self._deletes:
             acknowledge_wildcards(sweeper.access, [payloads], ANY_KEY)
         self.function, self.role, self.log_group = sweeper.function, sweeper.role, sweeper.log_group
-        self.machine = Loop(self, "Loop", self.function).machine
-        starter = iam.Role(
-            self,
-            "Starter",
-            assumed_by=iam.ServicePrincipal("events.amazonaws.com"),
-            inline_policies={
-                "Access": iam.PolicyDocument(
-                    statements=[allow("states:StartExecution", self.machine.state_machine_arn)]
-                )
-            },
+        self.ledger_access = SplitPolicy(
+            "SharedSweep",
+            f"Sweep {settings.name} {settings.stage}",
+            lambda policy: policy.attach_to_role(self.role),
         )
+        self.machine = _loop(Construct(self, "Loop"), self.function)
+        start = allow("states:StartExecution", self.machine.state_machine_arn)
+        starter = role_for(self, "Starter", "events", [start])
         daily = events.Rule(
             self,
             "Daily",
@@ -79,7 +76,8 @@ class Sweep(Construct):
             targets=[targets.SfnStateMachine(self.machine, role=starter.without_policy_updates())],
         )
 
-        self.unfinished = self._metric("Unfinished")
+        service = service_name(settings.name, settings.stage, "sweep")
+        self.unfinished = own_metric(service, "Unfinished", "Maximum").with_(period=HOUR)
         alarms.add(
             self,
             "Unfinished",
@@ -91,7 +89,7 @@ class Sweep(Construct):
         alarms.add(
             self,
             "LeftBehind",
-            self._metric("LeftBehind"),
+            own_metric(service, "LeftBehind", "Maximum").with_(period=HOUR),
             trouble="The daily sweep found data of an erased claim, or could not delete a payload.",
             run="logs --since 2d",
             missing=cloudwatch.TreatMissingData.IGNORE,
@@ -129,40 +127,22 @@ class Sweep(Construct):
             ]
         return permissions
 
-    def _metric(self, name: str) -> cloudwatch.Metric:
-        service = service_name(self._settings.name, self._settings.stage, "sweep")
-        return cloudwatch.Metric(
-            namespace=METRIC_NAMESPACE,
-            metric_name=name,
-            dimensions_map={"service": service},
-            statistic="Maximum",
-            period=Duration.hours(1),
-        )
 
-
-class Loop(Construct):
-    def __init__(self, scope: Construct, id: str, function: lambda_.IFunction) -> None:
-        super().__init__(scope, id)
-        invoke = iam.PolicyDocument(
-            statements=[allow("lambda:InvokeFunction", function.function_arn)]
-        )
-        role = iam.Role(
-            self,
-            "Role",
-            assumed_by=iam.ServicePrincipal("states.amazonaws.com"),
-            inline_policies={"Access": invoke},
-        )
-        # CDK's own task would grant every version and alias of the function as well.
-        step = sfn.CustomState(
-            self, "Step", state_json={"Type": "Task", "Resource": function.function_arn}
-        )
-        # A killed invocation starts again from the cursor that it was given.
-        step.add_retry(errors=[sfn.Errors.ALL], interval=Duration.seconds(2), max_attempts=4)
-        more = sfn.Choice(self, "More").when(sfn.Condition.is_present("$.cursor"), step)
-        body = step.next(more.otherwise(sfn.Succeed(self, "Finished")))
-        self.machine = sfn.StateMachine(
-            self, "Default", role=role, definition_body=sfn.DefinitionBody.from_chainable(body)
-        )
-        self.machine.node.default_child.add_deletion_override("DependsOn")  # type: ignore[union-attr]
-        for finding in ("AwsSolutions-SF1", "AwsSolutions-SF2"):
-            acknowledge(self.machine, finding, "It only repeats one function, which has a log.")
+def _loop(scope: Construct, function: lambda_.IFunction) -> sfn.StateMachine:
+    invoke = allow("lambda:InvokeFunction", function.function_arn)
+    role = role_for(scope, "Role", "states", [invoke])
+    # CDK's own task would grant every version and alias of the function as well.
+    step = sfn.CustomState(
+        scope, "Step", state_json={"Type": "Task", "Resource": function.function_arn}
+    )
+    # A killed invocation starts again from the cursor that it was given.
+    step.add_retry(errors=[sfn.Errors.ALL], interval=Duration.seconds(2), max_attempts=4)
+    more = sfn.Choice(scope, "More").when(sfn.Condition.is_present("$.cursor"), step)
+    body = step.next(more.otherwise(sfn.Succeed(scope, "Finished")))
+    machine = sfn.StateMachine(
+        scope, "Default", role=role, definition_body=sfn.DefinitionBody.from_chainable(body)
+    )
+    machine.node.default_child.add_deletion_override("DependsOn")  # type: ignore[union-attr]
+    for finding in ("AwsSolutions-SF1", "AwsSolutions-SF2"):
+        acknowledge(machine, finding, "It only repeats one function, which has a log.")
+    return machine

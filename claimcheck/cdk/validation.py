@@ -12,6 +12,13 @@ from claimcheck.model.errors import SettingsError
 
 T = TypeVar("T")
 _NAME = r"[a-z][a-z0-9]*(-[a-z0-9]+)*"
+_PRINCIPAL = (
+    r"arn:[a-z*?-]+:(iam::([0-9]{12}|[0-9]*[*?][0-9*?]*):(root|\*|(role|user)/[!-~]+)"
+    r"|sts::[0-9*?]+:federated-user/[!-~]+)"
+)
+_EXAMPLE = "'https://app.example.com'"
+_TOKEN = r"\$\{Token\[[^]]*\]\}"
+_HOST_AND_PORT = r"((\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*|\[[0-9a-f:]+\])(:[1-9][0-9]{0,4})?"
 
 
 def require(condition: object, name: str, value: object, wanted: str) -> None:
@@ -51,12 +58,6 @@ def build(kind: type[T], values: Mapping[str, Any], what: str) -> T:
     return kind(**values)
 
 
-_PRINCIPAL = (
-    r"arn:[a-z*?-]+:(iam::([0-9]{12}|[0-9]*[*?][0-9*?]*):(root|\*|(role|user)/[!-~]+)"
-    r"|sts::[0-9*?]+:federated-user/[!-~]+)"
-)
-
-
 def require_principals(arns: object) -> None:
     require(isinstance(arns, list | tuple), "outside_principals", arns, "a list of IAM ARNs")
     wanted = (
@@ -73,11 +74,6 @@ def require_services(name: str, services: object) -> None:
         matches(r"(?!(cn\.)?com\.)[a-z][a-z0-9]*([.-][a-z0-9]+)*", each) for each in services
     )
     require(valid, name, services, "a list of short service names, such as ['sqs', 'ecr.api']")
-
-
-_EXAMPLE = "'https://app.example.com'"
-_TOKEN = r"\$\{Token\[[^]]*\]\}"
-_HOST_AND_PORT = r"((\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*|\[[0-9a-f:]+\])(:[1-9][0-9]{0,4})?"
 
 
 def require_origins(origins: Sequence[str]) -> None:
