@@ -21,7 +21,8 @@ from simulation.stand_ins.s3 import S3
 from simulation.stand_ins.services import SSM, EventBridge
 from simulation.stand_ins.sqs import SQS
 
-# Every new session would inspect the signature of each built-in hook again.
+# Every new session would inspect each built-in hook's signature, and alias its event, again.
+_aliased = staticmethod(botocore.hooks.EventAliaser(None)._alias_event_name)
 _accepts_kwargs = functools.lru_cache(maxsize=1024)(botocore.hooks.accepts_kwargs)
 _create_client = botocore.session.Session.create_client
 shared_session = functools.cache(boto3.Session)
@@ -134,5 +135,6 @@ def _quick_sessions():
     with (
         mock.patch.dict(os.environ),
         mock.patch.object(botocore.hooks, "accepts_kwargs", _accepts_kwargs),
+        mock.patch.object(botocore.hooks.EventAliaser, "_alias_event_name", _aliased),
     ):
         yield
