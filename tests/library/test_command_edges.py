@@ -11,7 +11,6 @@ import pytest
 from claimcheck.cli import producing
 from claimcheck.cli.main import run
 from claimcheck.producer import Producer
-from claimcheck.s3 import uploads
 
 
 @pytest.fixture(autouse=True)
@@ -53,17 +52,17 @@ def test_an_interrupted_upload_reports_exactly_what_arrived(rig, monkeypatch, fl
     names = [f"{n}.zip" for n in range(3)]
     for name in names:
         Path(name).write_text(name)
-    real = uploads.upload
+    real = Producer.upload
 
-    def upload(s3, source, **options):
+    def upload(producer, source, **options):
         if source.name == "1.zip":
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         if source.name != "0.zip":
             raise KeyboardInterrupt
-        return real(s3, source, **options)
+        return real(producer, source, **options)
 
     monkeypatch.setattr(producing, "FILES_AT_ONCE", 1)
-    monkeypatch.setattr(uploads, "upload", upload)
+    monkeypatch.setattr(Producer, "upload", upload)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         ran = rig.cli("upload", *names, "--type=auto", *flags, expect=130)

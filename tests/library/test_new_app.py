@@ -65,5 +65,5 @@ def test_the_worked_examples_demo_stops_at_a_step_that_fails(tmp_path):
     (tmp_path / "functions/__init__.py").touch()  # an app that cannot make its sample claim
     steps = []
     with pytest.raises(ClaimCheckError, match="making a claim"):
-        load_demo().run_demo(tmp_path, None, tmp_path, steps.append)
+        load_demo()["run_demo"](tmp_path, None, tmp_path, steps.append)
     assert steps == ["Making the sample claims"]

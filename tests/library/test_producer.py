@@ -69,9 +69,8 @@ def test_a_failed_multipart_upload_leaves_no_parts_and_no_object(rig, monkeypatc
 
     real = rig.s3.upload_part
     monkeypatch.setattr(rig.s3, "upload_part", refuse)
-    target = {"bucket": "payloads", "key": "a", "type": "auto", "if_absent": False}
     with pytest.raises(ClientError):
-        uploads.upload(rig.s3, bytes(9 * 2**20), **target, progress=lambda *_: None)
+        uploads.upload(rig.s3, bytes(9 * 2**20), uploads.Target("payloads", "a", "auto"))
     assert "Uploads" not in rig.s3.list_multipart_uploads(Bucket="payloads")
     assert "Versions" not in rig.s3.list_object_versions(Bucket="payloads")
 
@@ -82,7 +81,7 @@ def test_valet_keys_use_sigv4_and_the_regional_host(monkeypatch, region):
     s3 = s3_client(botocore.session.get_session(), Config(region_name=region))
     url = valet.read_url(s3, Check("bucket", "a", "v1", 1, datetime.now(UTC)), 300)
     form = valet.upload_form(
-        s3, bucket="bucket", key="a", type="auto", max_bytes=1, sha256=None, expires_in=60
+        s3, uploads.Target("bucket", "a", "auto"), max_bytes=1, sha256=None, expires_in=60
     )
     assert {urlsplit(each).netloc for each in (url, form.url)} == {
         f"bucket.s3.{region}.amazonaws.com"
