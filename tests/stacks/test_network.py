@@ -11,6 +11,7 @@ import pytest
 from tests.stacks import test_construct
 from tests.support.docs import block
 
+pytestmark = pytest.mark.usefixtures("synth")  # keeps its tests off the emulator host's worker
 CODE, host = test_construct.CODE, test_construct.host
 OPERATORS = "arn:aws:iam::111122223333:role/ops-*"
 MODEL = "us.anthropic.claude-sonnet-4-5-20250929-v1:0"

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 # A line that is added to the app, mypy's code for its mistake, and the option that mypy names.
 MISTAKES = [
@@ -15,6 +17,7 @@ MISTAKES = [
 ]
 
 
+@pytest.mark.scale  # mypy takes a minute over the CDK, unless `make lint` has filled its cache
 def test_a_wrong_option_name_and_a_wrong_type_are_flagged_and_nothing_else_is(tmp_path):
     right = Path(__file__).with_name("app.py").read_text().splitlines()
     (app := tmp_path / "users_app.py").write_text("\n".join(right + [x[0] for x in MISTAKES]))
