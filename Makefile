@@ -14,7 +14,7 @@ demo: .venv/.app
 	@.venv/bin/claimcheck demo $${DEMO_CLAIM:+--claim "$$DEMO_CLAIM"}
 
 quick: .venv/.dev
-	.venv/bin/python -m pytest -n 2 --dist=worksteal -m "not slow" tests/library tests/assessment tests/released
+	.venv/bin/python -m pytest -n 2 --dist=worksteal -m "not slow and not scale" tests/library tests/assessment tests/released
 
 test: .venv/.dev simulator
 	.venv/bin/python -m pytest -n 4 --dist=loadgroup -m "not scale"

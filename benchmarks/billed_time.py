@@ -75,7 +75,7 @@ def _create_resources(s3: Any) -> ConsumerConfig:
 def _measure() -> list[float]:
     boto3.setup_default_session()
     s3 = boto3.client("s3")
-    os.environ[CONFIG_VARIABLE] = _create_resources(s3).to_json()
+    os.environ[CONFIG_VARIABLE] = json.dumps(vars(_create_resources(s3)))
     real_send = URLLib3Session.send
 
     def slow_send(session: Any, request: Any) -> Any:

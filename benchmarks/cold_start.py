@@ -49,7 +49,7 @@ def rows() -> Iterator[Row]:
     names = dict.fromkeys(["app", "stage", "name", "queue_url", "dlq_url", "table"], "bench")
     config = ConsumerConfig(**names, bucket="payloads", known_types=[])
     event = json.dumps({"Records": [sqs_record(json.dumps(s3_event("payloads", "a", "1", 1)))]})
-    variables = {CONFIG_VARIABLE: config.to_json()}
+    variables = {CONFIG_VARIABLE: json.dumps(vars(config))}
     packages = Path(boto3.__file__).parents[1]  # as pip installed it, with bytecode
     with tempfile.TemporaryDirectory() as code, mock.patch.dict(os.environ, variables):
         with zipfile.ZipFile(bundle(ARCHIVE, local=True).path) as archive:

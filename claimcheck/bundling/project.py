@@ -15,6 +15,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+_BUILT = ("__pycache__", "cdk.out", "node_modules")
+_MARKS_OF_TOOLS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
+
 
 def cache_folder() -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -27,6 +30,13 @@ def project_root(code: str | os.PathLike[str] = "") -> Path:
     here, folder = Path.cwd(), Path(os.path.normpath(code))
     above = (folder, *folder.parents) if folder.is_absolute() else ()
     return next((x for x in (*above, here, *here.parents) if (x / "cdk.json").is_file()), here)
+
+
+def is_scratch(path: Path) -> bool:
+    """Whether it is hidden, or some tool's: an environment, a cache or a build."""
+    if path.name.startswith(".") or path.suffix == ".pyc" or path.name in _BUILT:
+        return True
+    return path.is_dir() and any((path / mark).exists() for mark in _MARKS_OF_TOOLS)
 
 
 def import_top(place: Path, root: Path, imported: set[str]) -> Path:

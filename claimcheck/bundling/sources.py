@@ -14,11 +14,16 @@ from pathlib import Path
 from typing import NoReturn
 
 from claimcheck.bundling.packages import RUNTIME, Target, sizes
-from claimcheck.bundling.project import Import, Outline, import_top, imported_by, outline
+from claimcheck.bundling.project import (
+    Import,
+    Outline,
+    import_top,
+    imported_by,
+    is_scratch,
+    outline,
+)
 from claimcheck.model.errors import SettingsError
 
-_LEFT_OUT = {"__pycache__", "cdk.out", "node_modules"}
-_MARKS_OF_TOOLS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")  # an environment or a cache
 NOT_FOR_FUNCTIONS = {"bundling", "cdk", "cli", "local", "testing", "_app"}
 _ALWAYS = ("__init__", "runtime")
 _LIBRARY = Path(__file__).parents[1]
@@ -76,9 +81,7 @@ def walk(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
         raise SettingsError(f"{path} is a link to nothing: mend it or remove it")
     elif path.is_dir() and (real := path.resolve()) not in above:
         for child in sorted(path.iterdir()):
-            scratch = child.name.startswith(".") or child.suffix == ".pyc"
-            of_a_tool = child.is_dir() and any((child / x).exists() for x in _MARKS_OF_TOOLS)
-            if not (scratch or of_a_tool or child.name in _LEFT_OUT):
+            if not is_scratch(child):
                 yield from walk(child, (*above, real))
 
 

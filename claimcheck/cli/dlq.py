@@ -2,9 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import Annotated
 
@@ -40,7 +40,7 @@ from claimcheck.stage.deployment import Deployment
 
 OneReason = Annotated[str | None, typer.Option("--reason", help="Only letters with this reason.")]
 Rate = Annotated[float, typer.Option("--rate", min=0.01, help="At most this many a second.")]
-Action = Callable[[dlq.SelectedLetters, float, Callable[[int], None]], None]
+_DONE = {"redrive": "Redrove", "discard": "Discarded"}
 DEFAULT_RATE = 100.0
 
 
@@ -125,9 +125,7 @@ def redrive(
 ) -> None:
     """Send dead letters back to their consumer's queue. It is safe to interrupt."""
     selection = _selection(claim, reason, version_id)
-    verb = "Would redrive" if dry_run else "Redrove"
-    action = None if dry_run else dlq.SelectedLetters.redrive
-    _act(deployment, consumer, selection, action, rate, verb, as_json)
+    _act(deployment, consumer, selection, "redrive", dry_run, rate, as_json)
 
 
 @on_deployment
@@ -147,10 +145,8 @@ def discard(
 ) -> None:
     """Give up on dead letters: record them as discarded in the ledger, and delete them."""
     selection = replace(_selection(claim, reason, version_id), only_stale=stale)
-    verb = "Would discard" if dry_run else "Discarded"
-    action = None if dry_run else dlq.SelectedLetters.discard
     ask = not (yes or dry_run or stale)
-    _act(deployment, consumer, selection, action, rate, verb, as_json, ask=ask)
+    _act(deployment, consumer, selection, "discard", dry_run, rate, as_json, ask=ask)
 
 
 def _summary(consumer: str, groups: list[LetterGroup]) -> str:
@@ -163,9 +159,9 @@ def _act(
     deployment: Deployment,
     consumer: str | None,
     selection: dlq.Selection,
-    action: Action | None,
+    action: str,
+    dry_run: bool,
     rate: float,
-    verb: str,
     as_json: bool,
     *,
     ask: bool = False,
@@ -179,11 +175,14 @@ def _act(
                 reached.append(selected)
                 if ask and selected.groups:
                     confirm(f"Discard {_summary(each.name, selected.groups)}?", "Not discarded.")
-                if action:
-                    _with_progress(selected, action, rate)
+                if not dry_run:
+                    with progress_bar(of_bytes=False) as bar:
+                        task = bar.add_task(each.name, total=len(selected.groups))
+                        getattr(selected, action)(rate, partial(bar.advance, task))
     finally:  # an interrupted command says what it had done
         if reached:
-            _report(reached, verb, dry_run=action is None, as_json=as_json)
+            verb = f"Would {action}" if dry_run else _DONE[action]
+            _report(reached, verb, dry_run=dry_run, as_json=as_json)
     if not all(each.scanned.complete and not each.changed for each in reached):
         raise typer.Exit(1)
 
@@ -216,9 +215,3 @@ def _report(reached: list[dlq.SelectedLetters], verb: str, *, dry_run: bool, as_
         print_json({"items": items, "dry_run": dry_run})
     elif not any(each.groups for each in reached):
         say("No dead letters match.")
-
-
-def _with_progress(selected: dlq.SelectedLetters, action: Action, rate: float) -> None:
-    with progress_bar(of_bytes=False) as bar:
-        task = bar.add_task(selected.consumer.name, total=len(selected.groups))
-        action(selected, rate, lambda count: bar.advance(task, count))

@@ -6,11 +6,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from claimcheck.bundling.project import import_top, imported_by, project_root
+from claimcheck.bundling.project import import_top, imported_by, is_scratch, project_root
 from claimcheck.model.errors import UsageError
-
-_NOT_SOURCES = {"__pycache__", "cdk.out", "node_modules", "tests"}
-_MARKS_OF_TOOLS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
 
 
 def locate(name: str, code: Path | None, deployed: str | None) -> tuple[Path, str]:
@@ -110,10 +107,7 @@ def _calls(root: Path) -> Iterator[tuple[str, dict[str | None, ast.expr]]]:
 
 def _modules(folder: Path) -> Iterator[Path]:
     for parent, folders, files in os.walk(folder):
-        if _MARKS_OF_TOOLS.intersection([*folders, *files]):
-            folders.clear()
-            continue
-        folders[:] = sorted(x for x in folders if x not in _NOT_SOURCES and x[0] != ".")
+        folders[:] = sorted(x for x in folders if x != "tests" and not is_scratch(Path(parent, x)))
         yield from (Path(parent, x) for x in sorted(files) if x.endswith(".py") and x[0] != ".")
 
 

@@ -24,7 +24,7 @@ from claimcheck.local.environment import (
     without_aws,
 )
 from claimcheck.model.errors import ClaimCheckError, StepFailed, UsageError
-from claimcheck.stage.deployment import app_context, new_session
+from claimcheck.stage.deployment import app_context, new_session, read_json
 
 Report = Callable[[str], None]
 # jsii's banner about Node.js, Node's own stack frames, and a deploy's progress.
@@ -59,13 +59,13 @@ def deploy(
     asked: list[Any] = []
     while True:
         # The CLI writes what it looks up in the emulator's folder, and not in the user's.
-        looked_up = _read_json(emulator.folder / "cdk.context.json")
+        looked_up = read_json(emulator.folder / "cdk.context.json")
         synthesize(app, {"claimcheck:local": {}, **context}, assembly, looked_up)
         regions = stack_regions(assembly)
         (emulator.folder / REGION_FILE).write_text(regions[0])
         for region in regions:
             _bootstrap(emulator, package, region, report)
-        missing = _read_json(assembly / "manifest.json").get("missing")
+        missing = read_json(assembly / "manifest.json").get("missing")
         if not missing or missing == asked:
             break
         asked = missing
@@ -82,11 +82,11 @@ def synthesize(
     looked_up: Mapping[str, Any] | None = None,
 ) -> None:
     """Runs cdk.json's `app` as the CLI would, but with this interpreter first on PATH."""
-    command = _read_json(app / "cdk.json").get("app")
+    command = read_json(app / "cdk.json").get("app")
     if not (isinstance(command, str) and command):
         raise UsageError(f'{app / "cdk.json"} names no "app" to run')
     shutil.rmtree(assembly, ignore_errors=True)
-    saved = _ZONES | dict(looked_up or {}) | _read_json(app / "cdk.context.json")
+    saved = _ZONES | dict(looked_up or {}) | read_json(app / "cdk.context.json")
     environment = without_aws(os.environ) | {
         **BUNDLE_FOR_EMULATOR,
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
@@ -103,7 +103,7 @@ def synthesize(
 def stack_regions(assembly: Path) -> list[str]:
     """Each region once, the first stack's first. Refuses an account that is not the emulator's."""
     regions = []
-    for name, artifact in _read_json(assembly / "manifest.json").get("artifacts", {}).items():
+    for name, artifact in read_json(assembly / "manifest.json").get("artifacts", {}).items():
         if artifact["type"] == "aws:cloudformation:stack":
             account, region = artifact["environment"].removeprefix("aws://").split("/")
             if account not in (ACCOUNT, "unknown-account"):
@@ -145,15 +145,6 @@ def _bootstrap(emulator: Emulator, package: Path, region: str, report: Report) -
     marker.touch()
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except FileNotFoundError:
-        return {}
-    except (ValueError, TypeError) as error:
-        raise UsageError(f"{path} is not a valid JSON object: {error}") from None
-
-
 def run(step: str, command: Sequence[str], folder: Path, environment: Mapping[str, str]) -> None:
     with tempfile.TemporaryFile() as log, ExitStack() as if_interrupted:
         with uninterrupted():
@@ -189,7 +180,7 @@ def _kill(process: "subprocess.Popen[bytes]") -> None:
 
 def cdk_version(app: Path) -> str:
     """The one that package.json pins exactly, or else ours."""
-    package = _read_json(app / "package.json")
+    package = read_json(app / "package.json")
     listed = package.get("dependencies", {}) | package.get("devDependencies", {})
     version = str(listed.get("aws-cdk"))
     return version if re.fullmatch(r"\d+\.\d+\.\d+", version) else CDK_CLI_VERSION

@@ -11,10 +11,11 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
+from unittest.mock import patch
 
 import trustme
 from botocore.httpsession import DEFAULT_CA_BUNDLE
@@ -76,17 +77,9 @@ class Emulator:
     def environment(self) -> dict[str, str]:
         return client_environment(self.folder, self.port)
 
-    @contextmanager
-    def as_aws(self) -> Iterator[None]:
+    def as_aws(self) -> AbstractContextManager[object]:
         """Points this process's own clients at the emulator."""
-        before, during = dict(os.environ), self.environment
-        os.environ.clear()
-        os.environ.update(during)
-        try:
-            yield
-        finally:
-            os.environ.clear()
-            os.environ.update(before)
+        return patch.dict(os.environ, self.environment, clear=True)
 
     def stop(self) -> None:
         # It keeps nothing, so there is nothing to shut down gently.

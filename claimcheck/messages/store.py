@@ -109,7 +109,7 @@ class Store:
     def _check(self, payload: Measured, type: str, id: str, fields: Mapping[str, Any]) -> str:
         def body(**where: str) -> str:
             facts = {"size": payload.size, "sha256": payload.sha256}
-            return check_body(id, type, fields, where | facts)
+            return _json({"claimId": id, "type": type, **fields, "payload": where | facts})
 
         key = self._key(id)
         if len(body(inline="")) + 4 * -(-payload.size // 3) <= self._limit:
@@ -122,7 +122,7 @@ class Store:
 
     def _extended(self, payload: Measured, type: str, id: str, class_name: str) -> str:
         key = self._key(id)
-        body = self._fitting(extended_body(class_name, self._bucket, key))
+        body = self._fitting(_json([class_name, {"s3BucketName": self._bucket, "s3Key": key}]))
         require_utf8(payload.file)
         self._put(payload, key, type)
         return body
@@ -155,14 +155,6 @@ def _source(payload: Source) -> Source:
 
 
 _OURS = ("claimId", "type", "payload")
-
-
-def check_body(id: str, type: str, fields: Mapping[str, Any], payload: dict[str, Any]) -> str:
-    return _json({"claimId": id, "type": type, **fields, "payload": payload})
-
-
-def extended_body(class_name: str, bucket: str, key: str) -> str:
-    return _json([class_name, {"s3BucketName": bucket, "s3Key": key}])
 
 
 def require_writable(id: str | None, type: str, fields: Mapping[str, Any]) -> None:

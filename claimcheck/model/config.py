@@ -1,8 +1,7 @@
 """What the stack tells a consumer's function, and the operator's commands, about the consumer."""
 
-import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Self, TypeAlias, TypeVar
 
 Client: TypeAlias = Any  # botocore builds its client classes at run time
@@ -50,9 +49,6 @@ class ConsumerConfig:
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
         return known_fields(cls, values)
-
-    def to_json(self) -> str:
-        return json.dumps(asdict(self), separators=(",", ":"))
 
     @property
     def service(self) -> str:

@@ -50,6 +50,7 @@ class Delivery:
         self._config = setup.config
         self._clock = setup.clock
         self._ledger = Ledger(setup.clients.dynamodb, setup.config, setup.clock)
+        self._announcer = Announcer(setup.clients.events, setup.config)
         self._record = record
         self._receives = int(record["attributes"]["ApproximateReceiveCount"])
         self._deadline = deadline
@@ -142,7 +143,7 @@ class Delivery:
         """Before the row and the acknowledgement, so that stopping anywhere loses nothing."""
         try:
             self._send_letter(check, outcome)
-            self._with_retries(lambda: self._announcer(check).dead(row, str(outcome.reason)))
+            self._with_retries(lambda: self._announcer.dead(check, row, str(outcome.reason)))
         except _AWS_ERRORS as error:
             # Left open, the lease would count as a crash and hide the real reason.
             message = "its dead letter could not be sent or announced"
@@ -160,14 +161,11 @@ class Delivery:
     def _announce(self, check: Check, commit: int, outcome: Outcome) -> Outcome:
         """After the commit and before the acknowledgement: the check stays until this succeeds."""
         try:
-            self._with_retries(lambda: self._announcer(check).done(commit))
+            self._with_retries(lambda: self._announcer.done(check, commit))
         except _AWS_ERRORS as error:
             wait = backoff(self._config, self._receives)
             return Outcome(Ending.UNANNOUNCED, detail=describe(error), retry_after=wait)
         return outcome
-
-    def _announcer(self, check: Check) -> Announcer:
-        return Announcer(self._setup.clients.events, self._config, check)
 
     def _send_letter(self, check: Check | None, outcome: Outcome) -> None:
         attributes = letter_attributes(

@@ -91,14 +91,8 @@ class Outputs:
             )
             return {"ETag": response["CopyPartResult"]["ETag"]}
 
-        copied = upload_in_parts(
-            self._s3,
-            request,
-            {"IfNoneMatch": "*"},
-            size=size,
-            part_bytes=max(_MIN_PART_BYTES, self._in_time(COPY_PART_BYTES)),
-            send_part=copy_part,
-        )
+        part_bytes = max(_MIN_PART_BYTES, self._in_time(COPY_PART_BYTES))
+        copied = upload_in_parts(self._s3, request, size, part_bytes, copy_part, IfNoneMatch="*")
         return str(copied.get("VersionId", ""))
 
     def _copied_metadata(self, metadata: dict[str, str]) -> dict[str, str]:

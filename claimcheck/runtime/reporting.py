@@ -3,6 +3,7 @@
 import hashlib
 import json
 import traceback
+from dataclasses import dataclass
 
 from aws_lambda_powertools import Logger
 from aws_lambda_powertools.metrics import EphemeralMetrics, MetricUnit
@@ -68,25 +69,24 @@ class Telemetry:
         count(self._config.service, **{ending.title(): 1})
 
 
+@dataclass(frozen=True)
 class Announcer:
     """An event's id comes from the row, so that every repeat of one outcome has the same."""
 
-    def __init__(self, events: Client, config: ConsumerConfig, check: Check) -> None:
-        self._events = events
-        self._config = config
-        self._check = check
+    events: Client
+    config: ConsumerConfig
 
-    def done(self, commit: int) -> None:
-        self._put(CLAIM_DONE, State.DONE, None, commit, [commit])
+    def done(self, check: Check, commit: int) -> None:
+        self._put(check, State.DONE, None, commit, [commit])
 
-    def dead(self, leased: Row, reason: str) -> None:
+    def dead(self, check: Check, leased: Row, reason: str) -> None:
         occasion = [leased.deaths, leased.reopened_at, reason]
-        self._put(CLAIM_DEAD, State.DEAD, reason, leased.commits, occasion)
+        self._put(check, State.DEAD, reason, leased.commits, occasion)
 
     def _put(
-        self, kind: str, state: State, reason: str | None, commit: int, occasion: object
+        self, check: Check, state: State, reason: str | None, commit: int, occasion: object
     ) -> None:
-        config, check = self._config, self._check
+        config, kind = self.config, CLAIM_DEAD if reason else CLAIM_DONE
         if not config.announce:
             return
         # No result and no tag: the bus is not private.
@@ -95,7 +95,7 @@ class Announcer:
         id = hashlib.sha256(json.dumps([subject, state, occasion]).encode()).hexdigest()[:32]
         outcome = {"size": check.size, "state": state, "reason": reason, "commit": commit}
         detail = json.dumps({"id": id, **subject, **outcome})
-        reply = self._events.put_events(
+        reply = self.events.put_events(
             Entries=[{"Source": EVENT_SOURCE, "DetailType": kind, "Detail": detail}]
         )
         if reply.get("FailedEntryCount"):  # which comes with HTTP 200

@@ -27,16 +27,14 @@ SendPart = Callable[[dict[str, Any], int, int], dict[str, Any]]
 def upload_in_parts(
     s3: Client,
     creation: dict[str, Any],
-    completion: dict[str, Any],
-    *,
     size: int,
     part_bytes: int,
-    send_part: SendPart,
+    send: SendPart,
+    **completion: str,
 ) -> dict[str, Any]:
-    with parts_sent(s3, creation, size, part_bytes, send_part) as (upload, parts):
-        return dict(
-            s3.complete_multipart_upload(**upload, MultipartUpload={"Parts": parts}, **completion)
-        )
+    with parts_sent(s3, creation, size, part_bytes, send) as (upload, parts):
+        listed = {"Parts": parts}
+        return dict(s3.complete_multipart_upload(**upload, MultipartUpload=listed, **completion))
 
 
 @contextmanager
@@ -133,9 +131,7 @@ def upload(
             file.seek(0)
             response = s3.put_object(**request, **condition, Body=file.read(size))
         else:
-            response = upload_in_parts(
-                s3, request, condition, size=size, part_bytes=PART_BYTES, send_part=sender.send
-            )
+            response = upload_in_parts(s3, request, size, PART_BYTES, sender.send, **condition)
         version_id = response.get("VersionId", "null")
     except ClientError as error:
         if not (if_absent and aws_code(error) == "PreconditionFailed"):

@@ -54,13 +54,18 @@ class DeployedConsumer:
 
 def app_context(folder: Path) -> dict[str, Any]:
     """The context in a folder's cdk.json; empty if it has none."""
-    path = folder / "cdk.json"
+    return read_json(folder / "cdk.json", "context")
+
+
+def read_json(path: Path, part: str | None = None) -> dict[str, Any]:
+    """A file's object, or one object inside it. Either is empty if it is missing."""
     try:
-        return dict(json.loads(path.read_bytes()).get("context", {}))
+        found = dict(json.loads(path.read_bytes()))
+        return dict(found.get(part, {})) if part else found
     except FileNotFoundError:
         return {}
-    except (ValueError, TypeError, AttributeError) as error:
-        raise UsageError(f"{path} is not a valid cdk.json: {error}") from None
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"{path} is not a valid {path.name}: {error}") from None
 
 
 def default_name(folder: Path | None = None) -> str:

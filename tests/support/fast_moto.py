@@ -127,6 +127,8 @@ def on_moto():
         mock_aws(),
     ):
         del os.environ["AWS_ENDPOINT_URL"]
+        # A call that moto missed must end on loopback, and not at AWS.
+        os.environ.update(https_proxy="http://127.0.0.1:9", http_proxy="http://127.0.0.1:9")
         yield
 
 

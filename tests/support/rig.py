@@ -138,7 +138,7 @@ class Rig:
 
     def configure(self, **changes):
         self.config = replace(self.config, **changes)
-        self._monkeypatch.setenv(CONFIG_VARIABLE, self.config.to_json())
+        self._monkeypatch.setenv(CONFIG_VARIABLE, json.dumps(asdict(self.config)))
 
     def publish(self, **storage):
         """Describes the stage in SSM as its stack would, so that the commands find it."""

@@ -77,12 +77,6 @@ class Child:
         self.channel.close()
 
 
-def telemetry_for(program: Program) -> Telemetry:
-    if program.for_terminal:
-        return TerminalTelemetry(program.config)
-    return _TaggingTelemetry(program.config)
-
-
 class TerminalTelemetry(Telemetry):
     """For a developer's own terminal, where an exception's text is welcome."""
 
@@ -104,7 +98,7 @@ class TerminalTelemetry(Telemetry):
         self.note(" ".join(map(str, filter(None, said))), check)
 
 
-class _TaggingTelemetry(Telemetry):
+class TaggingTelemetry(Telemetry):
     def __init__(self, config: ConsumerConfig) -> None:
         self._running: Check | None = None
         sys.stdout, sys.stderr = (_Lines(each, self._tagged) for each in (sys.stdout, sys.stderr))

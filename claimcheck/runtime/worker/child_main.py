@@ -23,11 +23,12 @@ def _serve(channel: Connection) -> None:
     from claimcheck.runtime.attempt import Setup
     from claimcheck.runtime.delivery import Delivery
     from claimcheck.runtime.entry import handler_in, load
-    from claimcheck.runtime.worker.child import LEASED, telemetry_for
+    from claimcheck.runtime.worker.child import LEASED, TaggingTelemetry, TerminalTelemetry
     from claimcheck.s3.clients import Clients
 
     program = channel.recv()
-    config, telemetry = program.config, telemetry_for(program)
+    config = program.config
+    telemetry = (TerminalTelemetry if program.for_terminal else TaggingTelemetry)(config)
     try:
         handler = handler_in(load(program.handler, program.root))
     except BaseException:
