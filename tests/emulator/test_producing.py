@@ -53,7 +53,8 @@ def test_wait_reports_the_outcomes_and_needs_the_operators_policy(stage):
 
 
 def test_one_bad_argument_stops_every_upload(stage, tmp_path):
-    good, twin = tmp_path / "refused.zip", tmp_path / "refused.txt"
+    good, twin = tmp_path / "refused.zip", tmp_path / "other" / "refused.zip"
+    twin.parent.mkdir()
     good.touch()
     twin.touch()
     for arguments, says in [
@@ -81,8 +82,8 @@ def test_the_library_takes_bytes_and_streams(stage):
 
 
 def test_the_curl_line_works_as_pasted(stage, tmp_path):
-    claim_id, body = 'it\'s a "valet", $HOME; key', zipped()
-    (tmp_path / f"{claim_id}.zip").write_bytes(body)
+    claim_id, body = 'it\'s a "valet", $HOME; key.zip', zipped()
+    (tmp_path / claim_id).write_bytes(body)
     fixed = ["--type", "auto", "--sha256", hashlib.sha256(body).hexdigest()]
     line = stage.cli("upload-url", claim_id, *fixed, who="producer").out
     subprocess.run(["sh", "-c", line], cwd=tmp_path, env=stage.environment("nobody"), check=True)
