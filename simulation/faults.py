@@ -14,6 +14,11 @@ from simulation.stand_ins.services import refusal
 MAX_SKEW = 3
 FATES = ["error", "reply lost", "retried", "dies before", "dies after", "frozen", "entry fails"]
 _FAILED = {"Code": "InternalError"}
+_NEXT_PAGE = {
+    "NextKeyMarker": "KeyMarker",
+    "NextVersionIdMarker": "VersionIdMarker",
+    "LastEvaluatedKey": "ExclusiveStartKey",
+}
 
 
 class Faults:
@@ -132,8 +137,8 @@ class Client:
         def paginate(**request: Any) -> Iterator[dict[str, Any]]:
             while True:
                 yield (page := getattr(self, name)(**request))
-                if not page.get("IsTruncated"):
+                if not (after := {new: page[x] for x, new in _NEXT_PAGE.items() if x in page}):
                     return
-                request |= {x: page[f"Next{x}"] for x in ("KeyMarker", "VersionIdMarker")}
+                request |= after
 
         return SimpleNamespace(paginate=paginate)
