@@ -30,6 +30,7 @@ def build(app: App) -> ClaimCheck:
     claims.add_consumer(
         "archive",
         code="functions/archive",
+        versions="unordered",  # each version is copied to a key of its own
         output=True,
         output_cold_after_days=30,
         timeout_seconds=600,

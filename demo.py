@@ -102,7 +102,7 @@ class _Story:
     def _wait(self, claim: str) -> dict[str, Status]:
         check = find_version(self._deployment, claim).check
         found = wait_for(self._deployment, [(check.key, check.version_id)], PATIENCE_SECONDS)
-        return {each.consumer: each for each in found}
+        return {str(each.consumer): each for each in found}
 
     def _outcomes(self, claim: str, label: str, expected: dict[str, str]) -> Iterator[Line]:
         found = self._wait(claim)
@@ -138,7 +138,7 @@ class _Story:
 
     def _output(self, status: Status) -> bytes:
         stored = self._deployment.client("s3").get_object(
-            Bucket=self._deployment.consumer(status.consumer).config.output_bucket,
+            Bucket=self._deployment.consumer(str(status.consumer)).config.output_bucket,
             Key=status.result["output_key"],
         )
         return bytes(stored["Body"].read())

@@ -15,7 +15,7 @@ from benchmarks.staging import staged
 from claimcheck.model.checks import Check
 from claimcheck.ops.resend import replay
 from claimcheck.ops.scan import scan
-from claimcheck.s3.downloads import check_for, listing
+from claimcheck.s3.versions import listing, versions
 from claimcheck.stage.deployment import Deployment, depth, send_checks
 from tests.support.isolation import isolate
 
@@ -81,8 +81,7 @@ def send(deployment: Deployment, uploads: int, seed: int) -> dict[str, str]:
 
 def replay_some(deployment: Deployment, payloads: dict[str, str]) -> set[str]:
     """Replays `worker` on one healthy version in ten. Returns their ids."""
-    pages = listing(deployment.client("s3"), deployment.bucket)
-    stored = [check_for(deployment.bucket, each) for page in pages for each in page["Versions"]]
+    stored = [each.check for each in versions(deployment.client("s3"), deployment.bucket)]
     chosen = [each for each in stored if payloads[each.version_id].startswith("healthy")][::10]
     replay(deployment, deployment.consumer("worker"), chosen, print)
     return {each.version_id for each in chosen}

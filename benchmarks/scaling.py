@@ -13,8 +13,8 @@ import urllib3
 from benchmarks.measuring import Row
 from benchmarks.staging import NAME, staged
 from claimcheck.local.emulator import Emulator
-from claimcheck.ops.resend import all_standings
 from claimcheck.stage.deployment import Deployment, depth, set_polling
+from claimcheck.stage.standings import all_standings
 from tests.support.large_photos import measured
 
 WORKER = ['"worker", code="functions/worker", max_concurrency=3']

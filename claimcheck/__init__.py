@@ -1,7 +1,7 @@
 """The claim-check pattern on AWS: S3's event is the check, and each consumer redeems it."""
 
-from claimcheck.model.errors import ClaimCheckError, Reject
+from claimcheck.model.errors import ClaimCheckError, Reject, Skip
 from claimcheck.runtime.claim import Claim
 from claimcheck.runtime.entry import consumer
 
-__all__ = ["Claim", "ClaimCheckError", "Reject", "consumer"]
+__all__ = ["Claim", "ClaimCheckError", "Reject", "Skip", "consumer"]

@@ -14,7 +14,8 @@ from claimcheck.ops import dlq
 from claimcheck.ops import resend as reopen
 from claimcheck.ops.dlq import LetterGroup
 from claimcheck.ops.erasure import Erasure
-from claimcheck.ops.resend import Fixer, all_standings
+from claimcheck.ops.resend import Fixer
+from claimcheck.stage.standings import all_standings
 from claimcheck.stage.status import stored_check
 from simulation.referee import Referee
 from simulation.scheduler import Actor, current

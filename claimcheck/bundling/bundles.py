@@ -33,7 +33,7 @@ from claimcheck.bundling.sources import (
 from claimcheck.model.errors import SettingsError
 
 MAX_UNZIPPED_BYTES = 250 * 2**20
-_SERVICES_OF_ALL = {"s3", "sqs", "dynamodb", "events"}
+_SERVICES_OF_ALL = {"s3", "sqs", "dynamodb", "events", "ssm"}
 
 StrPath = str | os.PathLike[str]
 
@@ -89,8 +89,6 @@ def _base(
 ) -> Path:
     """All of a bundle but the user's code, with the models of the wanted services, or of all."""
     services = None if wanted is None else {*_SERVICES_OF_ALL, *wanted}
-    if services and "claimcheck/stage/__init__.py" in library:
-        services.add("ssm")
 
     def build(draft: Path) -> None:
         shutil.copyfile(installed.code, draft)

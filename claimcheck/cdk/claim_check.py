@@ -5,7 +5,7 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import Any, Unpack
 
-from aws_cdk import CfnOutput, CfnResource, Stack
+from aws_cdk import Annotations, CfnOutput, CfnResource, Stack
 from aws_cdk import aws_ec2 as ec2
 from aws_cdk import aws_iam as iam
 from aws_cdk import aws_kms as kms
@@ -66,14 +66,13 @@ def _overflow(stack: Stack) -> list[str]:
         return []
     return [
         f"The stack {stack.node.path} has {len(resources)} resources, and CloudFormation "
-        f"allows {MAX_STACK_RESOURCES}. Each consumer takes about 17, so put new ones in "
+        f"allows {MAX_STACK_RESOURCES}. Each consumer takes about 18, so put new ones in "
         "another stack: add_consumer(..., scope=other_stack)"
     ]
 
 
 class ClaimCheck(Construct):
-    """Takes each field of `StageSettings` as a keyword. Only `types` has no default.
-
+    """Takes each field of `StageSettings` as a keyword.
     `bucket`, `encryption_key`, `alarm_topic` and `vpc` bring in things that exist. `storage`
     brings the bucket, the key and the settings of a `Storage` in a stack of its own.
     """
@@ -145,6 +144,7 @@ class ClaimCheck(Construct):
         CfnOutput(self, "AlarmTopicArn", value=self.alarm_topic.topic_arn)
         CfnOutput(self, "DashboardUrl", value=home.dashboard.url)
         once_at_synthesis(self, self._warn_of_quotas)
+        once_at_synthesis(self, self._warn_of_idle_types)
 
     def add_consumer(
         self,
@@ -189,7 +189,7 @@ class ClaimCheck(Construct):
         self,
         name: str,
         *,
-        type: str,
+        type: str | None = None,
         buckets: Sequence[s3.IBucket | str] = (),
         scope: Construct | None = None,
         **limits: Unpack[LimitKeywords],
@@ -235,6 +235,16 @@ class ClaimCheck(Construct):
         require(workers, "the stage's workers", workers, "added before grant_work is called")
         for each in workers:
             each.grant_work(grantee)
+
+    def _warn_of_idle_types(self) -> None:
+        types = self._stage.settings.types
+        taken = {x for each in self.consumers.values() for x in each.options.types or types}
+        if idle := [each for each in types if each not in taken]:
+            Annotations.of(self).add_warning_v2(
+                "claimcheck:idle-types",
+                f"No consumer takes the type {' or '.join(idle)}, so such a claim is skipped by "
+                "all, and nothing raises an alarm. Add a consumer, or take it out of types.",
+            )
 
     def _warn_of_quotas(self) -> None:
         sweeping = self._sweep.ledger_access.policies

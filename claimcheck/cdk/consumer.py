@@ -13,6 +13,7 @@ from aws_cdk import aws_s3 as s3
 from constructs import Construct
 
 from claimcheck.bundling.bundles import StrPath, bundle, handler_of, library_bundle
+from claimcheck.cdk.parameters import describe
 from claimcheck.cdk.permissions import (
     ANY_PARAMETER,
     LIST_VERSIONS,
@@ -28,7 +29,12 @@ from claimcheck.cdk.permissions import (
     use_key,
 )
 from claimcheck.cdk.pipeline import Pipeline, log_group
-from claimcheck.cdk.settings import EVENTBRIDGE_RETRY_DAYS, ConsumerOptions, require_variable
+from claimcheck.cdk.settings import (
+    EVENTBRIDGE_RETRY_DAYS,
+    UNFINISHED_FILES,
+    ConsumerOptions,
+    require_variable,
+)
 from claimcheck.cdk.storage import StageResources, private_bucket
 from claimcheck.cdk.validation import one_of, require
 from claimcheck.model.config import CLAIM_DEAD, CLAIM_DONE, EVENT_SOURCE
@@ -61,6 +67,16 @@ class Consumer(Pipeline):
         self._earlier: list[Construct] = list(dict.fromkeys([*stage.earlier, *upstreams, *further]))
         self._workers: list[Callable[[iam.PolicyStatement], object]] = []  # each adds a grant
         self._allow_reading(stage.bucket, options.prefix)
+        coverage = self._cover(upstreams)
+        ordered, reading = options.versions != "unordered", "dynamodb:BatchGetItem"
+        if ordered:
+            reading += " dynamodb:Query"
+            parameter = f"{parameter_arns(self, stage.settings)[0]}/coverage/{options.name}"
+            self._statements += [
+                allow(reading, self.ledger.table_arn),
+                allow("sqs:SendMessage", self.queue.queue_arn),
+                allow("ssm:GetParameter", parameter),
+            ]
         if options.output:
             self.output_bucket = output = self._output(access_logs)
             self.config = replace(self.config, output_bucket=output.bucket_name)
@@ -71,7 +87,7 @@ class Consumer(Pipeline):
         for each in upstreams:
             where = {"table": each.config.table, "output_bucket": each.config.output_bucket}
             self.config.after[each.options.name] = where
-            self._statements.append(allow("dynamodb:BatchGetItem", each.ledger.table_arn))
+            self._statements.append(allow(reading, each.ledger.table_arn))
             if each.output_bucket:
                 self._allow_reading(each.output_bucket)
         if options.worker:
@@ -85,6 +101,8 @@ class Consumer(Pipeline):
         else:
             require(code, "code", code, "a folder with handler.py, unless worker=True")
             self._add_function(bundle(code or "", shared, local=stage.settings.local))
+            # New code must not read the date of the old coverage.
+            cast(Construct, self.function).node.children[0].node.add_dependency(coverage)
         for each in [*upstreams, *([self] if options.announce else [])]:
             each._announce()
 
@@ -135,6 +153,22 @@ class Consumer(Pipeline):
         if self.function:
             self.function.add_environment(name, value)
         return self
+
+    def _cover(self, upstreams: Sequence["Consumer"]) -> Construct:
+        """A step covers only what all of its upstreams do. Returns the parameter that dates it."""
+        options, above = self.options, [each.config for each in upstreams]
+        match = [globs for each in above for globs in each.match] + [options.globs("match")]
+        # The default is for files, and a step's upstreams have already chosen theirs.
+        own = [] if above and options.ignore is UNFINISHED_FILES else options.globs("ignore")
+        coverage: dict[str, Any] = {
+            "prefix": options.prefix,
+            "match": [list(each) for each in dict.fromkeys(map(tuple, match)) if each],
+            "ignore": sorted({*own, *(glob for each in above for glob in each.ignore)}),
+            "since": max([options.since_seconds, *(each.since for each in above)]),
+        }
+        self.config = replace(self.config, versions=options.versions, **coverage)
+        part, dated = f"coverage/{options.name}", coverage | {"after": sorted(options.after)}
+        return describe(self, self._settings, part, lambda: dated, "Coverage")
 
     def _subscribe(self) -> events.CfnRule:
         consumer, settings, bucket = self.options, self._settings, self._stage.bucket
@@ -218,7 +252,7 @@ class Consumer(Pipeline):
         bus = Stack.of(self).format_arn(service="events", resource="event-bus/default")
         ours = {"StringEqualsIfExists": {"events:source": EVENT_SOURCE}}
         statements = [allow("events:PutEvents", bus, conditions=ours)]
-        if self._upstreams:
+        if self._upstreams and self.config.versions == "unordered":
             statements.append(allow("dynamodb:BatchGetItem", self.ledger.table_arn))
         self._statements += statements
         if self.function and self.role:
@@ -285,10 +319,11 @@ class Intake(Pipeline):
         stage: StageResources,
         options: ConsumerOptions,
         buckets: Sequence[s3.IBucket | str],
-        type: str,
+        type: str | None,
     ) -> None:
         types = stage.settings.types
-        require(type in types, "type", type, one_of(type, types))
+        wanted = one_of(type, types) if types else "left out, since the stage lists no types"
+        require(type in types if types else type is None, "type", type, wanted)
         require(isinstance(buckets, list | tuple), "buckets", buckets, "a list of buckets")
         super().__init__(scope, stage=stage, options=options)
         sources = [

@@ -48,12 +48,17 @@ def late_json(scope: Construct, values: Callable[[], Mapping[str, Any]]) -> str:
 
 
 def describe(
-    scope: Construct, settings: StageSettings, part: str, values: Callable[[], Mapping[str, Any]]
-) -> None:
+    scope: Construct,
+    settings: StageSettings,
+    part: str,
+    values: Callable[[], Mapping[str, Any]],
+    id: str = "Parameter",
+) -> ssm.CfnParameter:
     name = f"{parameter_path(settings.name, settings.stage)}/{part}"
     value = late_json(scope, values)
-    parameter = ssm.CfnParameter(scope, "Parameter", name=name, type="String", value=value)
+    parameter = ssm.CfnParameter(scope, id, name=name, type="String", value=value)
     once_at_synthesis(scope, lambda: warn_of_size(parameter, f"The parameter {name}", value))
+    return parameter
 
 
 def reserve_path(scope: Construct, settings: StageSettings) -> None:

@@ -84,6 +84,7 @@ class Function(Construct):
         environment: Mapping[str, str],
         statements: Sequence[iam.PolicyStatement],
         role: iam.IRole | None = None,
+        recursive: bool = False,
     ) -> None:
         super().__init__(scope, "Function")
         settings = stage.settings
@@ -126,6 +127,8 @@ class Function(Construct):
             environment=dict(environment),
             vpc=stage.vpc,
             vpc_subnets=stage.vpc_subnets,
+            # Lambda stops a function that feeds its own queue after about 16 rounds.
+            recursive_loop=lambda_.RecursiveLoop.ALLOW if recursive else None,
         )
         resource = cast(Construct, self.function.node.default_child)
         # Naming the role already orders the two, and cfn-lint objects to saying so twice.
@@ -207,6 +210,7 @@ class Pipeline(Construct):
             environment=self._environment | ours,
             statements=self._statements,
             role=self.role,
+            recursive=self.config.versions != "unordered",
         )
         # One check per invocation: a crash has one suspect, and no claim waits behind another.
         # The cap sits here because throttling by reserved concurrency would use up receives.
@@ -280,6 +284,7 @@ class Pipeline(Construct):
             # A later step judges no type: its upstreams have.
             types=None if consumer.types is None or consumer.after else list(consumer.types),
             prefix=consumer.prefix,
+            retention_days=None if stage.existing_bucket else settings.retention_days,
             timeout_seconds=consumer.timeout_seconds,
             max_payload_bytes=consumer.max_payload_bytes,
             max_attempts=consumer.max_attempts,

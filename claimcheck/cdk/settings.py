@@ -2,9 +2,11 @@
 
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Self, TypedDict
+from datetime import UTC, date, datetime
+from typing import Any, Literal, Self, TypedDict, get_args
 
 from aws_cdk import RemovalPolicy
 from aws_cdk import aws_iam as iam
@@ -30,6 +32,9 @@ from claimcheck.model.config import (
 )
 from claimcheck.model.errors import SettingsError
 
+Versions = Literal["ordered", "latest", "unordered"]
+# WinSCP's, Hadoop's and Spark's names for a file that is still being written.
+UNFINISHED_FILES = ("*.filepart", "*._COPYING_", "_temporary/*", "*/_temporary/*")
 EVENTBRIDGE_RETRY_DAYS = 1
 # The values that CloudWatch Logs accepts.
 LOG_RETENTION_DAYS = (
@@ -120,7 +125,7 @@ class StageSettings:
         words = isinstance(self.types, list | tuple) and all(
             matches(r"[a-z0-9][a-z0-9_.-]{0,63}", each) for each in self.types
         )
-        require(words and self.types, "types", self.types, "a list of lower-case words")
+        require(words, "types", self.types, "a list of lower-case words")
         short = len(str(self.types)) <= _MAX_TYPES_CHARS
         require(short, "types", self.types, f"under {_MAX_TYPES_CHARS:,} characters in all")
         require_origins(self.upload_origins)
@@ -204,6 +209,10 @@ class OptionKeywords(LimitKeywords, total=False):
 
     types: Sequence[str] | None
     prefix: str
+    match: str | Sequence[str]
+    ignore: str | Sequence[str]
+    since: str | date | None
+    versions: Versions
     after: Sequence[str]
     announce: bool
     worker: bool
@@ -221,6 +230,10 @@ class ConsumerOptions:
     _: KW_ONLY
     types: Sequence[str] | None = None
     prefix: str = ""
+    match: str | Sequence[str] = ()
+    ignore: str | Sequence[str] = UNFINISHED_FILES
+    since: str | date | None = None
+    versions: Versions = "ordered"
     after: Sequence[str] = ()
     announce: bool = False
     worker: bool = False
@@ -241,6 +254,23 @@ class ConsumerOptions:
     def construct_id(self) -> str:
         """Part of its resources' logical ids: a change here would strand their data."""
         return "".join(word.capitalize() for word in self.name.split("-"))
+
+    @property
+    def since_seconds(self) -> float:
+        """With no zone, it is UTC, so that every machine makes the same stack."""
+        try:
+            moment = datetime.fromisoformat(str(self.since or "1970-01-01"))
+        except ValueError:
+            wanted = "a date or a time with the year first, such as '2026-12-01'"
+            raise SettingsError(f"since is {self.since!r}, but must be {wanted}") from None
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+    def globs(self, option: str) -> list[str]:
+        given = getattr(self, option)
+        globs = [given] if isinstance(given, str) else given
+        valid = isinstance(globs, list | tuple) and all(matches("[^/].*", x) for x in globs)
+        require(valid, option, given, "a glob on the whole key, such as '*.csv', or a list of them")
+        return list(globs)
 
     @property
     def visibility_seconds(self) -> int:
@@ -269,7 +299,10 @@ class ConsumerOptions:
     def validate(self, settings: StageSettings) -> None:
         require_name("name", self.name, 40)
         require(self.name not in _TAKEN_NAMES, "name", self.name, "one the stack does not use")
+        modes = get_args(Versions)
+        require(self.versions in modes, "versions", self.versions, one_of(self.versions, modes))
         if self.types is not None:
+            require(settings.types, "types", self.types, "left out, since the stage lists none")
             listed = isinstance(self.types, list | tuple) and self.types
             require(listed, "types", self.types, "a list of types, or left out to take everything")
             for each in self.types:
@@ -280,6 +313,15 @@ class ConsumerOptions:
         )
         if self.after and (self.types is not None or self.prefix):
             raise SettingsError("after cannot go with types or prefix: it inherits its upstreams'")
+        for glob in self.globs("match"):  # the usual slip is to leave the prefix out
+            start = re.split(r"[*?[]", glob.lower())[0]
+            fits = start.startswith(self.prefix.lower()) or self.prefix.lower().startswith(start)
+            require(
+                fits or "${Token" in self.prefix,
+                "match",
+                glob,
+                f"for the whole key, which starts with {self.prefix!r}",
+            )
         for name in ("output", "log_exception_text", "announce", "worker"):
             flag = getattr(self, name)
             require(isinstance(flag, bool), name, flag, "True or False")

@@ -155,9 +155,15 @@ def eraser_on_stage(scope: Construct, stage: StageResources) -> list[Permission]
 
 def eraser_on_consumer(consumer: Pipeline) -> list[Permission]:
     named = longest_arn(consumer)
+    wake = Permission("sqs:SendMessage", consumer.queue.queue_arn, min(named, QUEUE_ARN_CHARS))
     return [
         Permission(TAKE_LETTERS, consumer.dead_letter_queue.queue_arn, min(named, QUEUE_ARN_CHARS)),
-        Permission("dynamodb:Query dynamodb:UpdateItem", consumer.ledger.table_arn, named),
+        Permission(
+            "dynamodb:Query dynamodb:BatchGetItem dynamodb:UpdateItem",
+            consumer.ledger.table_arn,
+            named,
+        ),
+        *([wake] if consumer.config.versions != "unordered" else []),
         *(_emptying(consumer.output_bucket) if consumer.output_bucket else []),
     ]
 

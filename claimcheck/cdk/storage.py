@@ -168,6 +168,7 @@ class Storage(Construct):
         config = StorageConfig(
             bucket=self.bucket.bucket_name,
             types=list(settings.types),
+            retention_days=None if bucket else settings.retention_days,
             noncurrent_days=None if bucket else settings.noncurrent_life_days,
         )
         describe(self, settings, "storage", lambda: asdict(config))

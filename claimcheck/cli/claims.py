@@ -1,13 +1,26 @@
 """Commands about single claims: status, get, tag, replay."""
 
 import json
+from collections.abc import Iterable
 from pathlib import PurePosixPath
 from typing import Annotated
 
 import typer
 
-from claimcheck.cli.options import CLAIM_HELP, ClaimArgument, Json, Type, VersionId, on_deployment
+from claimcheck.cli.options import (
+    CLAIM_HELP,
+    ClaimArgument,
+    DryRun,
+    Json,
+    Rate,
+    Since,
+    Until,
+    VersionId,
+    on_deployment,
+    period,
+)
 from claimcheck.cli.output import (
+    counted,
     notify,
     print_bytes,
     print_items,
@@ -16,18 +29,19 @@ from claimcheck.cli.output import (
     say,
     say_steps,
 )
+from claimcheck.model.checks import Check
 from claimcheck.model.errors import UsageError
 from claimcheck.model.rows import State
 from claimcheck.model.text import local
 from claimcheck.ops import downloads, resend
 from claimcheck.stage import status as statuses
-from claimcheck.stage.deployment import Deployment
+from claimcheck.stage.deployment import DEFAULT_RATE, Deployment
 
 
 def show_statuses(found: list[statuses.Status]) -> None:
     for key in dict.fromkeys(each.key for each in found):
-        say(key)
         own = [each for each in found if each.key == key]
+        say(f"{key} (deleted {local(own[0].deleted_at)})" if own[0].deleted_at else key)
         print_table(
             ["Version", "Consumer", "State", "Attempts", "Integrity", "Updated"],
             [
@@ -47,7 +61,7 @@ def show_statuses(found: list[statuses.Status]) -> None:
             notes = {"Result": result, "Why": each.detail}
             if each.next_step or any(notes.values()):
                 say()
-                say(f"{each.consumer}, version {each.version_id}")
+                say(f"{each.consumer or 'No consumer'}, version {each.version_id}")
             for label, note in notes.items():
                 if note:
                     say(f"  {label}: {note}")
@@ -121,10 +135,13 @@ def get(
 
 @on_deployment
 def tag(
-    deployment: Deployment, claim: ClaimArgument, type: Type, version_id: VersionId = None
+    deployment: Deployment,
+    claim: ClaimArgument,
+    type: Annotated[str, typer.Option(help="One of the stage's types.")],
+    version_id: VersionId = None,
 ) -> None:
     """Correct a version's type, and reopen it for the consumers that are not done."""
-    check = statuses.stored_check(deployment, claim, version_id)
+    check = statuses.replayable(deployment, claim, version_id)
     reopened = resend.retag(deployment, check, type, notify)
     say(f"Tagged {check.key}, version {check.version_id}, as {type.strip().lower()}.")
     say(f"Reopened for: {', '.join(reopened)}" if reopened else "Every consumer was already done.")
@@ -133,18 +150,44 @@ def tag(
 @on_deployment
 def replay(
     deployment: Deployment,
-    claims: Annotated[list[str], typer.Argument(metavar="CLAIM...", help=CLAIM_HELP)],
     consumer: Annotated[str, typer.Option(help="The consumer to run again.")],
+    claims: Annotated[
+        list[str] | None, typer.Argument(metavar="[CLAIM]...", help=CLAIM_HELP)
+    ] = None,
     version_id: VersionId = None,
+    since: Since = None,
+    until: Until = None,
+    prefix: Annotated[str, typer.Option(help="With --since: only keys that start so.")] = "",
+    dry_run: DryRun = False,
+    rate: Rate = DEFAULT_RATE,
 ) -> None:
-    """Run one consumer again on claims, even those that it finished."""
-    if version_id and len(claims) > 1:
+    """Run one consumer again, on claims or on all that was uploaded or handled since a time."""
+    if bool(claims) == (since is not None) or (claims and (until or prefix)):
+        raise UsageError("name claims, or give --since. Only --since takes --until and --prefix")
+    if version_id and len(claims or []) != 1:
         raise UsageError("--version-id goes with one claim")
-    deployed = deployment.consumer(consumer)
-    checks = list(dict.fromkeys(statuses.stored_check(deployment, c, version_id) for c in claims))
-    resend.replay(deployment, deployed, checks, notify)
+    deployed, count = deployment.consumer(consumer), 0
+    checks: Iterable[Check]
+    if claims:
+        checks = list(dict.fromkeys(statuses.replayable(deployment, c, version_id) for c in claims))
+        if not dry_run:
+            resend.replay(deployment, deployed, checks, notify)
+    else:
+        checks = resend.replay_period(
+            deployment,
+            deployed,
+            period(since, until),
+            notify,
+            prefix=prefix,
+            rate=rate,
+            dry_run=dry_run,
+        )
+    verb = "Would send" if dry_run else "Sent"
     for check in checks:
-        say(f"Sent {check.key}, version {check.version_id}, to {deployed.name}.")
+        count += 1
+        say(f"{verb} {check.key}, version {check.version_id}, to {deployed.name}.")
+    if not claims:
+        say(f"{verb} {counted(count, 'version')} in all.")
     if deployed.config.after:
         say(f"It runs once these are done: {', '.join(deployed.config.after)}.")
     if later := [each.name for each in deployment.consumers if deployed.name in each.config.after]:

@@ -1,6 +1,5 @@
 """Commands for dead letters: dlq list, redrive and discard."""
 
-import math
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -16,6 +15,7 @@ from claimcheck.cli.options import (
     OneConsumer,
     OneVersion,
     OptionalClaim,
+    Rate,
     Since,
     Yes,
     on_deployment,
@@ -33,15 +33,14 @@ from claimcheck.cli.output import (
 )
 from claimcheck.model.errors import UsageError
 from claimcheck.model.letters import REASONS, remedy
+from claimcheck.model.rows import State
 from claimcheck.model.text import iso, local, moment
 from claimcheck.ops import dlq
 from claimcheck.ops.dlq import LetterGroup
-from claimcheck.stage.deployment import Deployment
+from claimcheck.stage.deployment import DEFAULT_RATE, Deployment
 
 OneReason = Annotated[str | None, typer.Option("--reason", help="Only letters with this reason.")]
-Rate = Annotated[float, typer.Option("--rate", min=0.01, help="At most this many a second.")]
 _DONE = {"redrive": "Redrove", "discard": "Discarded"}
-DEFAULT_RATE = 100.0
 
 
 def _selection(claim: str | None, reason: str | None, version_id: str | None) -> dlq.Selection:
@@ -94,6 +93,7 @@ def _show(deployment: Deployment, found: list[dlq.LetterReport]) -> None:
                 for x in rows
             ],
         )
+        _say_overtaken(rows)
         config = deployment.consumer(consumer).config
         say_steps(
             "Next:",
@@ -104,6 +104,11 @@ def _show(deployment: Deployment, found: list[dlq.LetterReport]) -> None:
         say()
     if not found:
         say("No dead letters.")
+
+
+def _say_overtaken(reports: list[dlq.LetterReport]) -> None:
+    for each in (x for x in reports if x.overtaken and not x.stale):
+        say(f"Overtaken: {each.key} has a newer version than {each.version_id}.")
 
 
 def _payload(row: dlq.LetterReport) -> str:
@@ -143,8 +148,12 @@ def discard(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Give up on dead letters: record them as discarded in the ledger, and delete them."""
-    selection = replace(_selection(claim, reason, version_id), only_stale=stale)
+    """Give up on dead letters, and delete them. A CLAIM is also stopped while it is retrying."""
+    states = (State.DEAD, State.RETRYING, State.RUNNING)
+    # Without both, that would also give up on the versions that are waiting behind it.
+    pending = (State.PENDING,) if version_id and consumer else ()
+    selection = _selection(claim, reason, version_id)
+    selection = replace(selection, only_stale=stale, states=(*states, *pending))
     ask = not (yes or dry_run or stale)
     _act(deployment, consumer, selection, "discard", dry_run, rate, as_json, ask=ask)
 
@@ -166,8 +175,6 @@ def _act(
     *,
     ask: bool = False,
 ) -> None:
-    if math.isnan(rate):  # passes every comparison with the option's minimum
-        raise UsageError("--rate must be a number")
     reached: list[dlq.SelectedLetters] = []
     try:
         for each in deployment.select(consumer):
@@ -201,16 +208,19 @@ def _report(reached: list[dlq.SelectedLetters], verb: str, *, dry_run: bool, as_
             }
             for group in groups
         ]
+        if dry_run:
+            reports = dlq.explain(selected.deployment, selected.consumer, groups)
+            own = [x | {"overtaken": y.overtaken} for x, y in zip(own, reports, strict=True)]
         items += own
         if own and not as_json:
             if dry_run:
                 columns = ["key", "version_id", "reason"]
                 print_table(["Key", "Version", "Reason"], [[x[c] for c in columns] for x in own])
+                _say_overtaken(reports)
             say(f"{verb} {_summary(name, groups)}.")
         for check in filter(None, (group.check for group in selected.changed)):
-            notify(
-                f"Left {check.key} alone: {name} is running it, or it changed after it was read."
-            )
+            why = "is running it or no longer covers it, or it changed after it was read"
+            notify(f"Left {check.key} alone: {name} {why}.")
     if as_json:
         print_json({"items": items, "dry_run": dry_run})
     elif not any(each.groups for each in reached):

@@ -14,8 +14,8 @@ from claimcheck.model.config import SWEEP_SECONDS
 from claimcheck.model.errors import ClaimCheckError
 from claimcheck.model.text import age_in_seconds, shell_word
 from claimcheck.ops.erasure import Erasure, Trace, out_of_reach
-from claimcheck.ops.resend import DEFAULT_AGE_SECONDS
 from claimcheck.stage.deployment import Deployment
+from claimcheck.stage.standings import DEFAULT_AGE_SECONDS
 
 
 @on_deployment

@@ -13,7 +13,15 @@ from typing import Annotated, Any
 
 import typer
 
-from claimcheck.cli.options import Json, OneConsumer, OptionalClaim, Since, on_deployment
+from claimcheck.cli.options import (
+    Json,
+    OneConsumer,
+    OptionalClaim,
+    Since,
+    Until,
+    on_deployment,
+    period,
+)
 from claimcheck.cli.output import notify, say, stream_items, until_pipe_closes
 from claimcheck.model.errors import ClaimCheckError, UsageError
 from claimcheck.model.rows import State
@@ -33,20 +41,14 @@ def list_rows(
     ] = None,
     consumer: OneConsumer = None,
     since: Since = None,
-    until: Annotated[
-        str | None, typer.Option(metavar="WHEN", help="Only what has not changed since.")
-    ] = None,
+    until: Until = None,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, for a spreadsheet.")] = False,
     as_json: Json = False,
 ) -> None:
     """List each version with each consumer, the latest change first. It scans the ledgers."""
     if as_csv and as_json:
         raise UsageError("give --csv or --json, not both")
-    start = None if since is None else moment("--since", since)
-    end = None if until is None else moment("--until", until, end_of_day=True)
-    if start is not None and end is not None and start > end:
-        raise UsageError(f"--since {since} is later than --until {until}, so nothing can match")
-    wanted = Wanted(_states(state), start, end)
+    wanted = Wanted(_states(state), *period(since, until))
     consumers = deployment.select(consumer)
     with list_statuses(deployment, consumers, wanted) as found, until_pipe_closes():
         if as_csv:
@@ -70,7 +72,7 @@ def _show(found: Listing) -> None:
     headers = ["Updated", "Consumer", "State", "Key", "Version"]
     widths, empty = list(map(len, headers)), True
     for x in found:
-        cells = [local(x.updated_at), x.consumer, x.state, x.key, x.version_id]
+        cells = [local(x.updated_at), x.consumer or "", x.state, x.key, x.version_id]
         # One long key does not push every line's last columns away.
         widths = [min(60, max(w, len(cell))) for w, cell in zip(widths, cells, strict=True)]
         empty = False
@@ -79,7 +81,7 @@ def _show(found: Listing) -> None:
         return
     say("  ".join([*map(str.ljust, headers, widths), "Why"]))
     for x in found:
-        cells = [local(x.updated_at), x.consumer, x.state, x.key, x.version_id]
+        cells = [local(x.updated_at), x.consumer or "", x.state, x.key, x.version_id]
         why = ": ".join(filter(None, [x.reason, x.detail]))
         say("  ".join([*map(str.ljust, cells, widths), why]).rstrip())
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,6 +11,7 @@ import typer
 
 from claimcheck.bundling.project import project_root
 from claimcheck.model.errors import UsageError
+from claimcheck.model.text import moment
 
 if TYPE_CHECKING:
     from claimcheck.stage.deployment import Deployment
@@ -28,7 +30,7 @@ ClaimArgument = Annotated[str, typer.Argument(metavar="CLAIM", help=CLAIM_HELP)]
 VersionId = Annotated[
     str | None, typer.Option("--version-id", help="A version other than the current one.")
 ]
-Type = Annotated[str, typer.Option("--type", help="The claim type, one of the stage's types.")]
+Type = Annotated[str | None, typer.Option("--type", help="The claim type, if the stage has types.")]
 OneConsumer = Annotated[str | None, typer.Option("--consumer", help="Only this consumer.")]
 OlderThan = Annotated[
     str,
@@ -46,8 +48,28 @@ Since = Annotated[
     str | None, typer.Option(metavar="WHEN", help="Only since: 15m, 2d, a date or a time.")
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would be done.")]
+Until = Annotated[str | None, typer.Option(metavar="WHEN", help="Only up to this date or time.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _a_number(rate: float) -> float:
+    if math.isnan(rate):  # passes every comparison with the option's minimum
+        raise UsageError("--rate must be a number")
+    return rate
+
+
+Rate = Annotated[
+    float, typer.Option("--rate", min=0.01, callback=_a_number, help="At most this many a second.")
+]
+
+
+def period(since: str | None, until: str | None) -> tuple[float, float]:
+    start = 0 if since is None else moment("--since", since)
+    end = math.inf if until is None else moment("--until", until, end_of_day=True)
+    if start > end:
+        raise UsageError(f"--since {since} is later than --until {until}, so nothing can match")
+    return start, end
 
 
 def pairs(flag: str, given: list[str] | None) -> dict[str, str]:

@@ -50,7 +50,7 @@ def upload(
         list[Path],
         typer.Argument(metavar="PATH...", help="Files, folders (sent as zips), or - for stdin."),
     ],
-    type: Type,
+    type: Type = None,
     id: Annotated[
         str | None, typer.Option("--id", help="The claim id. Default: the file's name.")
     ] = None,
@@ -185,7 +185,7 @@ def _wait(deployment: Deployment, sent: list[uploads.Upload], timeout: int) -> l
 def upload_url(
     deployment: Deployment,
     id: Annotated[str, typer.Argument(metavar="ID", help="The claim id.")],
-    type: Type,
+    type: Type = None,
     max_bytes: Annotated[int, typer.Option(help="The limit, in bytes.")] = valet.DEFAULT_MAX_BYTES,
     sha256: Annotated[str | None, typer.Option(help="Accept only bytes with this digest.")] = None,
     expires_in: ExpiresIn = valet.UPLOAD_SECONDS,

@@ -21,7 +21,7 @@ from claimcheck.cli.handlers import locate, upstreams_of
 from claimcheck.cli.options import STDIN, Code, Json, Metadata, Tags, pairs
 from claimcheck.cli.output import counted, notify, print_json, say
 from claimcheck.model.checks import Check
-from claimcheck.model.errors import Reject, Unprocessable, UsageError
+from claimcheck.model.errors import Reject, Skip, Unprocessable, UsageError
 from claimcheck.model.labels import Labels
 from claimcheck.model.names import key_for_path
 from claimcheck.model.text import plain
@@ -65,7 +65,7 @@ class Trial:
             raise UsageError(f"{name} is its own upstream: {' -> '.join([*self._started, name])}")
         top, path = locate(name, code, None)
         self._started.append(name)
-        claim, outputs = self.payload.claim(self._scratch)
+        claim, outputs = self.payload.claim(self._scratch, name)
         claim.upstream = _Upstreams(self, name, claim)  # type: ignore[assignment]
         ran = Ran(name, outputs)
         try:
@@ -154,7 +154,7 @@ def run(
         ]
     report = {"consumer": consumer, "key": key, **_ending(ran), "outputs": outputs}
     (print_json if as_json else _show)(report)
-    if ran.error:
+    if report["outcome"] not in ("done", "skipped"):
         raise typer.Exit(1)
 
 
@@ -195,6 +195,8 @@ def _ending(ran: Ran) -> dict[str, Any]:
         error = error.ran.error
     if error is None:
         outcome, text = "done", None
+    elif isinstance(error, Skip):
+        outcome, text = "skipped", f"{whose}{error}"
     elif isinstance(error, Reject | Unprocessable):
         outcome, text = "rejected", whose + str(getattr(error, "detail", error))
     else:

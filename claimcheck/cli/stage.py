@@ -8,7 +8,14 @@ from typing import Annotated, Any
 
 import typer
 
-from claimcheck.cli.options import ConsumerArgument, Json, OlderThan, OneConsumer, on_deployment
+from claimcheck.cli.options import (
+    ConsumerArgument,
+    Json,
+    OlderThan,
+    OneConsumer,
+    Rate,
+    on_deployment,
+)
 from claimcheck.cli.output import (
     counted,
     notify,
@@ -22,9 +29,10 @@ from claimcheck.cli.output import (
 from claimcheck.model.names import requested_type
 from claimcheck.model.text import age_in_seconds, iso, local
 from claimcheck.ops.overview import overview_of
-from claimcheck.ops.resend import DEFAULT_AGE_SECONDS, Fixer, Standing, all_standings
+from claimcheck.ops.resend import Fixer
 from claimcheck.ops.smoke import WARM_UP_SECONDS, Smoke
-from claimcheck.stage.deployment import Deployment, depth, set_polling
+from claimcheck.stage.deployment import DEFAULT_RATE, Deployment, depth, set_polling
+from claimcheck.stage.standings import DEFAULT_AGE_SECONDS, Standing, all_standings
 
 
 @on_deployment
@@ -36,7 +44,7 @@ def info(deployment: Deployment, as_json: Json = False) -> None:
         return
     say(f"Bucket:    {overview['bucket']}")
     say(f"           {overview['bucket_console_url']}")
-    say(f"Types:     {', '.join(overview['types'])}")
+    say(f"Types:     {', '.join(overview['types']) or 'none'}")
     say(f"Dashboard: {overview['dashboard_url']}")
     say()
     print_table(
@@ -56,6 +64,7 @@ def info(deployment: Deployment, as_json: Json = False) -> None:
     for name, each in overview["consumers"].items():
         say()
         say(name)
+        say(f"  Order:  {each['versions']}")
         say(f"  Queue:  {each['queue_url']}")
         say(f"  DLQ:    {each['dlq_url']}")
         say(f"          {each['dlq_console_url']}")
@@ -111,7 +120,7 @@ def smoke(
     as_json: Json = False,
 ) -> None:
     """Test a deployed stage with marked claims, which its consumers really process."""
-    chosen = requested_type(type or deployment.types[0], deployment.types)
+    chosen = requested_type(type or next(iter(deployment.types), None), deployment.types)
     points = []
     test = Smoke(deployment, chosen, timeout, notify, payload)
     for point in test.points(alarm=alarm, purged=purged):
@@ -136,6 +145,7 @@ def reconcile(
         bool, typer.Option("--include-old", help="Also send those whose rows may have expired.")
     ] = False,
     consumer: OneConsumer = None,
+    rate: Rate = DEFAULT_RATE,
     as_json: Json = False,
 ) -> None:
     """List the versions that have no final state. Exit 1 if any is left unsent with no letter."""
@@ -148,7 +158,7 @@ def reconcile(
         }
         for each in consumers
     }
-    fixer = Fixer(deployment, notify, include_old=include_old) if fix else None
+    fixer = Fixer(deployment, notify, include_old=include_old, rate=rate) if fix else None
     counts = {name: Counter[str]() for name in depths}
     found = _unfinished(all_standings(deployment, consumers, older_than), fixer, counts)
     # Printed as they are found: a large bucket's list need not fit in memory.

@@ -41,10 +41,9 @@ class IntakeDelivery(Delivery):
         if is_test_event(body):  # S3 sends one when a notification is set up
             return Outcome(Ending.SKIPPED)
         with self._payload(body, config.intake["buckets"]) as payload:
-            declared = (declared_type(body) or config.intake["type"]).strip().lower()
-            target = uploads.Target(
-                check.bucket, check.key, listed_type({declared}, config.known_types)
-            )
+            declared = (declared_type(body) or config.intake["type"] or "").strip().lower()
+            type = listed_type({declared}, config.known_types) if config.known_types else None
+            target = uploads.Target(check.bucket, check.key, type)
             # If absent, since an earlier delivery may have stored it and died before its commit.
             stored = uploads.upload(self._setup.clients.s3, payload, target, if_absent=True)
         return Outcome(

@@ -5,8 +5,7 @@ A state machine calls `handler` again for as long as it returns a cursor.
 
 import os
 import time
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -20,10 +19,17 @@ from claimcheck.model.errors import describe
 from claimcheck.model.ledger import Ledger, Marker
 from claimcheck.model.names import version_prefix
 from claimcheck.model.rows import FINAL, Row, State
-from claimcheck.ops.resend import DEFAULT_AGE_SECONDS, Standing, is_older, standings
 from claimcheck.runtime.reporting import count
-from claimcheck.s3.downloads import check_for, versions_of
+from claimcheck.s3.versions import Version, versions, whole_keys
 from claimcheck.stage.deployment import DeployedConsumer, Deployment, depth, new_session
+from claimcheck.stage.standings import (
+    DEFAULT_AGE_SECONDS,
+    Rows,
+    Standing,
+    is_older,
+    of_key,
+    read_rows,
+)
 
 # A seal outlasts the invocation that set it, and then lapses, so a killed sweep blocks nobody.
 SEAL_SECONDS = 2 * SWEEP_SECONDS
@@ -91,6 +97,7 @@ class Sweep:
     ) -> None:
         self._deployment, self._logger, self._older_than = deployment, logger, older_than
         self._s3, sqs = deployment.client("s3"), deployment.client("sqs")
+        self._pages: Iterator[list[list[Version]]] | None = None
         self.cursor = cursor or Cursor(
             counted_before=time.time() - min(older_than, _COUNTS_LAG_SECONDS),
             letters={
@@ -127,34 +134,26 @@ class Sweep:
         deployment = self._deployment
         if deployment.operations.delete_after_done_hours is not None:
             deployment.refresh()  # a consumer that has just been added must hold deletion off
-        page = self._s3.list_object_versions(Bucket=deployment.bucket, **marker)
-        keys = self._read(check_for(deployment.bucket, x) for x in page.get("Versions", []))
-        for versions in keys.values():
-            for version in versions:
-                self._report(version)
-        following = None
-        if page["IsTruncated"]:
-            following = {"KeyMarker": page["NextKeyMarker"]}
-            following["VersionIdMarker"] = page["NextVersionIdMarker"]
+        if self._pages is None:  # kept from page to page, since it reads ahead
+            listed = versions(self._s3, deployment.bucket, after=marker.get("after", ""))
+            self._pages = whole_keys(listed)
+        keys = next(self._pages, [])
+        checks = [each.check for own in keys for each in own]
+        rows = read_rows(deployment.consumers, checks)
+        found = [self._of_key(own, rows) for own in keys]
+        for version in (each for own in found for each in own):
+            self._report(version)
         if (hours := deployment.operations.delete_after_done_hours) is not None:
-            # A key that spans pages is left until its last, and then read whole.
-            unended, resumed = following and following["KeyMarker"], marker.get("KeyMarker")
-            if resumed not in (None, unended):
-                whole = versions_of(self._s3, deployment.bucket, str(resumed))
-                keys |= self._read(each.check for each in whole)
-            self._delete([versions for key, versions in keys.items() if key != unended], hours)
-        return following
+            self._delete(found, hours)
+        return {"after": checks[-1].key} if checks else None
 
-    def _read(self, listed: Iterable[Check]) -> dict[str, list[Standings]]:
-        """By key, in the listing's order. A version that no consumer covers is left out."""
-        checks, by_version = list(listed), defaultdict(list)
-        for found in standings(self._deployment, self._deployment.consumers, checks):
-            for each in found:
-                by_version[each.check.identity].append(each)
-        keys: dict[str, list[Standings]] = {}
-        for check in (check for check in checks if check.identity in by_version):
-            keys.setdefault(check.key, []).append(by_version[check.identity])
-        return keys
+    def _of_key(self, listed: list[Version], rows: Rows) -> list[Standings]:
+        """Newest first. A version that is no consumer's concern is left out."""
+        found: dict[Check, list[Standing]] = {each.check: [] for each in listed}
+        for consumer in self._deployment.consumers:
+            for each in of_key(self._deployment, consumer, listed, rows):
+                found[each.check].append(each)
+        return [each for each in found.values() if each]
 
     def _report(self, version: Standings) -> None:
         cursor, check = self.cursor, version[0].check
@@ -186,10 +185,10 @@ class Sweep:
             return deleted, None
 
         with ThreadPoolExecutor(_DELETING_THREADS) as pool:
-            for versions, (deleted, error) in zip(keys, pool.map(delete, keys), strict=True):
+            for own, (deleted, error) in zip(keys, pool.map(delete, keys), strict=True):
                 self.cursor.deleted += len(deleted)
                 if error:
-                    kept = versions[-1 - len(deleted)][0].check
+                    kept = own[-1 - len(deleted)][0].check
                     self._left_behind("payload could not be deleted", kept, detail=describe(error))
 
     def _erased_rows(self, consumer: DeployedConsumer, marker: Marker) -> Marker:

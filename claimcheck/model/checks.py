@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Self
 
@@ -12,6 +12,10 @@ from claimcheck.model.errors import Unprocessable
 from claimcheck.model.names import MAX_KEY_BYTES, intake_prefix
 from claimcheck.model.rows import Reason
 
+NULL_VERSION = "null"
+# A message with one of these was a dead letter. The console's redrive keeps a letter's attributes.
+REDRIVEN = "redriven"
+REDRIVE_MARKS = frozenset({REDRIVEN, "reason", "ERROR_CODE"})
 # Where each kind of event holds the bucket, the key, the version id and the size.
 _PATHS = {
     ("aws.s3", "Object Created"): ("bucket.name", "object.key", "object.version-id", "object.size"),
@@ -27,6 +31,7 @@ class Check:
     size: int
     time: datetime
     sequencer: str = ""
+    etag: str = field(default="", compare=False)  # only where S3 itself was asked
 
     @classmethod
     def parse(cls, body: str, bucket: str) -> Self:
@@ -42,7 +47,10 @@ class Check:
             raise _malformed(f"the event is for a bucket other than {bucket}")
         # EventBridge carries the key raw: decoding it would turn a+b into another claim.
         key = _field(event, key_at, str)
-        version_id = _field(event, version_at, str)
+        size = _field(event, size_at, int)
+        # While versioning is suspended, S3's event names no version.
+        unnamed = "aws.s3" in kind and "version-id" not in event["detail"]["object"]
+        version_id = NULL_VERSION if unnamed else _field(event, version_at, str)
         for text in (key, version_id):
             encoded = text.encode(errors="replace")
             if len(encoded) > MAX_KEY_BYTES or encoded.decode() != text:
@@ -51,7 +59,6 @@ class Check:
             time = datetime.fromisoformat(_field(event, "time", str))
         except ValueError:
             raise _malformed("the event's time is not a date") from None
-        size = _field(event, size_at, int)
         sequencer = str(event["detail"]["object"].get("sequencer", "")) if "aws.s3" in kind else ""
         return cls(
             bucket, key, version_id, size, time.replace(tzinfo=time.tzinfo or UTC), sequencer
@@ -78,6 +85,13 @@ class Check:
     def order(self) -> str:
         """Tells which of a key's versions was uploaded last."""
         return f"{self.time.timestamp()} {self.sequencer}".strip()
+
+    @property
+    def stamp(self) -> str | None:
+        """Tells apart the uploads that share the id `null`, each replacing the last."""
+        return (
+            f"{self.etag} {self.time.timestamp():.0f}" if self.version_id == NULL_VERSION else None
+        )
 
     @property
     def uri(self) -> str:

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from datetime import datetime
+from fnmatch import fnmatchcase
 from typing import Any, Self, TypeAlias, TypeVar
 
 Client: TypeAlias = Any  # botocore builds its client classes at run time
@@ -14,6 +16,7 @@ TAG_POLL_SECONDS = 20
 DEFAULT_LEASE_SECONDS = 60
 MAX_BUSY_WAIT_SECONDS = 900
 SWEEP_SECONDS = 900  # the longest that one invocation of the sweep can last
+FOLDER_MARKS = ("/", "_$folder$")  # the console's, and Hadoop's
 SMOKE_MARK = "claimcheck-smoke"  # starts the id of every test claim
 PARAMETER_ROOT = "/claimcheck"
 
@@ -30,6 +33,11 @@ class ConsumerConfig:
     known_types: list[str]
     types: list[str] | None = None
     prefix: str = ""
+    match: list[list[str]] = field(default_factory=list)  # a key needs one glob of each list
+    ignore: list[str] = field(default_factory=list)
+    since: float = 0
+    versions: str = "unordered"  # as in a description that does not say
+    retention_days: int | None = None  # None for a bucket that the stage did not make
     output_bucket: str | None = None
     timeout_seconds: int = 60
     max_payload_bytes: int = 256 * 2**20
@@ -54,9 +62,21 @@ class ConsumerConfig:
     def service(self) -> str:
         return service_name(self.app, self.stage, self.name)
 
-    def covers(self, key: str) -> bool:
-        """Whether an object at this key is this consumer's concern. Folder markers never are."""
-        return not self.intake and key.startswith(self.prefix) and not key.endswith("/")
+    def covers(self, key: str, uploaded: datetime | None = None) -> bool:
+        """Whether a version is this consumer's concern. Folder markers never are."""
+        if self.intake or not key.startswith(self.prefix) or key.endswith(FOLDER_MARKS):
+            return False
+
+        def fits(globs: list[str]) -> bool:
+            return any(fnmatchcase(key.lower(), glob.lower()) for glob in globs)
+
+        too_old = uploaded is not None and uploaded.timestamp() < self.since
+        return not too_old and all(map(fits, self.match)) and not fits(self.ignore)
+
+    @property
+    def coverage_parameter(self) -> str:
+        """It changes only when what the consumer covers does, so its date says since when."""
+        return f"{parameter_path(self.app, self.stage)}/coverage/{self.name}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +86,7 @@ class StorageConfig:
     bucket: str
     types: list[str]
     noncurrent_days: int | None = None  # None for a bucket that the stage did not make
+    retention_days: int | None = None  # the same
 
     @property
     def existing_bucket(self) -> bool:

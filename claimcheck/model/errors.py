@@ -17,6 +17,13 @@ class Reject(Exception):
     """
 
 
+class Skip(Exception):
+    """Raise in a handler to end the claim as `skipped`: no retry, no letter and no later step.
+
+    The text goes into the ledger and the logs, so keep the payload's contents out of it.
+    """
+
+
 class ClaimCheckError(Exception):
     """A request that could not be met. Its text is one line for the person who made it."""
 

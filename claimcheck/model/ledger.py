@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from botocore.exceptions import ClientError
@@ -10,13 +11,21 @@ from botocore.exceptions import ClientError
 from claimcheck.model.checks import Check
 from claimcheck.model.config import Client, ConsumerConfig
 from claimcheck.model.errors import ClaimCheckError, aws_code
-from claimcheck.model.rows import FINAL, Basis, Identity, Row, State, is_newer
+from claimcheck.model.rows import ENDED, FINAL, FORMAT, Basis, Identity, Reason, Row, State
 
-FORMAT = 1
 MAX_BATCH = 100
 _UNLEASED = "(attribute_not_exists(#lease_until) OR #lease_until <= :now)"
 _UNSEALED = "(attribute_not_exists(#sealed_until) OR #sealed_until <= :now)"
-_ERASED = ("lease_token", "reason", "detail", "integrity", "result", "outputs", "letter_failures")
+_ERASED = (
+    "lease_token",
+    "reason",
+    "detail",
+    "integrity",
+    "result",
+    "outputs",
+    "letter_failures",
+    "stamp",
+)
 _REVISED = {"revision": 1}
 Changes = dict[str, str | float | None]
 Marker = dict[str, Any] | None
@@ -27,34 +36,46 @@ class Ledger:
         self, dynamodb: Client, config: ConsumerConfig, clock: Callable[[], float] | None = None
     ) -> None:
         self._dynamodb = dynamodb
+        self._config = config
         self._table = config.table
         self._ttl_days = config.ledger_ttl_days
         self._renewed = config.lease_seconds is not None
         self._clock = clock or time.time
 
-    def lease(self, check: Check, token: str, until: float, basis: Basis | None = None) -> Row:
+    def upstreams(self) -> dict[str, "Ledger"]:
+        return {
+            name: Ledger(self._dynamodb, replace(self._config, table=str(where["table"])))
+            for name, where in self._config.after.items()
+        }
+
+    def lease(
+        self,
+        check: Check,
+        token: str,
+        until: float,
+        basis: Basis | None = None,
+        *,
+        revive: bool = True,
+    ) -> Row:
         """Tries for the lease and returns the row. It is ours if the row shows `token`.
 
         That also covers a write whose reply was lost: its retry fails the condition, on a row
-        that already holds the token. A `done` row is leased only for a newer basis.
+        that already holds the token. A `done` row is leased only for a newer basis, and so is a
+        `dead` one without `revive`.
         """
         changes: Changes = {"state": State.RUNNING, "lease_token": token, "lease_until": until}
-        _, row = self._update(
-            check,
-            changes,
-            f"{_UNLEASED} AND (attribute_not_exists(#state) "
-            "OR NOT #state IN (:done, :skipped, :discarded, :erased))",
-            {"now": self._clock()} | {state: state for state in FINAL},
-            leases=1,
-        )
+        changes |= {"stamp": check.stamp} if check.stamp else {}
+        barred, states = _not_among(FINAL if revive else ENDED)
+        condition, operands = f"{_UNLEASED} AND {barred}", {"now": self._clock()} | states
+        _, row = self._update(check, changes, condition, operands, open_leases=1)
         # Each refusal means that another write came first, and shows the row that it left.
-        while row.state == State.DONE and basis and is_newer(basis, row.basis):
+        while basis and row.is_behind(basis):
             changes |= {"commits": row.commits, "failures": 0, "open_leases": 1}
-            _, row = self._update(check, changes, *_unchanged(row))
+            _, row = self._update(check, changes, *_unchanged(row), reruns=row.state == State.DONE)
         return row
 
-    def record(self, check: Check, token: str, **changes: str | float | None) -> bool:
-        """Writes an outcome; False if the lease has passed to someone else.
+    def record(self, check: Check, token: str, **changes: str | float | None) -> Row | None:
+        """Writes an outcome, and returns the row; None if the lease has passed to someone else.
 
         The token stays on the row, so repeating a write whose reply was lost is harmless.
         """
@@ -62,7 +83,34 @@ class Ledger:
         if self._renewed:  # a worker that froze past its lease commits nothing, rival or not
             condition += " AND (#lease_until > :now OR #state <> :running)"
             operands |= {"now": self._clock(), "running": State.RUNNING}
-        return self._update(check, changes | {"open_leases": 0}, condition, operands)[0]
+        written, row = self._update(check, changes | {"open_leases": 0}, condition, operands)
+        return row if written else None
+
+    def mark(self, row: Row) -> Row:
+        """Makes the version owed, and has it wake the next when it ends. It counts as no change,
+        so it fails neither a seal nor a discard."""
+        return self._write(row, {"followed": True}, None, {}, {})[1]
+
+    def rerun(self, row: Row) -> Row:
+        """Reopens a row that is done or running, unless it is sealed. Returns the row."""
+        states = {"done": State.DONE, "running": State.RUNNING, "now": self._clock()}
+        condition = f"{_UNSEALED} AND #state IN (:done, :running)"
+        self._count_first_commit(row)
+        return self._update(row, self._afresh(), condition, states, reruns=1)[1]
+
+    def supersede(self, row: Row) -> bool:
+        """Skips the version. False if a handler may be running it."""
+        changes: Changes = {"state": State.SKIPPED, "reason": Reason.SUPERSEDED, "lease_until": 0}
+        changes |= dict.fromkeys(("lease_token", "detail", "letter_failures"))
+        barred, states = _not_among(FINAL)
+        condition = f"({_UNLEASED} OR #state = :retrying) AND {barred}"
+        operands = states | {"now": self._clock(), "retrying": State.RETRYING}
+        return self._update(row, changes, condition, operands)[1].state in FINAL
+
+    def restart(self, shown: Row) -> None:
+        """For a row that ended on other bytes than those that its version id now names."""
+        changes = self._afresh() | {"format": FORMAT, "commits": shown.commits}
+        self._update(shown, changes, *_unchanged(shown))
 
     def renew(self, check: Check, token: str, until: float) -> Row:
         """Moves the lease's end. Once an outcome is recorded, that end is the next attempt's."""
@@ -71,32 +119,35 @@ class Ledger:
     def release(self, check: Check, token: str) -> None:
         """Gives a lease back as if it had never been taken, so it is no attempt and no crash."""
         changes: Changes = {"state": State.PENDING, "lease_token": None, "lease_until": 0}
-        self._update(check, changes, *_running_under(token), leases=-1)
+        self._update(check, changes, *_running_under(token), open_leases=-1)
 
     def reopen(self, check: Check, *, even_if_done: bool) -> bool:
         """Makes the next delivery start afresh, and fences off any worker that is running.
 
         False if the row is sealed or erased.
         """
-        fresh: Changes = {"state": State.PENDING, "reopened": True}
-        fresh |= {"reopened_at": self._clock(), "letter_failures": None}
-        fresh |= dict.fromkeys(("attempts", "failures", "open_leases"), 0)
-        fresh |= dict.fromkeys(("lease_token", "reason", "detail", "integrity", "result"))
+        fresh, now, reruns = self._afresh(), {"now": self._clock()}, int(even_if_done)
         # A row that is only waiting for its next attempt has no worker to wait for.
-        waiting = {"retrying": State.RETRYING}
-        now = {"now": self._clock()}
-        if self._update(
-            check, fresh | {"lease_until": 0}, f"{_UNSEALED} AND #state = :retrying", waiting | now
-        )[0]:
+        waiting = f"{_UNSEALED} AND #state = :retrying", now | {"retrying": State.RETRYING}
+        if self._update(check, fresh | {"lease_until": 0}, *waiting, reruns=reruns)[0]:
             return True
         # Any other keeps its lease's end, so that two handlers do not run at once.
         if even_if_done:
-            uncounted = "#state = :done AND attribute_not_exists(#commits)"  # by version 0.1
-            self._update(check, {"commits": 1}, uncounted, {"done": State.DONE})
-        kept = [State.ERASED] if even_if_done else [State.ERASED, State.DONE]
-        listed = ", ".join(f":{state}" for state in kept)
-        condition = f"{_UNSEALED} AND (attribute_not_exists(#state) OR NOT #state IN ({listed}))"
-        return self._update(check, fresh, condition, now | {state: state for state in kept})[0]
+            self._count_first_commit(check)
+        barred, states = _not_among([State.ERASED] if even_if_done else [State.ERASED, State.DONE])
+        condition = f"{_UNSEALED} AND {barred}"
+        return self._update(check, fresh, condition, now | states, reruns=reruns)[0]
+
+    def _afresh(self) -> Changes:
+        fresh: Changes = {"state": State.PENDING, "reopened": True}
+        fresh |= {"reopened_at": self._clock(), "letter_failures": None}
+        fresh |= dict.fromkeys(("attempts", "failures", "open_leases"), 0)
+        return fresh | dict.fromkeys(("lease_token", "reason", "detail", "integrity", "result"))
+
+    def _count_first_commit(self, check: Check | Row) -> None:
+        """The first rows had no count, and only their state shows the commit."""
+        uncounted = "#state = :done AND attribute_not_exists(#commits)"
+        self._update(check, {"commits": 1}, uncounted, {"done": State.DONE})
 
     def seal(self, shown: Row, until: float | None) -> Row | None:
         """Bars reopening until then, and None lifts that. Refused if anyone has written since."""
@@ -161,6 +212,14 @@ class Ledger:
         (row,) = self.rows([check.identity]).values()
         return row
 
+    def rows_of(self, key: str, version_ids: Sequence[str]) -> list[Row]:
+        """In that order. For many, one query is fewer calls than the batches."""
+        identities = [(key, each) for each in version_ids]
+        if len(identities) <= MAX_BATCH:
+            return list(self.rows(identities).values())
+        found = {row.identity: row for row in self.rows_for_key(key)}
+        return [found.get(each) or Row(*each) for each in identities]
+
     def rows(self, identities: Sequence[Identity]) -> dict[Identity, Row]:
         """A row for each identity; `pending` where the table has none."""
         found = {identity: Row(*identity) for identity in identities}
@@ -187,13 +246,12 @@ class Ledger:
         changes: Changes,
         condition: str | None,
         operands: dict[str, Any],
-        *,
-        leases: int = 0,
+        **counters: int,
     ) -> tuple[bool, Row]:
         now = int(self._clock())
-        changes = changes | {"format": FORMAT, "updated_at": now}
+        changes = changes | {"updated_at": now}
         changes["expires_at"] = self._ttl_days and now + self._ttl_days * 86_400
-        return self._write(check, changes, condition, operands, _REVISED | {"open_leases": leases})
+        return self._write(check, changes, condition, operands, _REVISED | counters)
 
     def _write(
         self,
@@ -209,7 +267,10 @@ class Ledger:
         for counter, step in counters.items():
             if step:
                 sets.append(f"#{counter} = if_not_exists(#{counter}, :zero) + :more_{counter}")
-                values |= {"zero": 0, f"more_{counter}": step}
+                values |= {"zero": 0, f"more_{counter}": int(step)}
+        if "updated_at" in changes and "format" not in changes:  # a row keeps its first format
+            sets.append("#format = if_not_exists(#format, :format)")
+            values["format"] = FORMAT
         expression = "SET " + ", ".join(sets)
         if removed := [f"#{name}" for name, value in changes.items() if value is None]:
             expression += " REMOVE " + ", ".join(removed)
@@ -233,6 +294,11 @@ class Ledger:
             item = error.response.get("Item") or _primary_key(check.key, check.version_id)
             return False, Row.from_item(item)
         return True, Row.from_item(response["Attributes"])
+
+
+def _not_among(states: Sequence[State]) -> tuple[str, dict[str, Any]]:
+    listed = ", ".join(f":{state}" for state in states)
+    return f"(attribute_not_exists(#state) OR NOT #state IN ({listed}))", {x: x for x in states}
 
 
 def _running_under(token: str) -> tuple[str, dict[str, Any]]:

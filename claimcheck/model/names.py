@@ -84,8 +84,12 @@ def listed_type(declared: set[str], known: Collection[str]) -> str:
     return first
 
 
-def requested_type(text: str, known: Collection[str]) -> str:
+def requested_type(text: str | None, known: Collection[str]) -> str | None:
     """A type as a person or a producer gave it, cleaned up or refused."""
+    if text is None:
+        if known:
+            raise UsageError(f"give the claim a type, one of: {', '.join(known)}")
+        return None
     cleaned = text.strip().lower()
     if cleaned not in known:
         raise UsageError(_not_listed(text, known))
@@ -93,6 +97,8 @@ def requested_type(text: str, known: Collection[str]) -> str:
 
 
 def _not_listed(value: str, known: Collection[str]) -> str:
+    if not known:
+        return f"the type {value!r} is unknown, since the stage lists no types"
     return f"the type {value!r} is not one of: {', '.join(known)}"
 
 

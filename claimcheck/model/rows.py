@@ -2,19 +2,25 @@
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from claimcheck.model.config import ConsumerConfig
+
+if TYPE_CHECKING:
+    from claimcheck.model.checks import Check
+
+FORMAT = 2  # a row of format 1 differs only in its idempotency key
 
 
 class State(StrEnum):
     PENDING = "pending"
     RUNNING = "running"
     RETRYING = "retrying"
-    WAITING = "waiting"  # for an upstream. Never stored, but derived from its row
+    WAITING = "waiting"  # for an upstream or an older version. Never stored, but derived
+    UNCLAIMED = "unclaimed"  # no consumer covers it. Never stored
     DEAD = "dead"
     DONE = "done"
     SKIPPED = "skipped"
@@ -23,6 +29,7 @@ class State(StrEnum):
 
 
 FINAL = (State.DONE, State.SKIPPED, State.DISCARDED, State.ERASED)
+ENDED = (*FINAL, State.DEAD)  # it no longer holds up the next version
 
 
 class Reason(StrEnum):
@@ -40,9 +47,16 @@ class Reason(StrEnum):
     CRASHED = "crashed"
     UNDELIVERABLE = "undeliverable"
     RECEIVES_EXHAUSTED = "receives_exhausted"
+    # No letter gives these.
+    UNFINISHED = "unfinished"
+    OVERTAKEN = "overtaken"
+    SUPERSEDED = "superseded"
+    DELETED = "deleted"
+    BY_HANDLER = "by_handler"
 
 
 Identity = tuple[str, str]  # key, version id
+Basis = dict[str, int]  # each upstream's count of commits
 
 
 @dataclass(frozen=True)
@@ -64,17 +78,39 @@ class Row:
     reopened_at: float = 0  # when an operator last sent it back; any older letter is out of date
     commits: int = 0
     deaths: int = 0
-    basis: dict[str, int] = field(default_factory=dict)  # its upstreams' commits, as it read them
+    reruns: int = 0
+    basis: Basis = field(default_factory=dict)  # its upstreams' commits, as it read them
+    died_on: Basis = field(default_factory=dict)  # the same, when it last died
+    followed: bool = False  # a newer version may be waiting for this one
+    stamp: str | None = None  # which upload the row of a `null` version is for
+    format: int = FORMAT
     outputs: dict[str, str] | None = None  # version ids by name; None if they were not recorded
     uploaded: str | None = None  # the payload's place among its key's versions
     sealed_until: float = 0  # till then the sweep may delete the payload, so it cannot be reopened
     revision: int = 0  # counts the writes
-    updated_at: int | None = None  # None if the table has no such row
+    updated_at: int | None = None  # None until a delivery or an operator has written to it
     expires_at: int | None = None
 
     @property
     def identity(self) -> Identity:
         return self.key, self.version_id
+
+    @property
+    def exists(self) -> bool:
+        return self.updated_at is not None or self.followed
+
+    def is_behind(self, basis: Basis) -> bool:
+        """Whether it is done or dead, and an upstream has committed since."""
+        seen = {State.DONE: self.basis, State.DEAD: self.died_on}.get(self.state)
+        return seen is not None and any(n > seen.get(name, 0) for name, n in basis.items())
+
+    def is_for_other_bytes(self, check: "Check") -> bool:
+        """Whether it has ended, and another upload has since taken over the id `null`."""
+        if not check.stamp or self.state not in ENDED:
+            return False
+        if self.stamp:
+            return self.stamp != check.stamp
+        return check.time.timestamp() > (self.updated_at or 0)
 
     @classmethod
     def from_item(cls, item: dict[str, dict[str, Any]]) -> Self:
@@ -84,7 +120,7 @@ class Row:
         return cls(**{k: read(stored[k]) for k, read in _READERS.items() if k in stored})
 
 
-_JSON_FIELDS = ("result", "basis", "outputs")
+_JSON_FIELDS = ("result", "basis", "died_on", "outputs")
 _READ_AS: dict[Any, Any] = {State: State, bool: bool, int: int, int | None: int, float: float}
 _READERS = {
     each.name: json.loads if each.name in _JSON_FIELDS else _READ_AS.get(each.type, str)
@@ -92,15 +128,21 @@ _READERS = {
 }
 
 
-Basis = dict[str, int]  # each upstream's count of commits
-
-
 def basis_of(upstreams: Mapping[str, Row]) -> Basis:
     return {name: row.commits for name, row in upstreams.items()}
 
 
-def is_newer(basis: Basis, than: Basis) -> bool:
-    return any(commits > than.get(name, 0) for name, commits in basis.items())
+def is_owed(
+    config: ConsumerConfig, check: "Check", row: Row, covered_since: Callable[[], float], now: float
+) -> bool:
+    """Whether the version is the consumer's to finish, with nobody asking. One from before its
+    present coverage is not, and neither is one whose row may have expired."""
+    if not config.covers(check.key, check.time):
+        return False
+    uploaded, days = check.time.timestamp(), config.ledger_ttl_days
+    forgotten = days is not None and now - uploaded > days * 86_400
+    # S3 rounds a version's time down to the second.
+    return row.exists or (not forgotten and uploaded + 1 > covered_since())
 
 
 @dataclass(frozen=True)
@@ -116,7 +158,7 @@ class Position:
         """Whether nothing more will happen to it without an operator."""
         if self.state == State.WAITING:
             return State.DEAD in self.because_of.values()
-        return self.state in (*FINAL, State.DEAD) and not self.behind
+        return self.state in ENDED and not self.behind
 
 
 def position(name: str, configs: Mapping[str, ConsumerConfig], rows: Mapping[str, Row]) -> Position:
@@ -124,7 +166,7 @@ def position(name: str, configs: Mapping[str, ConsumerConfig], rows: Mapping[str
     row, upstreams = rows[name], {each: rows[each] for each in configs[name].after}
     undone = [each for each, upstream in upstreams.items() if upstream.state != State.DONE]
     if not undone:
-        behind = row.state == State.DONE and is_newer(basis_of(upstreams), row.basis)
+        behind = row.state == State.DONE and row.is_behind(basis_of(upstreams))
         return Position(row.state, behind=behind)
     if row.state in FINAL or (row.state == State.RUNNING and row.lease_until > time.time()):
         return Position(row.state)

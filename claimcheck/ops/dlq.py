@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from claimcheck.model.checks import Check, carried_attributes
+from claimcheck.model.checks import REDRIVEN, Check, carried_attributes
 from claimcheck.model.letters import letter_expired, remedy
 from claimcheck.model.rows import FINAL, Identity, Reason, Row, State
 from claimcheck.model.text import Notify, iso
+from claimcheck.ops.resend import order_of
 from claimcheck.ops.scan import Letter, Scan, scan
-from claimcheck.s3.downloads import Version, versions_of
-from claimcheck.stage.deployment import BATCH, DeployedConsumer, Deployment, send_entries
+from claimcheck.s3.versions import Version, versions_of
+from claimcheck.stage.deployment import DeployedConsumer, Deployment, paced, send_entries
 from claimcheck.stage.names import is_known, no_such_claim, possible_keys
 
 _CLOCK_DOUBT_SECONDS = 300  # AWS refuses requests from a clock that is much further off
@@ -27,11 +28,13 @@ class Selection:
     version_id: str | None = None
     only_stale: bool = False
     since: float = 0  # by the newest letter
+    # A claim that is named is selected in these states, with a letter or without.
+    states: tuple[State, ...] = (State.DEAD,)
 
 
 @dataclass(frozen=True)
 class LetterGroup:
-    """Every letter for one version, newest first. With none, it stands for a `dead` row."""
+    """Every letter for one version, newest first. With none, it stands for a row."""
 
     letters: list[Letter]
     check: Check | None  # None if the body is no check
@@ -45,7 +48,7 @@ class LetterGroup:
     @property
     def stale(self) -> bool:
         """Whether the version has ended, or been sent back, since these letters were written."""
-        if self.row is None or self.row.state == State.DEAD or self.owed:
+        if not self.letters or self.row is None or self.row.state == State.DEAD or self.owed:
             return False
         if self.row.state in FINAL:
             return True
@@ -76,15 +79,14 @@ def grouped(consumer: DeployedConsumer, letters: Iterable[Letter]) -> list[Lette
 def without_letters(
     deployment: Deployment, rows: Iterable[Row], beside: list[LetterGroup]
 ) -> Iterator[LetterGroup]:
-    """The `dead` rows among these for which no letter was seen."""
-    lettered = {group.row.identity for group in beside if group.row}
-    for row in rows:
-        if row.state == State.DEAD and row.identity not in lettered:
-            stored = versions_of(deployment.client("s3"), deployment.bucket, row.key)
-            gone = Check(deployment.bucket, *row.identity, 0, datetime.now(UTC))
-            check = next((x.check for x in stored if x.check.version_id == row.version_id), gone)
-            reason, detail = str(row.reason), str(row.detail)
-            yield LetterGroup([], check, row, reason, detail, check.to_body(), row.updated_at or 0)
+    """Those of the rows for which no letter that is still true was seen."""
+    lettered = {group.row.identity for group in beside if group.row and not group.stale}
+    for row in (each for each in rows if each.identity not in lettered):
+        stored = versions_of(deployment.client("s3"), deployment.bucket, row.key)
+        gone = Check(deployment.bucket, *row.identity, 0, datetime.now(UTC))
+        check = next((x.check for x in stored if x.check.version_id == row.version_id), gone)
+        reason, detail = row.reason or Reason.UNFINISHED, row.detail or ""
+        yield LetterGroup([], check, row, reason, detail, check.to_body(), row.updated_at or 0)
 
 
 def selected(groups: list[LetterGroup], selection: Selection, key: str | None) -> list[LetterGroup]:
@@ -124,6 +126,7 @@ class LetterReport:
     readable_until: str | None
     remedy: str
     sent_at: str | None = None  # of the newest letter
+    overtaken: bool = False  # its key has a newer version
 
 
 @dataclass
@@ -139,7 +142,18 @@ class SelectedLetters:
 
     def redrive(self, rate: float, advance: Callable[[int], None]) -> None:
         """Works from the scan, so letters that fail again at once are not met a second time."""
-        for batch in _paced(self.groups, rate):
+        # The consumer would drop the check, and the letter would be gone.
+        config = self.consumer.config
+        uncovered = [
+            x
+            for x in self.groups
+            if x.check and not config.intake and not config.covers(x.check.key, x.check.time)
+        ]
+        self.changed += uncovered
+        chosen = [x for x in self.groups if x not in uncovered]
+        # A key's versions go together and oldest first, so that none has to run twice.
+        chosen.sort(key=lambda x: (x.check.key, x.check.time.timestamp()) if x.check else ("", 0))
+        for batch in paced(chosen, rate):
             # Such a row would only retry its letter, which may be too large ever to send.
             for row in (x.row for x in batch if x.row and x.row.state == State.RETRYING):
                 if row.letter_failures:
@@ -154,7 +168,7 @@ class SelectedLetters:
             advance(len(batch))
 
     def discard(self, rate: float, advance: Callable[[int], None]) -> None:
-        for batch in _paced(self.groups, rate):
+        for batch in paced(self.groups, rate):
             for group in batch:
                 if self._give_up(group):
                     self._finish([group])
@@ -166,6 +180,8 @@ class SelectedLetters:
         """The letter's own attributes stay behind, since a new failure writes new ones."""
         names = [name for letter in group.letters for name in letter.attribute_names]
         carried = carried_attributes(self.consumer.config, group.check, names)
+        if self.consumer.config.versions != "unordered":
+            carried[REDRIVEN] = {"DataType": "String", "StringValue": "true"}
         return {"MessageBody": group.body, "MessageAttributes": carried}
 
     def _give_up(self, group: LetterGroup) -> bool:
@@ -175,7 +191,16 @@ class SelectedLetters:
         # That worker may have sent this very letter, and be about to mark the row dead.
         if group.row.state == State.RUNNING and group.row.lease_until > time.time():
             return False
-        return self.consumer.ledger.discard(group.row, group.reason)
+        row, order = (
+            group.row,
+            group.check and order_of(self.deployment, self.consumer, group.check),
+        )
+        if order and row.state != State.DEAD and (row.failures or row.open_leases):
+            order.reopen_newest()  # its attempts may have run out of turn
+        discarded = self.consumer.ledger.discard(row, group.reason)
+        if order:
+            order.wake_next()
+        return discarded
 
     def _finish(self, groups: list[LetterGroup]) -> None:
         self.finished += groups
@@ -187,15 +212,26 @@ class SelectedLetters:
 def select(
     deployment: Deployment, consumer: DeployedConsumer, selection: Selection, notify: Notify
 ) -> Iterator[SelectedLetters]:
-    """A claim that is named is selected while its row is `dead`, even if its letter has gone."""
     with scan(deployment.client("sqs"), consumer.config, notify) as scanned:
         groups = grouped(consumer, scanned.letters.values())
         key = key_of(deployment, selection.claim, groups)
         if key and not consumer.config.intake:  # only its letter holds an intake's message
-            groups += list(without_letters(deployment, consumer.ledger.rows_for_key(key), groups))
+            rows = _named_rows(deployment, consumer, selection, key)
+            groups += list(without_letters(deployment, rows, groups))
         groups = selected(groups, selection, key)
         scanned.keep_only([letter for group in groups for letter in group.letters])
         yield SelectedLetters(deployment, consumer, scanned, groups)
+
+
+def _named_rows(
+    deployment: Deployment, consumer: DeployedConsumer, selection: Selection, key: str
+) -> list[Row]:
+    """A version that is only waiting its turn may have no row, and is selected only by its id."""
+    rows = {row.version_id: row for row in consumer.ledger.rows_for_key(key)}
+    for each in versions_of(deployment.client("s3"), deployment.bucket, key):
+        if consumer.config.covers(key, each.check.time):
+            rows.setdefault(each.check.version_id, Row(*each.check.identity))
+    return [row for row in rows.values() if row.state in selection.states]
 
 
 def list_letters(
@@ -208,7 +244,8 @@ def list_letters(
     key = key_of(deployment, selection.claim, groups)
     if not scanned.complete:
         rows = consumer.ledger.rows_for_key(key) if key else consumer.ledger.scan(State.DEAD)
-        live = (row for row in rows if not letter_expired(consumer.config, row))
+        dead = (row for row in rows if row.state == State.DEAD)
+        live = (row for row in dead if not letter_expired(consumer.config, row))
         groups += list(without_letters(deployment, live, groups))
     return explain(deployment, consumer, selected(groups, selection, key)), scanned.complete
 
@@ -219,8 +256,9 @@ def explain(
     keys = {group.check.key for group in groups if group.check}
     s3, bucket = deployment.client("s3"), deployment.bucket
     with ThreadPoolExecutor(8) as pool:
-        listed = pool.map(lambda key: versions_of(s3, bucket, key), keys)
-        stored = {(v.check.key, v.check.version_id): v for versions in listed for v in versions}
+        listed = list(pool.map(lambda key: versions_of(s3, bucket, key), keys))
+    stored = {each.check.identity: each for own in listed for each in own}
+    overtaken = {each.check.identity for own in listed for each in own[1:]}
     tidy = deployment.command(f"dlq discard --stale --consumer {consumer.name}")
     reports = []
     for group in groups:
@@ -242,6 +280,7 @@ def explain(
                 if group.stale
                 else remedy(consumer.config, group.check, group.reason),
                 sent_at=iso(group.sent_at),
+                overtaken=bool(row and row.identity in overtaken),
             )
         )
     return reports
@@ -252,15 +291,3 @@ def _readable_until(deployment: Deployment, version: Version) -> str | None:
     if (days := deployment.storage.noncurrent_days) is None:
         return None  # the bucket's owner sets its lifecycle
     return ((version.replaced_at or datetime.now(UTC)) + timedelta(days)).date().isoformat()
-
-
-def _paced(groups: list[LetterGroup], rate: float) -> Iterator[list[LetterGroup]]:
-    started, start = time.monotonic(), 0
-    while start < len(groups):
-        time.sleep(max(0, started + start / rate - time.monotonic()))
-        batch = groups[start : start + max(1, int(min(BATCH, rate)))]
-        # A malformed check can be any size, and a batch is no larger than one message.
-        if sum(len(group.body) for group in batch) > 60_000:
-            batch = batch[:1]
-        yield batch
-        start += len(batch)

@@ -15,7 +15,8 @@ from claimcheck.model.config import Client
 from claimcheck.model.errors import ClaimCheckError, UsageError
 from claimcheck.model.names import ORDER_METADATA, extension_of, output_prefix, version_and_name
 from claimcheck.model.text import plain
-from claimcheck.s3.downloads import Payload, check_for, entries, versions_of
+from claimcheck.s3.downloads import Payload
+from claimcheck.s3.versions import versions, versions_of
 from claimcheck.stage.deployment import DeployedConsumer, Deployment
 from claimcheck.stage.names import possible_keys
 
@@ -109,9 +110,9 @@ def save(s3: Client, check: Check, destination: Path) -> str:
 
 def _outputs_by_version(s3: Client, bucket: str, key: str) -> dict[str, dict[str, Check]]:
     found: dict[str, dict[str, Check]] = {}
-    for entry in (each for each in entries(s3, bucket, output_prefix(key)) if each["IsLatest"]):
-        version_id, name = version_and_name(key, entry["Key"])
-        found.setdefault(version_id, {})[name] = check_for(bucket, entry)
+    for each in (x.check for x in versions(s3, bucket, output_prefix(key)) if not x.replaced_at):
+        version_id, name = version_and_name(key, each.key)
+        found.setdefault(version_id, {})[name] = each
     return found
 
 

@@ -5,12 +5,13 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from itertools import groupby
 from typing import Literal
 
 from botocore.exceptions import ClientError
 
-from claimcheck.model.checks import NO_VERSION
+from claimcheck.model.checks import NO_VERSION, Check
 from claimcheck.model.errors import UsageError, aws_code
 from claimcheck.model.names import (
     CLAIMS_PREFIX,
@@ -21,8 +22,9 @@ from claimcheck.model.names import (
 )
 from claimcheck.model.rows import Row, State
 from claimcheck.model.text import Notify, iso
+from claimcheck.ops.resend import order_of
 from claimcheck.ops.scan import scan
-from claimcheck.s3.downloads import listing
+from claimcheck.s3.versions import listing
 from claimcheck.stage.deployment import DeployedConsumer, Deployment
 from claimcheck.stage.names import composed, no_such_claim, possible_keys
 
@@ -156,6 +158,10 @@ class Erasure:
         self._delete([each for each in reversed(ours) if each.kind == "payload"])
         if not self.left:  # or a version that would not go could become current again
             self._delete([each for each in ours if each.kind == "delete_marker"])
+        for consumer in self._consumers:  # a later upload may have been waiting for these
+            unlisted = Check(self._deployment.bucket, self.key, NO_VERSION, 0, datetime.now(UTC))
+            if order := order_of(self._deployment, consumer, unlisted):
+                order.wake_next()
         for each in traces(self._deployment, self.key):
             if each.kind != "erased_row" and (self._is_ours(each) or not self._only_leftovers):
                 late = "it was still there afterwards"

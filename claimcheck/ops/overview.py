@@ -9,7 +9,7 @@ from botocore.exceptions import ClientError
 
 from claimcheck.model.errors import DENIED, aws_code
 from claimcheck.model.letters import bucket_link, queue_link
-from claimcheck.model.text import shell_word
+from claimcheck.model.text import iso, shell_word
 from claimcheck.stage.deployment import DeployedConsumer, Deployment, depth, is_paused
 
 _EVENTBRIDGE_RETRY_DAYS = 1
@@ -144,6 +144,10 @@ def _describe(deployment: Deployment, consumer: DeployedConsumer) -> dict[str, A
     return {
         "types": config.types,
         "prefix": config.prefix,
+        "match": config.match,
+        "ignore": config.ignore,
+        "since": iso(config.since) if config.since else None,
+        "versions": config.versions,
         "worker": consumer.function is None,
         "intake": config.intake,
         "after": list(config.after),

@@ -1,95 +1,43 @@
 """Sending checks again: for what is unfinished, after a type is corrected, or on request."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from itertools import groupby
 
 from claimcheck.model.checks import Check
+from claimcheck.model.config import Client
 from claimcheck.model.errors import ClaimCheckError
-from claimcheck.model.letters import letter_expired
 from claimcheck.model.names import TYPE_TAG, names_the_type, requested_type
-from claimcheck.model.rows import FINAL, Identity, Position, Row, State, position
+from claimcheck.model.rows import FINAL, Identity, Row, State
 from claimcheck.model.text import Notify, iso, local, shell_word
 from claimcheck.ops.scan import Scan, scan
-from claimcheck.s3.downloads import Payload, check_for, listing
-from claimcheck.stage.deployment import DeployedConsumer, Deployment, send_checks
-
-DEFAULT_AGE_SECONDS = 2 * 3600
-_DEFAULT_ROW_DAYS = 60
-
-
-@dataclass(frozen=True)
-class Standing:
-    """Where one version stands with one consumer."""
-
-    consumer: DeployedConsumer
-    check: Check
-    row: Row
-    position: Position
-
-    @property
-    def state(self) -> State:
-        return self.position.state
-
-    @property
-    def open(self) -> bool:
-        """A step that waits for an upstream is not: that upstream is."""
-        return self.position.behind or self.state not in (*FINAL, State.WAITING)
-
-    @property
-    def lettered(self) -> bool:
-        """Dead, with a letter that should still be in the DLQ, whose own alarm speaks for it."""
-        return self.state == State.DEAD and not letter_expired(self.consumer.config, self.row)
-
-    @property
-    def unfinished(self) -> bool:
-        return self.open and not self.lettered
-
-    @property
-    def row_may_have_expired(self) -> bool:
-        """It may then be done already. Its row had the life that was set at the time."""
-        days = self.consumer.config.ledger_ttl_days
-        if days is None or self.row.updated_at is not None:
-            return False
-        return time.time() - self.check.time.timestamp() > min(days, _DEFAULT_ROW_DAYS) * 86_400
-
-
-def standings(
-    deployment: Deployment, consumers: Sequence[DeployedConsumer], checks: Sequence[Check]
-) -> Iterator[list[Standing]]:
-    """A list for each consumer."""
-    rows = {
-        each.name: each.ledger.rows([c.identity for c in checks if each.config.covers(c.key)])
-        for each in deployment.with_upstreams(consumers)
-    }
-    for consumer in consumers:
-        found = []
-        for check in (check for check in checks if consumer.config.covers(check.key)):
-            own = {name: x[check.identity] for name, x in rows.items() if check.identity in x}
-            where = position(consumer.name, deployment.configs, own)
-            found.append(Standing(consumer, check, own[consumer.name], where))
-        yield found
-
-
-def all_standings(
-    deployment: Deployment, consumers: Sequence[DeployedConsumer], older_than: float
-) -> Iterator[list[Standing]]:
-    for page in listing(deployment.client("s3"), deployment.bucket):
-        checks = (check_for(deployment.bucket, entry) for entry in page.get("Versions", []))
-        old = [check for check in checks if is_older(check.time.timestamp(), older_than)]
-        yield from standings(deployment, consumers, old)
-
-
-def is_older(moment: float, seconds: float) -> bool:
-    """At zero, everything is, whatever this machine's clock thinks of the one that dated it."""
-    return not seconds or moment <= time.time() - seconds
+from claimcheck.runtime.order import Order
+from claimcheck.s3.clients import Clients
+from claimcheck.s3.downloads import Payload
+from claimcheck.s3.versions import versions, whole_keys
+from claimcheck.stage.deployment import (
+    DEFAULT_RATE,
+    DeployedConsumer,
+    Deployment,
+    paced,
+    send_checks,
+)
+from claimcheck.stage.standings import Standing, of_key, read_rows
 
 
 class Fixer:
     """Sends the missing checks. A `dead` version is left to `dlq redrive` while it has a letter."""
 
-    def __init__(self, deployment: Deployment, notify: Notify, *, include_old: bool) -> None:
+    def __init__(
+        self,
+        deployment: Deployment,
+        notify: Notify,
+        *,
+        include_old: bool,
+        rate: float = DEFAULT_RATE,
+    ) -> None:
+        self._rate = rate
         self._sqs = deployment.client("sqs")
         self._notify = notify
         self._include_old = include_old
@@ -100,13 +48,12 @@ class Fixer:
         """For versions of one consumer: whether each one's check was sent."""
         sending = [self._lacks_a_check(each) for each in found]
         if chosen := [each for each, send in zip(found, sending, strict=True) if send]:
-            send_checks(self._sqs, chosen[0].consumer, [each.check.to_body() for each in chosen])
-        for each in chosen:
-            if each.state == State.DEAD:
-                each.consumer.ledger.mark_redriven(each.row)
+            list(_send(self._sqs, chosen[0].consumer, chosen, _put_on_record, self._rate))
         return sending
 
     def _lacks_a_check(self, item: Standing) -> bool:
+        if not item.covered:
+            return False
         if not item.lettered:
             return self._include_old or not item.row_may_have_expired
         name = item.consumer.name
@@ -124,10 +71,90 @@ class Fixer:
 MAX_TAGS = 10
 
 
+def _put_on_record(each: Standing) -> bool:
+    if each.row.state == State.DEAD:
+        each.consumer.ledger.mark_redriven(each.row)
+    elif not each.row.exists:
+        each.consumer.ledger.mark(each.row)
+    return True
+
+
+def _send(
+    sqs: Client,
+    consumer: DeployedConsumer,
+    chosen: Iterable[Standing],
+    prepare: Callable[[Standing], bool],
+    rate: float,
+) -> Iterator[Check]:
+    """All of a key's rows are written before any of its checks is sent, or the newest would find
+    nothing to wait for. Yields each check once it is sent."""
+    keys = (
+        [x.check for x in own if prepare(x)] for _, own in groupby(chosen, lambda x: x.check.key)
+    )
+    for batch in paced((check for own in keys for check in reversed(own)), rate):
+        send_checks(sqs, consumer, [check.to_body() for check in batch])
+        yield from batch
+
+
+def replay_period(
+    deployment: Deployment,
+    consumer: DeployedConsumer,
+    period: tuple[float, float],
+    notify: Notify,
+    *,
+    prefix: str = "",
+    rate: float = DEFAULT_RATE,
+    dry_run: bool = False,
+) -> Iterator[Check]:
+    """Replays what was uploaded, or last handled, in that time. Yields each check as it goes."""
+
+    def reopen(each: Standing) -> bool:
+        if not each.row.updated_at:
+            return _put_on_record(each)
+        if not (reopened := consumer.ledger.reopen(each.check, even_if_done=True)):
+            notify(f"Left {each.check.key} alone: it is being deleted or erased.")
+        return reopened
+
+    chosen = _in_period(deployment, consumer, period, prefix, notify)
+    if dry_run:
+        return (each.check for each in chosen)
+    return _send(deployment.client("sqs"), consumer, chosen, reopen, rate)
+
+
+def _in_period(
+    deployment: Deployment,
+    consumer: DeployedConsumer,
+    period: tuple[float, float],
+    prefix: str,
+    notify: Notify,
+) -> Iterator[Standing]:
+    def is_chosen(each: Standing) -> bool:
+        times = (each.check.time.timestamp(), each.row.updated_at or -1)
+        given_up = each.state in (State.DISCARDED, State.ERASED) or each.position.because_of
+        # Both times are rounded down to the second.
+        return (
+            each.covered and not given_up and any(int(period[0]) <= x <= period[1] for x in times)
+        )
+
+    start = max(prefix, consumer.config.prefix, key=len)
+    for keys in whole_keys(versions(deployment.client("s3"), deployment.bucket, start)):
+        checks = [each.check for listed in keys for each in listed]
+        rows = read_rows(deployment.with_upstreams([consumer]), checks)
+        for listed in (each for each in keys if each[0].check.key.startswith(prefix)):
+            own = of_key(deployment, consumer, listed, rows)
+            if consumer.config.versions == "latest":
+                own = [each for each in own if each.state != State.SKIPPED][:1] or own[:1]
+            chosen = list(filter(is_chosen, own))
+            if chosen and listed[0].deleted_at(deployment.storage.retention_days):
+                notify(f"Left {listed[0].check.key} alone: it was deleted.")
+            else:
+                yield from chosen
+
+
 def retag(deployment: Deployment, check: Check, type: str, notify: Notify) -> list[str]:
     """Sets the version's type, and names the consumers that will now take it again."""
     wanted = requested_type(type, deployment.types)
-    covering = [each for each in deployment.consumers if each.config.covers(check.key)]
+    covering = [each for each in deployment.consumers if each.config.covers(check.key, check.time)]
     _refuse_closed(deployment, [each.ledger.row(check) for each in covering])
     s3 = deployment.client("s3")
     tags = {k: v for k, v in Payload(s3, check).read_tags().items() if not names_the_type(k)}
@@ -148,7 +175,7 @@ def replay(
     deployment: Deployment, consumer: DeployedConsumer, checks: Sequence[Check], notify: Notify
 ) -> None:
     for check in checks:
-        if not consumer.config.covers(check.key):
+        if not consumer.config.covers(check.key, check.time):
             raise ClaimCheckError(f"{consumer.name} does not take {check.key}")
     _reopen(deployment, consumer, checks, notify, even_if_done=True)
 
@@ -169,19 +196,34 @@ def _reopen(
         if unended := [row for row in rows.values() if row.state not in FINAL]:
             scanned.glance({row.identity for row in unended})
         stale = list(scanned.letters.values())
-        reopened = [c for c in checks if consumer.ledger.reopen(c, even_if_done=even_if_done)]
+        reopened = [
+            check
+            for check in checks
+            # With no row there is no run to repeat, and this one is the first.
+            if consumer.ledger.reopen(
+                check, even_if_done=even_if_done and bool(rows[check.identity].updated_at)
+            )
+        ]
         send_checks(sqs, consumer, [check.to_body() for check in reopened])
         scanned.delete([x for x in stale if x.identity in {c.identity for c in reopened}])
     if refused := [check.identity for check in checks if check not in reopened]:
         _refuse_closed(deployment, consumer.ledger.rows(refused).values())
         if even_if_done:
-            raise ClaimCheckError(f"the sweep had sealed {refused[0][0]} for a moment: try again")
+            raise ClaimCheckError(f"{refused[0][0]} was sealed or changed just then: try again")
     if {row.identity for row in unended if row.state == State.DEAD} - {x.identity for x in stale}:
         tidy = deployment.command(f"dlq discard --stale --consumer {consumer.name}")
         notify(
             f"Its old letter may still be in the DLQ, where it does no harm. To clear it: {tidy}"
         )
     return bool(reopened)
+
+
+def order_of(deployment: Deployment, consumer: DeployedConsumer, check: Check) -> Order | None:
+    """For an operator who ends a row, and so has to do what its delivery would have."""
+    if consumer.config.versions == "unordered":
+        return None
+    clients = Clients(*map(deployment.client, ("s3", "sqs", "dynamodb")))
+    return Order(consumer.config, clients, check, lambda: consumer.covered_since)
 
 
 def _refuse_closed(deployment: Deployment, rows: Iterable[Row]) -> None:

@@ -29,6 +29,7 @@ from claimcheck.producer import valet
 from claimcheck.s3 import uploads
 from claimcheck.s3.downloads import Payload
 from claimcheck.s3.files import require_readable, rereadable
+from claimcheck.s3.versions import versions_of
 from claimcheck.stage.deployment import DeployedConsumer, Deployment, depth, is_paused, send_checks
 from claimcheck.stage.names import find_version
 from claimcheck.stage.status import Status, wait_for
@@ -47,13 +48,13 @@ class Stalls:
     def explain(self, found: list[Status], *, overdue: bool) -> Iterator[str]:
         """Lines for each stalled consumer. `overdue` means that a healthy one would be done."""
         for each in found:
-            consumer = self._deployment.consumer(each.consumer)
+            consumer = self._deployment.consumer(str(each.consumer))
             if cause := self._cause(consumer, each, overdue):
                 yield f"{cause} Its log group is {consumer.log_group}"
 
     def behind(self, found: list[Status]) -> list[str]:
         """The consumers whose check may be waiting behind others."""
-        pending = [each.consumer for each in found if each.state == State.PENDING]
+        pending = [str(each.consumer) for each in found if each.state == State.PENDING]
         return [name for name in pending if self._queued(self._deployment.consumer(name))]
 
     def _cause(self, consumer: DeployedConsumer, status: Status, overdue: bool) -> str | None:
@@ -88,6 +89,7 @@ AWKWARD_NAMES = ("a+b", "a b", "a%2Bb", "เคลม")
 # A new bucket's events start after about 5 minutes, and its reads can fail for 15.
 WARM_UP_SECONDS = 20 * 60
 _PROBE_SECONDS = 60
+_QUICK_VERSIONS = 20
 _LOOKS_PER_PROBE = 12
 _REJECTION_IS_FINE = (
     ". The made-up payload reached the handler, so delivery works, and its dead letters were "
@@ -106,7 +108,7 @@ class Smoke:
     def __init__(
         self,
         deployment: Deployment,
-        type: str,
+        type: str | None,
         timeout: float,
         notify: Notify,
         payload: Path | None = None,
@@ -138,6 +140,8 @@ class Smoke:
             checks = [self._upload(name) for name in AWKWARD_NAMES]
             yield self._judge("keys with +, a space, %2B and Thai arrive unchanged", checks)
             yield self._posted()
+            if any(each.config.versions == "ordered" for each in self._deployment.consumers):
+                yield self._in_order()
             if purged:
                 yield self._purged()
             # Their events are gone for good, and the sweep would report them for weeks.
@@ -185,6 +189,34 @@ class Smoke:
             return Point(point, False, f"its tags are {tags}")
         return self._judge(point, [check])
 
+    def _in_order(self) -> Point:
+        point = f"{_QUICK_VERSIONS} quick versions of one key all run, in order"
+        target, sqs = self._target("versions"), self._deployment.client("sqs")
+        for _ in range(_QUICK_VERSIONS):
+            uploads.upload(self._s3, self._body, target)
+        checks = [each.check for each in versions_of(self._s3, target.bucket, target.key)][::-1]
+        found = self._wait(checks, self._left())
+        first = [
+            x
+            for x in self._deployment.consumers
+            if x.config.versions == "ordered" and not x.config.after
+        ]
+        first = [each for each in first if each.config.covers(target.key, checks[0].time)]
+        for consumer in first:
+            own = [each for each in found if each.consumer == consumer.name and each.settled]
+            times = [each.updated_at or "" for each in own]
+            # A version that ran out of turn makes a newer one run twice.
+            if times != sorted(times) or any(each.run > 1 for each in own):
+                self._discard_rejected(found)
+                return Point(point, False, f"{consumer.name} ran them out of order")
+        # A quick handler may have kept up. With one check for all, each has to wake the next, and
+        # Lambda stops such a chain after about 16 unless the function allows recursion.
+        for consumer in first if all(each.settled for each in found) else []:
+            for check in checks:
+                consumer.ledger.reopen(check, even_if_done=True)
+            send_checks(sqs, consumer, [checks[0].to_body()])
+        return self._judge(point, checks)
+
     def _purged(self) -> Point:
         point = "a purged version is payload_missing under each consumer's role"
         check = self._upload("purged")
@@ -213,7 +245,7 @@ class Smoke:
         if self._payload is not None:
             return []
         rejected = [x for x in found if (x.state, x.reason) == (State.DEAD, Reason.REJECTED)]
-        for consumer in dict.fromkeys(each.consumer for each in rejected):
+        for consumer in dict.fromkeys(str(each.consumer) for each in rejected):
             self._discard(consumer, {each.key for each in rejected})
         return rejected
 
@@ -251,7 +283,7 @@ class Smoke:
     def _judge(self, point: str, checks: list[Check]) -> Point:
         found = self._wait(checks, self._left())
         if not found:
-            return Point(point, False, "no consumer takes keys under claims/")
+            return Point(point, False, f"no consumer covers {checks[0].key}")
         rejected = self._discard_rejected(found)
         # A step that waits behind a rejection was never reached, which is no fault of its own.
         ended = (State.DONE, State.SKIPPED, *([State.WAITING] if rejected else []))
@@ -261,7 +293,8 @@ class Smoke:
 
     def _wait(self, checks: list[Check], seconds: float) -> list[Status]:
         identities = [(check.key, check.version_id) for check in checks]
-        return wait_for(self._deployment, identities, min(seconds, self._left()))
+        found = wait_for(self._deployment, identities, min(seconds, self._left()))
+        return [each for each in found if each.consumer]
 
     def _left(self) -> float:
         return self._deadline - time.monotonic()

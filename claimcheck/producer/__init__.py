@@ -63,7 +63,7 @@ class Producer:
         self,
         source: Source,
         *,
-        type: str,
+        type: str | None = None,
         id: str | None = None,
         if_absent: bool = False,
         progress: Progress | None = None,
@@ -81,7 +81,7 @@ class Producer:
         self,
         source: Source,
         *,
-        type: str,
+        type: str | None = None,
         id: str | None = None,
         progress: Progress | None = None,
         tags: Mapping[str, str] | None = None,
@@ -103,7 +103,7 @@ class Producer:
         self,
         id: str,
         *,
-        type: str,
+        type: str | None = None,
         max_bytes: int = valet.DEFAULT_MAX_BYTES,
         sha256: str | None = None,
         expires_in: int = valet.UPLOAD_SECONDS,
@@ -129,7 +129,7 @@ class Producer:
         if warning := valet.early_expiry(self._s3, expires_in):
             warnings.warn(warning, stacklevel=3)
 
-    def _target(self, source: Source, id: str | None, type: str, labels: Labels) -> Target:
+    def _target(self, source: Source, id: str | None, type: str | None, labels: Labels) -> Target:
         if isinstance(source, str | os.PathLike):
             key = key_for_path(Path(source), id, self._deployment.prefix)
         elif id is None:
@@ -140,7 +140,7 @@ class Producer:
 
 
 def _given_storage(bucket: str | None, types: Sequence[str] | None) -> StorageConfig:
-    if not bucket or not types or isinstance(types, str):
+    if not bucket or types is None or isinstance(types, str):
         raise UsageError("give both bucket, as a name, and types, as a list; or give neither")
     cleaned = [each.strip().lower() for each in types]
     return StorageConfig(bucket=bucket, types=cleaned)

@@ -12,7 +12,6 @@ from botocore.exceptions import ClientError
 from claimcheck.model.config import Client
 from claimcheck.model.errors import ClaimCheckError, UsageError, aws_code
 from claimcheck.model.labels import MAX_TAGS
-from claimcheck.s3.downloads import versions_of
 from claimcheck.s3.files import Source, rereadable
 from claimcheck.s3.uploads import (
     PART_BYTES,
@@ -23,6 +22,7 @@ from claimcheck.s3.uploads import (
     measure,
     parts_sent,
 )
+from claimcheck.s3.versions import versions_of
 
 TICKET_TAG = "claimcheck-ticket"
 _FORMAT = "t1."

@@ -42,7 +42,7 @@ def upload_form(
     if not 1 <= max_bytes <= MAX_POST_BYTES:
         raise UsageError(f"the size limit must be from 1 to {MAX_POST_BYTES:,} bytes")
     tag = f"<Tag><Key>{TYPE_TAG}</Key><Value>{target.type}</Value></Tag>"
-    fields = {"tagging": f"<Tagging><TagSet>{tag}</TagSet></Tagging>"}
+    fields = {"tagging": f"<Tagging><TagSet>{tag}</TagSet></Tagging>"} if target.type else {}
     if sha256 is not None:
         if not re.fullmatch(r"[0-9a-fA-F]{64}", sha256):
             raise UsageError("the SHA-256 must be 64 hexadecimal digits")

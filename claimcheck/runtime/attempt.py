@@ -1,16 +1,19 @@
 """The work done under a lease: judge the type, run the handler, and say how that ended."""
 
+import math
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Self
 
+from claimcheck.model.checks import Check
 from claimcheck.model.config import ConsumerConfig
-from claimcheck.model.errors import Reject, Unprocessable
+from claimcheck.model.errors import Reject, Skip, Unprocessable
 from claimcheck.model.names import listed_type
 from claimcheck.model.rows import Reason, Row
 from claimcheck.runtime.claim import Claim, Handler, Upstream, run_handler
-from claimcheck.runtime.outcomes import Ending, Outcome, after_failure, dead, without_type
+from claimcheck.runtime.outcomes import Ending, Outcome, after_failure, dead, readable, without_type
 from claimcheck.runtime.outputs import Outputs, committed_outputs
 from claimcheck.runtime.reporting import Telemetry
 from claimcheck.s3.clients import Clients
@@ -27,14 +30,20 @@ class Setup:
     telemetry: Telemetry
     clock: Callable[[], float] = time.time
     sleep: Callable[[float], None] = time.sleep
+    covered_since: Callable[[], float] = lambda: math.inf
 
     @classmethod
-    def on_aws(cls, handler: Handler, config: ConsumerConfig) -> Self:
+    def on_aws(
+        cls, handler: Handler, config: ConsumerConfig, telemetry: Telemetry | None = None
+    ) -> Self:
         clients = Clients.for_function(config.timeout_seconds, announce=config.announce)
-        return cls(handler, config, clients, Telemetry(config))
+        date = partial(Clients.date_of, config.coverage_parameter, config.timeout_seconds)
+        return cls(
+            handler, config, clients, telemetry or Telemetry(config), covered_since=cache(date)
+        )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Attempt:
     setup: Setup
     payload: Payload
@@ -42,18 +51,19 @@ class Attempt:
     upstreams: Mapping[str, Row]
     read_tags: Callable[[], dict[str, str]]
     out_of_time: Callable[[], bool]
+    _started: bool = False
 
     def run(self) -> Outcome:
-        return outcome_of(lambda: self._process(self.read_tags()), self.setup.config, self.row)
+        outcome = outcome_of(lambda: self._process(self.read_tags()), self.setup.config, self.row)
+        return replace(outcome, started=self._started)
 
     def _process(self, tags: dict[str, str]) -> Outcome:
         config, check, s3 = self.setup.config, self.payload.check, self.setup.clients.s3
-        # A later step's check is dated by the step before it, and not by the upload.
-        uploaded = next(
-            filter(None, (row.uploaded for row in self.upstreams.values())), check.order
-        )
+        uploaded = upload_order(check, self.upstreams)
         outputs = Outputs(s3, config.output_bucket, check, uploaded)
-        claim = Claim(self.payload, outputs, tags)
+        # A row of format 1 may have been run with the key that all consumers shared.
+        scope = [config.service, check.stamp or ""] if self.row.format > 1 else []
+        claim = Claim(self.payload, outputs, tags, self.row.reruns + 1, scope)
         for name, row in self.upstreams.items():
             written = committed_outputs(
                 s3, config.after[name]["output_bucket"], row, self.out_of_time
@@ -68,6 +78,7 @@ class Attempt:
         if not config.after:  # a later step may never open the payload, and is refused if it does
             self.payload.require_within_limit()
         self.setup.telemetry.note("handler started", check)
+        self._started = True
         result, integrity = run_handler(self.setup.handler, claim)
         return Outcome(
             Ending.DONE,
@@ -78,6 +89,11 @@ class Attempt:
         )
 
 
+def upload_order(check: Check, upstreams: Mapping[str, Row]) -> str:
+    """A later step's check is dated by the step before it, and not by the upload."""
+    return next(filter(None, (row.uploaded for row in upstreams.values())), check.order)
+
+
 def outcome_of(work: Callable[[], Outcome], config: ConsumerConfig, row: Row) -> Outcome:
     try:
         return work()
@@ -85,5 +101,7 @@ def outcome_of(work: Callable[[], Outcome], config: ConsumerConfig, row: Row) ->
         return dead(failure.reason, failure.detail)
     except Reject as rejection:
         return dead(Reason.REJECTED, str(rejection))
+    except Skip as skip:
+        return Outcome(Ending.SKIPPED, Reason.BY_HANDLER, readable(str(skip)))
     except (Exception, SystemExit) as error:
         return after_failure(config, row.failures + 1, error)

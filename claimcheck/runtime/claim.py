@@ -6,8 +6,9 @@ import json
 import math
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import IO, Any, Protocol
 
@@ -60,7 +61,16 @@ class Claim:
     The consumer loop makes these; in a test, `claimcheck.testing.run` does.
     """
 
-    def __init__(self, source: Readable, sink: Sink, tags: dict[str, str]) -> None:
+    def __init__(
+        self,
+        source: Readable,
+        sink: Sink,
+        tags: dict[str, str],
+        run: int = 1,
+        scope: Sequence[str] = (),
+    ) -> None:
+        self.run = run  # from 1. It rises with each replay or rerun, and not with a retry
+        self._scope = scope
         self.bucket = source.check.bucket
         self.key = source.check.key
         self.version_id = source.check.version_id
@@ -83,6 +93,12 @@ class Claim:
             return from_headers(self._source.headers()["Metadata"])
 
     @property
+    def uploaded_at(self) -> datetime:
+        with self._remembering_refusal():
+            uploaded: datetime = self._source.headers()["LastModified"]
+        return uploaded
+
+    @property
     def type(self) -> str | None:
         """None only in a consumer that takes everything, for an object with no single type."""
         declared = self._declared_types()
@@ -90,8 +106,8 @@ class Claim:
 
     @property
     def idempotency_key(self) -> str:
-        """The same on every run for this version. Pass it to whatever the handler calls."""
-        identity = json.dumps([self.bucket, self.key, self.version_id])
+        """The same on every run of this version by this consumer. Pass it to what you call."""
+        identity = json.dumps([self.bucket, self.key, self.version_id, *self._scope])
         return hashlib.sha256(identity.encode()).hexdigest()
 
     def open(self) -> IO[bytes]:

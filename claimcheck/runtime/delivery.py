@@ -1,20 +1,22 @@
-"""One delivery of one check: lease it, decide, run the handler, record, announce, acknowledge."""
+"""One delivery of one check: take its turn, lease, run the handler, record, tell, acknowledge."""
 
 import math
 import secrets
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from claimcheck.model.checks import Check, carried_attributes
+from claimcheck.model.checks import REDRIVE_MARKS, Check, carried_attributes
 from claimcheck.model.errors import NotAnnounced, Unprocessable, describe
 from claimcheck.model.ledger import Ledger
 from claimcheck.model.letters import letter_attributes
-from claimcheck.model.rows import FINAL, Basis, Row, State, basis_of
-from claimcheck.runtime.attempt import Attempt, Setup
+from claimcheck.model.rows import ENDED, Basis, Reason, Row, State, basis_of
+from claimcheck.runtime.attempt import Attempt, Setup, upload_order
+from claimcheck.runtime.order import Order
 from claimcheck.runtime.outcomes import (
     Ending,
     Outcome,
@@ -24,7 +26,6 @@ from claimcheck.runtime.outcomes import (
     known_beforehand,
     row_changes,
 )
-from claimcheck.runtime.outputs import upstream_rows
 from claimcheck.runtime.reporting import Announcer
 from claimcheck.s3.downloads import Payload
 
@@ -57,6 +58,10 @@ class Delivery:
         self._token = token or secrets.token_hex(16)
         self._on_lease = on_lease
         self._check: Check | None = None
+        self._order: Order | None = None
+        # Ordering sends spare checks, so there only a redriven letter starts a dead version again.
+        redriven = not REDRIVE_MARKS.isdisjoint(record.get("messageAttributes") or ())
+        self._revives = redriven or setup.config.versions == "unordered"
 
     def run(self) -> bool:
         """Whether the check may be acknowledged."""
@@ -91,18 +96,28 @@ class Delivery:
         config, clients = self._config, self._setup.clients
         if not config.covers(check.key):
             return Outcome(Ending.IGNORED)
-        upstreams = upstream_rows(clients.dynamodb, config, check)
-        if any(row.state != State.DONE for row in upstreams.values()):
+        if check.stamp:
+            check = self._as_stored(check)
+        if config.versions != "unordered":
+            self._order = Order(config, clients, check, self._setup.covered_since, self._clock)
+        upstreams = {name: each.row(check) for name, each in self._ledger.upstreams().items()}
+        if any(x.state != State.DONE or x.is_for_other_bytes(check) for x in upstreams.values()):
             # This may be the very check that was kept for an announcement that failed.
             own = self._ledger.row(check) if config.announce else None
-            return self._announce_again(check, own, Outcome(Ending.BLOCKED))
+            return self._pass_on(check, own, Outcome(Ending.BLOCKED), wake=True)
+        if float(upload_order(check, upstreams).split()[0]) < config.since:
+            return Outcome(Ending.IGNORED)
         basis = basis_of(upstreams)
         payload = Payload(clients.s3, check, self._nearly_out_of_time, config.max_payload_bytes)
         with ThreadPoolExecutor(1) as pool:
             early_tags = pool.submit(payload.read_tags)
-            leased = self._lease(check, basis)
+            leased, skip = self._take_turn(check, basis)
+        if leased is None:
+            return Outcome(Ending.QUEUED)
 
         def attempt(row: Row) -> Outcome:
+            if skip:
+                return Outcome(Ending.SKIPPED, skip)
             # The early read may predate an operator's `tag`, whose reset predates our lease.
             # Acting on it would close the row under the old type, with no fence to stop us.
             read_tags = payload.read_tags if row.reopened else early_tags.result
@@ -112,31 +127,81 @@ class Delivery:
 
         return self._under_lease(check, basis, leased, attempt)
 
+    def _as_stored(self, check: Check) -> Check:
+        """The id `null` passes from upload to upload, so an ended row may be for other bytes."""
+        with suppress(Unprocessable):  # the attempt meets that again, and records it
+            stored = Payload(self._setup.clients.s3, check).headers()
+            check = replace(check, time=stored["LastModified"], etag=stored["ETag"])
+            if (row := self._ledger.row(check)).is_for_other_bytes(check):
+                self._ledger.restart(row)
+        return check
+
+    def _take_turn(self, check: Check, basis: Basis) -> tuple[Row | None, Reason | None]:
+        """The row as the try for its lease left it, or None if an older version must end first.
+        With it comes any reason why the version is not to run."""
+        if (order := self._order) is None:
+            return self._lease(check, basis), None
+        has_older, skip = order.look(), order.reason_to_skip()
+        if has_older and skip != Reason.SUPERSEDED:
+            own = self._ledger.row(check)
+            again = own.is_behind(basis) or (own.state == State.DEAD and self._revives)
+            # No wake comes to a row that has ended or is leased, so its check must not wait.
+            if not again and (own.state in ENDED or own.lease_until > self._clock()):
+                return own, None
+            if own.state == State.DEAD:
+                self._ledger.mark_redriven(own)
+            if order.must_wait(own):
+                return None, None
+        return self._lease(check, basis), skip
+
     def _lease(self, check: Check, basis: Basis) -> Row:
         until = self._deadline + LEASE_MARGIN_SECONDS
         if self._config.lease_seconds:
             until = self._clock() + self._config.lease_seconds
-        return self._ledger.lease(check, self._token, until, basis)
+        return self._ledger.lease(check, self._token, until, basis, revive=self._revives)
 
     def _under_lease(
         self, check: Check, basis: Basis, row: Row, attempt: Callable[[Row], Outcome]
     ) -> Outcome:
-        if row.state in FINAL:
-            return self._announce_again(check, row, Outcome(Ending.DUPLICATE))
+        if row.state in ENDED:
+            # Whoever ended it may have died before it could tell anyone.
+            return self._pass_on(check, row, Outcome(Ending.DUPLICATE), wake=row.followed)
         if row.lease_token != self._token:
             return busy(self._config, row, self._receives, self._clock())
         self._on_lease()
         return self._settle(check, row, basis, known_beforehand(row) or attempt(row))
 
     def _settle(self, check: Check, row: Row, basis: Basis, outcome: Outcome) -> Outcome:
+        started = outcome.started
+        if outcome.retry_after is None:
+            outcome = self._restore_order(row, outcome)
         if outcome.ending == Ending.DEAD:
             outcome = self._tell_of_death(check, row, outcome)
         changes = row_changes(row, outcome, basis, self._clock())
-        if not self._with_retries(lambda: self._ledger.record(check, self._token, **changes)):
+        left = self._with_retries(lambda: self._ledger.record(check, self._token, **changes))
+        if left is None:
+            if started and self._order:  # a frozen handler's effects can land after any other's
+                self._with_retries(self._order.reopen_newest)
             # Whoever took the lease may yet die, so this check stays until it sees a final state.
-            return Outcome(Ending.FENCED, retry_after=1)
-        if outcome.ending == Ending.DONE:
-            return self._announce(check, row.commits + 1, outcome)
+            return self._pass_on(check, None, Outcome(Ending.FENCED, retry_after=1), wake=False)
+        # Under "latest", the next version need not wait out this one's retries.
+        if left.state in ENDED or self._config.versions == "latest":
+            return self._pass_on(check, left, outcome, wake=left.followed)
+        return outcome
+
+    def _restore_order(self, row: Row, outcome: Outcome) -> Outcome:
+        """Before the row ends, so that stopping anywhere leaves a check that will do it."""
+        earlier = row.failures or row.letter_failures or row.open_leases > 1
+        had_effects = earlier or (outcome.started and outcome.ending != Ending.SKIPPED)
+        # A newer version leaves no mark on a row that it found ended, or not ready.
+        unmarked = row.reopened or row.deaths or self._config.after
+        order = self._order
+        if not (order and had_effects and (order.overtaken or row.followed or unmarked)):
+            return outcome
+        if sealed_until := self._with_retries(order.reopen_newest):
+            detail = "a newer version has to run again after it, and is sealed"
+            wait = max(1, sealed_until - self._clock())
+            return Outcome(Ending.HELD, Reason.OVERTAKEN, detail, retry_after=wait)
         return outcome
 
     def _tell_of_death(self, check: Check, row: Row, outcome: Outcome) -> Outcome:
@@ -152,16 +217,13 @@ class Delivery:
             return replace(outcome, ending=Ending.LETTER_UNSENT, retry_after=wait)
         return outcome
 
-    def _announce_again(self, check: Check, row: Row | None, outcome: Outcome) -> Outcome:
-        """The worker that committed may have died before it could."""
-        if row and row.state == State.DONE:
-            return self._announce(check, row.commits, outcome)
-        return outcome
-
-    def _announce(self, check: Check, commit: int, outcome: Outcome) -> Outcome:
-        """After the commit and before the acknowledgement: the check stays until this succeeds."""
+    def _pass_on(self, check: Check, row: Row | None, outcome: Outcome, *, wake: bool) -> Outcome:
+        """Tells the next step and the next version. The check stays until both have been told."""
         try:
-            self._with_retries(lambda: self._announcer.done(check, commit))
+            if row and row.state == State.DONE:
+                self._with_retries(lambda: self._announcer.done(check, row.commits))
+            if self._order and (wake or self._order.overtaken):
+                self._with_retries(self._order.wake_next)
         except _AWS_ERRORS as error:
             wait = backoff(self._config, self._receives)
             return Outcome(Ending.UNANNOUNCED, detail=describe(error), retry_after=wait)

@@ -13,6 +13,7 @@ from claimcheck.model.rows import Basis, Reason, Row, State
 from claimcheck.model.text import plain
 
 MAX_CRASHES = 3
+_NOT_ATTEMPTS = (Reason.CRASHED, Reason.SUPERSEDED, Reason.DELETED)
 _MAX_OUTPUT_LIST_BYTES = 100_000  # a row holds 400 KB; past this, later steps list the bucket
 
 
@@ -25,10 +26,12 @@ class Ending(StrEnum):
     FAILED = "retry"
     LETTER_UNSENT = "unsent"
     AWAITING_TAG = "waiting"
+    HELD = "held"  # it ran out of turn, and the newest version cannot be reopened yet
     # These record nothing in the ledger.
     DUPLICATE = "duplicate"
     IGNORED = "ignored"
     BLOCKED = "blocked"  # an upstream is not done, and will announce it when it is
+    QUEUED = "queued"  # behind an older version, which will wake it
     UNANNOUNCED = "unannounced"
     BUSY = "busy"
     FENCED = "fenced"
@@ -44,13 +47,17 @@ class Outcome:
     integrity: str | None = None
     outputs: dict[str, str] | None = None
     uploaded: str | None = None
+    started: bool = False  # the handler was called
     retry_after: float | None = None  # None acknowledges the check
     error: BaseException | None = None  # its text is for the log alone, and only on request
 
 
 def dead(reason: Reason, detail: str) -> Outcome:
-    readable = plain(detail.strip()[:MAX_DETAIL_CHARS]) or "no cause was given"
-    return Outcome(Ending.DEAD, reason, readable)
+    return Outcome(Ending.DEAD, reason, readable(detail))
+
+
+def readable(detail: str) -> str:
+    return plain(detail.strip()[:MAX_DETAIL_CHARS]) or "no cause was given"
 
 
 def backoff(config: ConsumerConfig, failures: int) -> float:
@@ -104,7 +111,7 @@ def known_beforehand(row: Row) -> Outcome | None:
 def row_changes(row: Row, outcome: Outcome, basis: Basis, now: float) -> Changes:
     """What to write to a leased row."""
     ending = outcome.ending
-    attempted = ending != Ending.AWAITING_TAG and outcome.reason != Reason.CRASHED
+    attempted = ending != Ending.AWAITING_TAG and outcome.reason not in _NOT_ATTEMPTS
     attempts = row.failures + row.open_leases - (not attempted)
     # A retry keeps the lease until it is due, so that duplicates cannot spend the attempts.
     hold = outcome.retry_after if ending in (Ending.FAILED, Ending.LETTER_UNSENT) else None
@@ -122,7 +129,7 @@ def row_changes(row: Row, outcome: Outcome, basis: Basis, now: float) -> Changes
     }
     # Set from the leased row, and not incremented, so that a repeated write is harmless.
     if ending == Ending.DEAD:
-        changes["deaths"] = row.deaths + 1
+        changes |= {"deaths": row.deaths + 1, "died_on": json.dumps(basis) if basis else None}
     if ending == Ending.DONE:
         outputs = json.dumps(outcome.outputs)
         changes |= {

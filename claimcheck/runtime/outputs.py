@@ -2,7 +2,6 @@
 
 import mimetypes
 from collections.abc import Callable
-from dataclasses import replace
 from datetime import UTC, datetime
 from typing import IO, Any
 from urllib.parse import quote, urlencode
@@ -10,14 +9,14 @@ from urllib.parse import quote, urlencode
 from botocore.exceptions import ClientError
 
 from claimcheck.model.checks import Check
-from claimcheck.model.config import Client, ConsumerConfig
+from claimcheck.model.config import Client
 from claimcheck.model.errors import Unprocessable, aws_code
 from claimcheck.model.labels import as_headers
-from claimcheck.model.ledger import Ledger
 from claimcheck.model.names import ORDER_METADATA, output_key, version_prefix
 from claimcheck.model.rows import Reason, Row
-from claimcheck.s3.downloads import Payload, entries
+from claimcheck.s3.downloads import Payload
 from claimcheck.s3.uploads import upload_in_parts
+from claimcheck.s3.versions import versions
 
 # S3 sends nothing until a copy ends, so each must fit within the client's read timeout.
 MAX_SINGLE_COPY_BYTES = COPY_PART_BYTES = 100 * 10**6
@@ -119,24 +118,17 @@ class Outputs:
         return {"Bucket": self._bucket, "Key": key}
 
 
-def upstream_rows(dynamodb: Client, config: ConsumerConfig, check: Check) -> dict[str, Row]:
-    return {
-        name: Ledger(dynamodb, replace(config, table=str(where["table"]))).row(check)
-        for name, where in config.after.items()
-    }
-
-
 def committed_outputs(
     s3: Client, bucket: str | None, row: Row, out_of_time: Callable[[], bool]
 ) -> dict[str, Payload]:
     """The versions that the commit names, so that a fenced worker's late write is never read."""
-    prefix, versions = version_prefix(*row.identity), row.outputs
+    prefix, named = version_prefix(*row.identity), row.outputs
     if not bucket:
         return {}
-    if versions is None:  # a row of format 1 names none, so the latest in the bucket stand in
-        listed = entries(s3, bucket, prefix)
-        versions = {x["Key"].removeprefix(prefix): x["VersionId"] for x in listed if x["IsLatest"]}
+    if named is None:  # a row of format 1 names none, so the latest in the bucket stand in
+        current = (x.check for x in versions(s3, bucket, prefix) if x.replaced_at is None)
+        named = {each.key.removeprefix(prefix): each.version_id for each in current}
     return {
         name: Payload(s3, Check(bucket, prefix + name, id, 0, datetime.now(UTC)), out_of_time)
-        for name, id in versions.items()
+        for name, id in named.items()
     }

@@ -63,6 +63,13 @@ class Clients:
     dynamodb: Client
     events: Client = None  # only for a consumer that announces
 
+    @staticmethod
+    def date_of(parameter: str, timeout_seconds: int) -> float:
+        """When an SSM parameter last changed. Few deliveries ask, so it makes its own client."""
+        config = fitted_config(timeout_seconds, longest_read=5)
+        ssm = botocore.session.get_session().create_client("ssm", config=config)
+        return float(ssm.get_parameter(Name=parameter)["Parameter"]["LastModifiedDate"].timestamp())
+
     @classmethod
     def for_function(cls, timeout_seconds: int, *, announce: bool = False) -> Self:
         session = botocore.session.get_session()

@@ -1,13 +1,12 @@
-"""Reading a bucket: a key's versions, and one version's bytes, verified in one pass."""
+"""Read-only access to one version's bytes, verified in one pass."""
 
 import base64
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
-from datetime import datetime
 from typing import IO, Any, Protocol
 
 from botocore import httpchecksum
@@ -228,40 +227,3 @@ class Payload:
                 reason, detail = _PERMANENT[code]
                 raise Unprocessable(reason, f"{detail}; S3 answered {code}") from None
             raise
-
-
-@dataclass(frozen=True)
-class Version:
-    check: Check
-    replaced_at: datetime | None  # when it stopped being current, at the earliest
-
-
-def listing(s3: Client, bucket: str, prefix: str = "") -> Iterator[dict[str, Any]]:
-    yield from s3.get_paginator("list_object_versions").paginate(Bucket=bucket, Prefix=prefix)
-
-
-def entries(s3: Client, bucket: str, prefix: str = "") -> Iterator[dict[str, Any]]:
-    """Every version under the prefix, each key's newest first."""
-    return (each for page in listing(s3, bucket, prefix) for each in page.get("Versions", []))
-
-
-def check_for(bucket: str, entry: dict[str, Any]) -> Check:
-    return Check(bucket, entry["Key"], entry["VersionId"], entry["Size"], entry["LastModified"])
-
-
-def versions_of(s3: Client, bucket: str, key: str) -> list[Version]:
-    """Newest first. S3's order decides that; timestamps are too coarse to."""
-    own: list[dict[str, Any]] = []
-    deletions: list[datetime] = []
-    for page in listing(s3, bucket, key):
-        own += [each for each in page.get("Versions", []) if each["Key"] == key]
-        deletions += [m["LastModified"] for m in page.get("DeleteMarkers", []) if m["Key"] == key]
-        if page.get("NextKeyMarker") != key:  # the rest only start with this key
-            break
-    versions = []
-    for index, entry in enumerate(own):
-        later = [time for time in deletions if time >= entry["LastModified"]]
-        later += [own[index - 1]["LastModified"]] if index else []
-        replaced_at = None if entry["IsLatest"] else min(later, default=entry["LastModified"])
-        versions.append(Version(check_for(bucket, entry), replaced_at))
-    return versions

@@ -92,14 +92,15 @@ class Target:
 
     bucket: str
     key: str
-    type: str
+    type: str | None
     labels: Labels = field(default_factory=Labels)
 
     def request(self, payload: Measured) -> dict[str, Any]:
+        tags = {**({TYPE_TAG: self.type} if self.type else {}), **self.labels.tags}
         return {
             "Bucket": self.bucket,
             "Key": self.key,
-            "Tagging": urlencode({TYPE_TAG: self.type, **self.labels.tags}, quote_via=quote),
+            **({"Tagging": urlencode(tags, quote_via=quote)} if tags else {}),
             "Metadata": as_headers(self.labels.metadata) | {"sha256": payload.sha256},
             "ChecksumAlgorithm": "CRC32",
         }

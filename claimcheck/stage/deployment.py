@@ -1,13 +1,16 @@
 """A deployed stage: its description, clients to reach it with, and its consumers' queues."""
 
 import json
+import math
 import os
-from collections.abc import Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import botocore.session
 from botocore.config import Config
@@ -44,6 +47,8 @@ class DeployedConsumer:
     function: str | None  # None for a consumer that workers run
     log_group: str
     poller: str | None
+    covered_since: float = math.inf  # when its present coverage began
+    lineage: tuple[str, ...] = ()  # its name, and those of all the consumers before it
     handler: str | None = None  # module.function
     environment: dict[str, str] = field(default_factory=dict)  # for its workers
 
@@ -124,7 +129,11 @@ class Deployment:
     def _description(self) -> dict[str, dict[str, Any]]:
         """Each parameter, by its name under the stage's path."""
         start = len(self._path) + 1
-        found = {each["Name"][start:]: _parsed(each) for each in self._parameters(self._path)}
+        found = {
+            each["Name"][start:]: _parsed(each)
+            | {"changed_at": each["LastModifiedDate"].timestamp()}
+            for each in self._parameters(self._path)
+        }
         if "operations" not in found:
             raise self._not_deployed()
         return found
@@ -143,14 +152,21 @@ class Deployment:
 
     @cached_property
     def consumers(self) -> list[DeployedConsumer]:
+        described = {
+            x["name"]: x for k, x in self._description.items() if k.startswith("consumers/")
+        }
+
+        def lineage(name: str) -> list[str]:
+            return [name, *(x for each in described[name].get("after", ()) for x in lineage(each))]
+
         found = []
-        described = (x for name, x in self._description.items() if name.startswith("consumers/"))
-        for each in sorted(described, key=lambda each: each["name"]):
+        for name, each in sorted(described.items()):
             config = ConsumerConfig.of(each | {"bucket": self.bucket, "known_types": self.types})
-            ledger = Ledger(self.client("dynamodb"), config)
-            found.append(
-                known_fields(DeployedConsumer, each | {"config": config, "ledger": ledger})
-            )
+            more = {"config": config, "ledger": Ledger(self.client("dynamodb"), config)}
+            more["lineage"] = tuple(dict.fromkeys(lineage(name)))
+            if coverage := self._description.get(f"coverage/{name}"):
+                more["covered_since"] = coverage["changed_at"]
+            found.append(known_fields(DeployedConsumer, each | more))
         return found
 
     @cached_property
@@ -164,9 +180,7 @@ class Deployment:
 
     def with_upstreams(self, consumers: Sequence[DeployedConsumer]) -> list[DeployedConsumer]:
         """These, and every consumer that one of them comes after, however far back."""
-        names = [each.name for each in consumers]
-        for name in names:
-            names += [each for each in self.configs[name].after if each not in names]
+        names = {name for each in consumers for name in each.lineage}
         return [each for each in self.consumers if each.name in names]
 
     def consumer(self, name: str) -> DeployedConsumer:
@@ -179,7 +193,7 @@ class Deployment:
     def select(self, name: str | None) -> list[DeployedConsumer]:
         return self.consumers if name is None else [self.consumer(name)]
 
-    def _parameters(self, path: str) -> list[dict[str, str]]:
+    def _parameters(self, path: str) -> list[dict[str, Any]]:
         paginator = self.client("ssm").get_paginator("get_parameters_by_path")
         return [
             x for page in paginator.paginate(Path=path, Recursive=True) for x in page["Parameters"]
@@ -210,7 +224,9 @@ def _parsed(parameter: dict[str, str]) -> dict[str, Any]:
     )
 
 
+T = TypeVar("T")
 BATCH = 10
+DEFAULT_RATE = 100.0
 
 
 @dataclass(frozen=True)
@@ -234,11 +250,22 @@ def depth(sqs: Client, queue_url: str) -> Depth:
 def in_batches(operation: Any, queue_url: str, entries: Sequence[dict[str, Any]]) -> dict[int, str]:
     """Returns the error code of each entry that failed: a batch can do that under HTTP 200."""
     failures: dict[int, str] = {}
-    for start in range(0, len(entries), BATCH):
-        batch = [{"Id": str(n), **each} for n, each in enumerate(entries[start : start + BATCH])]
+    # A message can be any size, and a batch is no larger than one message.
+    size = 1 if any(len(each.get("MessageBody", "")) > 6000 for each in entries) else BATCH
+    for start in range(0, len(entries), size):
+        batch = [{"Id": str(n), **each} for n, each in enumerate(entries[start : start + size])]
         failed = operation(QueueUrl=queue_url, Entries=batch).get("Failed", [])
         failures |= {start + int(each["Id"]): each["Code"] for each in failed}
     return failures
+
+
+def paced(items: Iterable[T], rate: float) -> Iterator[list[T]]:
+    """Batches of them, no more than `rate` a second."""
+    remaining, started, given = iter(items), time.monotonic(), 0
+    while batch := list(islice(remaining, max(1, int(min(BATCH, rate))))):
+        time.sleep(max(0, started + given / rate - time.monotonic()))
+        yield batch
+        given += len(batch)
 
 
 def send_checks(sqs: Client, consumer: DeployedConsumer, bodies: Sequence[str]) -> None:

@@ -1,19 +1,21 @@
 """Every version's status, newest first. A temporary file does the joining and the sorting."""
 
+import math
 import os
 import pickle
 import sqlite3
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import groupby
 
 from claimcheck.model.errors import ClaimCheckError
 from claimcheck.model.rows import State
-from claimcheck.model.text import iso
-from claimcheck.s3.downloads import entries
+from claimcheck.s3.versions import versions, versions_of
 from claimcheck.stage.deployment import DeployedConsumer, Deployment
-from claimcheck.stage.status import Status, StatusReader, Upload
+from claimcheck.stage.status import Status, StatusReader
 
 _BUCKET = ""  # a source that is no consumer's name
 
@@ -21,16 +23,12 @@ _BUCKET = ""  # a source that is no consumer's name
 @dataclass(frozen=True)
 class Wanted:
     states: Collection[State] = tuple(State)
-    since: float | None = None
-    until: float | None = None
+    since: float = 0
+    until: float = math.inf
 
     def matches(self, status: Status) -> bool:
-        at = status.updated_at or ""
-        return (
-            status.state in self.states
-            and (self.since is None or at >= iso(self.since))
-            and (self.until is None or at <= iso(self.until))
-        )
+        at = datetime.fromisoformat(status.updated_at or "").timestamp()
+        return status.state in self.states and int(self.since) <= at <= self.until
 
 
 class Listing:
@@ -50,10 +48,10 @@ def list_statuses(
 ) -> Iterator[Listing]:
     try:
         with closing(sqlite3.connect("")) as database:  # a private file, gone when it is closed
-            database.execute("CREATE TABLE facts (key, version_id, source, fact)")
+            database.execute("CREATE TABLE facts (key, source, fact)")
             database.execute("CREATE TABLE found (updated_at, status)")
             database.executemany(
-                "INSERT INTO facts VALUES (?, ?, ?, ?)", _facts(deployment, consumers)
+                "INSERT INTO facts VALUES (?, ?, ?)", _facts(deployment, consumers)
             )
             found = filter(wanted.matches, _statuses(deployment, consumers, database))
             database.executemany(
@@ -68,24 +66,31 @@ def list_statuses(
 
 def _facts(
     deployment: Deployment, consumers: Sequence[DeployedConsumer]
-) -> Iterator[tuple[str, str, str, bytes]]:
+) -> Iterator[tuple[str, str, bytes]]:
     for consumer in deployment.with_upstreams(consumers):
         for row in consumer.ledger.scan():
-            yield row.key, row.version_id, consumer.name, pickle.dumps(row)
-    prefix = os.path.commonprefix([each.config.prefix for each in consumers])  # noqa: RUF071
-    previous = None
-    for entry in entries(deployment.client("s3"), deployment.bucket, prefix):
-        upload = Upload(entry["LastModified"].timestamp(), latest=entry["Key"] != previous)
-        previous = entry["Key"]
-        yield entry["Key"], entry["VersionId"], _BUCKET, pickle.dumps(upload)
+            yield row.key, consumer.name, pickle.dumps(row)
+    for each in versions(deployment.client("s3"), deployment.bucket, _listed_prefix(deployment)):
+        yield each.check.key, _BUCKET, pickle.dumps(each)
+
+
+def _listed_prefix(deployment: Deployment) -> str:
+    """The rest of an existing bucket is other people's, and may be vast."""
+    prefixes = [each.prefix for each in deployment.configs.values() if not each.intake]
+    return os.path.commonprefix(prefixes) if deployment.storage.existing_bucket else ""  # noqa: RUF071
 
 
 def _statuses(
     deployment: Deployment, consumers: Sequence[DeployedConsumer], database: sqlite3.Connection
 ) -> Iterator[Status]:
     reader = StatusReader(deployment)
-    facts = database.execute("SELECT * FROM facts ORDER BY key, version_id")
-    for identity, group in groupby(facts, lambda fact: fact[:2]):
-        known = {source: pickle.loads(fact) for _, _, source, fact in group}
-        upload = known.pop(_BUCKET, None)
-        yield from reader.of_version(identity, consumers, known, upload)
+    facts = database.execute("SELECT * FROM facts ORDER BY key, rowid")
+    prefix = _listed_prefix(deployment)
+    for key, group in groupby(facts, lambda fact: fact[0]):
+        known = defaultdict(list)
+        for _, source, fact in group:
+            known[source].append(pickle.loads(fact))
+        listed = known.pop(_BUCKET, [])
+        if not key.startswith(prefix):
+            listed = versions_of(deployment.client("s3"), deployment.bucket, key)
+        yield from reader.of_key(consumers, listed, known)

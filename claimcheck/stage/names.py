@@ -16,7 +16,7 @@ from claimcheck.model.names import (
     key_for_path,
     output_prefix,
 )
-from claimcheck.s3.downloads import Version, entries, versions_of
+from claimcheck.s3.versions import Version, versions, versions_of
 from claimcheck.stage.deployment import Deployment
 
 
@@ -159,7 +159,7 @@ def _extended(stem: str, keys: Iterable[str]) -> set[str]:
 
 
 def _keys_under(s3: Client, bucket: str, prefix: str) -> Iterator[str]:
-    return (each["Key"] for each in entries(s3, bucket, prefix))
+    return (each.check.key for each in versions(s3, bucket, prefix))
 
 
 def _keys_with_output(deployment: Deployment, start: str) -> Iterator[str]:

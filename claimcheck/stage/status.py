@@ -1,20 +1,21 @@
 """Where each version of a claim stands with each consumer, and what to do about it."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
 from claimcheck.model.checks import Check
 from claimcheck.model.errors import ClaimCheckError
 from claimcheck.model.letters import letter_expired, remedy
-from claimcheck.model.rows import FINAL, Identity, Reason, Row, State, position
+from claimcheck.model.rows import Identity, Reason, Row, State
 from claimcheck.model.text import Notify, iso, shell_word
-from claimcheck.s3.downloads import versions_of
+from claimcheck.s3.versions import Version, versions_of
 from claimcheck.stage.deployment import DeployedConsumer, Deployment, depth
 from claimcheck.stage.names import find_version, no_such_claim, possible_keys
+from claimcheck.stage.standings import Standing, of_key
 
 
 @dataclass(frozen=True)
@@ -22,28 +23,24 @@ class Status:
     key: str
     version_id: str
     latest: bool
-    consumer: str
+    consumer: str | None  # None for a version that no consumer covers
     state: State
-    reason: str | None
-    detail: str | None
-    attempts: int
-    integrity: str | None
-    result: Any
-    next_step: str | None
+    reason: str | None = None
+    detail: str | None = None
+    attempts: int = 0
+    integrity: str | None = None
+    result: Any = None
+    next_step: str | None = None
     commits: int = 0
     waiting_for: tuple[str, ...] = ()
     behind: bool = False
     settled: bool = False  # nothing more will happen to it without an operator
     updated_at: str | None = None
     payload_readable: bool = True
-
-
-@dataclass(frozen=True)
-class Upload:
-    """What the bucket says of a version that it still holds."""
-
-    time: float
-    latest: bool
+    run: int = 1
+    waiting_for_version: str | None = None
+    uploaded_at: str | None = None
+    deleted_at: str | None = None  # when its key was deleted, if it still is
 
 
 class StatusReader:
@@ -53,18 +50,59 @@ class StatusReader:
         self._deployment = deployment
         self._letters = cache(lambda url: depth(deployment.client("sqs"), url).total)
 
-    def of_version(
+    def of_key(
         self,
-        identity: Identity,
         consumers: Sequence[DeployedConsumer],
-        stored: Mapping[str, Row],
-        upload: Upload | None,
+        listed: Sequence[Version],
+        stored: Mapping[str, Iterable[Row]],
     ) -> Iterator[Status]:
-        """`stored` holds the rows that exist, by consumer. Rows outlast their versions."""
-        rows = dict.fromkeys(self._deployment.configs, Row(*identity)) | dict(stored)
-        for consumer in consumers:
-            if consumer.name in stored or (upload and consumer.config.covers(identity[0])):
-                yield _status(self._deployment, consumer, rows, upload, self._letters)
+        """Newest first. `stored` holds the key's rows, by consumer."""
+        deployment = self._deployment
+        rows = {name: {row.identity: row for row in own} for name, own in stored.items()}
+        checks = {each.check.identity: each.check for each in listed}
+        gone = sorted({identity for own in rows.values() for identity in own} - set(checks))
+        found: dict[Identity, list[Standing]] = {identity: [] for identity in [*checks, *gone]}
+        for each in (x for c in consumers for x in of_key(deployment, c, listed, rows, gone)):
+            found[each.check.identity].append(each)
+        deleted_at = listed[0].deleted_at(deployment.storage.retention_days) if listed else None
+        for index, (identity, own) in enumerate(found.items()):
+            check = checks.get(identity)
+            facts: dict[str, Any] = {
+                "latest": bool(check and not index and not deleted_at),
+                "payload_readable": check is not None,
+                "uploaded_at": check and iso(check.time.timestamp()),
+                "deleted_at": deleted_at and iso(deleted_at.timestamp()),
+            }
+            yield from (self._status(each, facts) for each in own)
+            if check and not own and len(consumers) == len(deployment.consumers):
+                facts |= {"updated_at": facts["uploaded_at"], "settled": True}
+                why = "no consumer's prefix, match, ignore and since let it through"
+                yield Status(*identity, consumer=None, state=State.UNCLAIMED, detail=why, **facts)
+
+    def _status(self, each: Standing, facts: dict[str, Any]) -> Status:
+        row, where = each.row, each.position
+        causes = " and ".join(f"{name} is {state}" for name, state in where.because_of.items())
+        if each.ahead:
+            causes = f"the older version {each.ahead} has not ended"
+        return Status(
+            *row.identity,
+            consumer=each.consumer.name,
+            state=State.WAITING if each.ahead else where.state,
+            reason=None if causes else row.reason,
+            detail=causes or row.detail,
+            attempts=row.attempts,
+            integrity=row.integrity,
+            result=row.result,
+            next_step=_next_step(self._deployment, each, self._letters),
+            commits=row.commits,
+            waiting_for=tuple(where.because_of) if where.state == State.WAITING else (),
+            behind=where.behind,
+            settled=where.settled,
+            updated_at=iso(each.changed_at),
+            run=row.reruns + 1,
+            waiting_for_version=each.ahead,
+            **facts,
+        )
 
 
 def status(deployment: Deployment, claim: str, version_id: str | None = None) -> list[Status]:
@@ -76,10 +114,25 @@ def status(deployment: Deployment, claim: str, version_id: str | None = None) ->
     raise no_such_claim(deployment, claim, version_id)
 
 
+def replayable(deployment: Deployment, claim: str, version_id: str | None) -> Check:
+    """As `stored_check`, but a key that was deleted has been withdrawn, and has no default."""
+    version = _stored(deployment, claim, version_id)
+    if not version_id and (deleted := version.deleted_at(deployment.storage.retention_days)):
+        raise ClaimCheckError(
+            f"{version.check.key} was deleted at {iso(deleted.timestamp())}. To run its last "
+            f"version anyway, give --version-id={shell_word(version.check.version_id)}"
+        )
+    return version.check
+
+
 def stored_check(deployment: Deployment, claim: str, version_id: str | None) -> Check:
+    return _stored(deployment, claim, version_id).check
+
+
+def _stored(deployment: Deployment, claim: str, version_id: str | None) -> Version:
     """The version in the bucket. For one that has gone, the error says so."""
     try:
-        return find_version(deployment, claim, version_id).check
+        return find_version(deployment, claim, version_id)
     except ClaimCheckError:
         rows = status(deployment, claim, version_id)
         if any(each.payload_readable for each in rows):
@@ -116,80 +169,42 @@ def wait_for(
 
 
 def _status_of_key(deployment: Deployment, key: str) -> list[Status]:
-    versions = versions_of(deployment.client("s3"), deployment.bucket, key)
+    s3, consumers = deployment.client("s3"), deployment.consumers
+    with ThreadPoolExecutor(16) as pool:
+        listing = pool.submit(versions_of, s3, deployment.bucket, key)
+        found = list(pool.map(lambda each: list(each.ledger.rows_for_key(key)), consumers))
+    listed = listing.result()
     # Until an intake has stored its message, its row is all that there is to show.
-    consumers = [
-        each
-        for each in deployment.consumers
-        if each.config.covers(key) or (each.config.intake and not versions)
-    ]
-    rows = {c.name: {row.version_id: row for row in c.ledger.rows_for_key(key)} for c in consumers}
-    uploads = {
-        version.check.version_id: Upload(version.check.time.timestamp(), latest=index == 0)
-        for index, version in enumerate(versions)
+    rows = {
+        each.name: own
+        for each, own in zip(consumers, found, strict=True)
+        if not (each.config.intake and listed)
     }
-    expired = sorted({each for found in rows.values() for each in found} - set(uploads))
-    reader = StatusReader(deployment)
-    found: list[Status] = []
-    for version_id in [*uploads, *expired]:
-        own = {name: each[version_id] for name, each in rows.items() if version_id in each}
-        found += reader.of_version((key, version_id), consumers, own, uploads.get(version_id))
-    return found
-
-
-def _status(
-    deployment: Deployment,
-    consumer: DeployedConsumer,
-    rows: dict[str, Row],
-    upload: Upload | None,
-    count_letters: Callable[[str], int],
-) -> Status:
-    row, where = rows[consumer.name], position(consumer.name, deployment.configs, rows)
-    causes = " and ".join(f"{name} is {state}" for name, state in where.because_of.items())
-    waiting = where.state == State.WAITING
-    next_step: str | None
-    if waiting:
-        next_step = f"It runs by itself after {' and '.join(where.because_of)}."
-    elif where.behind:
-        fix = deployment.command(f"reconcile --older-than 0 --consumer {consumer.name} --fix")
-        next_step = f"An upstream has committed since, so it will run again. If it does not:\n{fix}"
-    else:
-        next_step = (
-            None if where.state in FINAL else _next_step(deployment, consumer, row, count_letters)
-        )
-    # A state that follows from other rows is as old as they are. With no row, the upload counts.
-    upstreams = [*where.because_of, *([] if row.updated_at else consumer.config.after)]
-    changed = max(rows[name].updated_at or 0 for name in [consumer.name, *upstreams])
-    updated_at = changed or (upload and upload.time)
-    return Status(
-        key=row.key,
-        version_id=row.version_id,
-        latest=bool(upload and upload.latest),
-        consumer=consumer.name,
-        state=where.state,
-        reason=None if causes else row.reason,
-        detail=causes or row.detail,
-        attempts=row.attempts,
-        integrity=row.integrity,
-        result=row.result,
-        next_step=next_step,
-        commits=row.commits,
-        waiting_for=tuple(where.because_of) if waiting else (),
-        behind=where.behind,
-        settled=where.settled,
-        updated_at=iso(updated_at) if updated_at else None,
-        payload_readable=upload is not None,
-    )
+    return list(StatusReader(deployment).of_key(consumers, listed, rows))
 
 
 def _next_step(
-    deployment: Deployment,
-    consumer: DeployedConsumer,
-    row: Row,
-    count_letters: Callable[[str], int],
-) -> str:
-    check = Check(deployment.bucket, row.key, row.version_id, 0, datetime.now(UTC))
-    if row.state == State.DEAD:
+    deployment: Deployment, each: Standing, count_letters: Callable[[str], int]
+) -> str | None:
+    consumer, row, check = each.consumer, each.row, each.check
+    fix = deployment.command(f"reconcile --older-than 0 --consumer {consumer.name} --fix")
+
+    def discard(version_id: str) -> str:
+        target = f"{shell_word(check.uri)} --version-id={shell_word(version_id)}"
+        return deployment.command(f"dlq discard {target} --consumer {consumer.name}")
+
+    if each.state == State.WAITING:
+        return f"It runs by itself after {' and '.join(each.position.because_of)}."
+    if not each.open:
+        return None
+    if not (each.covered or consumer.config.intake):
+        widen = f"{consumer.name} no longer covers it. Cover it again and replay it, or:"
+        return f"{widen}\n{discard(row.version_id)}"
+    if each.ahead:
+        return f"It runs by itself after that version. To give that one up:\n{discard(each.ahead)}"
+    if each.position.behind:
+        return f"An upstream has committed since, so it will run again. If it does not:\n{fix}"
+    if each.state == State.DEAD:
         missing = _why_no_letter(consumer, row, count_letters)
         return missing + remedy(consumer.config, check, str(row.reason), has_letter=not missing)
     if row.letter_failures:
@@ -200,7 +215,6 @@ def _next_step(
         if row.state == State.RETRYING:
             return f"Wait: the next attempt is due in {left:.0f} s."
         return f"Wait: a worker holds it for up to {left:.0f} s more."
-    fix = deployment.command(f"reconcile --older-than 0 --consumer {consumer.name} --fix")
     letters = deployment.command(f"dlq list {shell_word(check.uri)} --consumer {consumer.name}")
     if consumer.config.lease_seconds:
         work = deployment.command(f"work {consumer.name}")

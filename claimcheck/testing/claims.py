@@ -28,11 +28,11 @@ class LocalPayload:
         content = self.content
         self.size = content.stat().st_size if isinstance(content, Path) else len(content)
 
-    def claim(self, scratch: Path) -> tuple[Claim, dict[str, Path]]:
+    def claim(self, scratch: Path, consumer: str = "") -> tuple[Claim, dict[str, Path]]:
         """With its outputs by name, which fill up as the handler writes them into `scratch`."""
         sink = _Sink(self, scratch)
         typed = {TYPE_TAG: self.type.strip().lower()} if self.type else {}
-        return Claim(self, sink, {**self.tags, **typed}), sink.outputs
+        return Claim(self, sink, {**self.tags, **typed}, scope=[consumer]), sink.outputs
 
     def upstream(self, claim: Claim, result: Any, outputs: Mapping[str, bytes | Path]) -> Upstream:
         sources = {name: LocalPayload(self.check, each) for name, each in outputs.items()}
@@ -47,7 +47,7 @@ class LocalPayload:
         with self.open() as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
         lowered = {name.lower(): value for name, value in as_headers(self.metadata).items()}
-        return {"Metadata": {"sha256": digest} | lowered}
+        return {"Metadata": {"sha256": digest} | lowered, "LastModified": self.check.time}
 
     def fetch(self, file: IO[bytes] | None) -> str:
         if file:

@@ -19,7 +19,7 @@ _TERM = re.compile(
     r"|(?P<name>#?\w+) (?:IN \((?P<among>[^)]*)\)|(?P<sign><>|<=|>=|[=<>]) (?P<value>:\w+))"
     r"|(?P<word>AND|OR|NOT)|(?P<other>[^ ()])"
 )
-_SET = re.compile(r"(#?\w+) = (?:if_not_exists\((#?\w+), (:\w+)\) \+ )?(:\w+)(?:, |$)")
+_SET = re.compile(r"(#?\w+) = (?:if_not_exists\((#?\w+), (:\w+)\)(?: \+ )?)?(:\w+)?(?:, |$)")
 
 
 class DynamoDB:
@@ -156,11 +156,10 @@ def _update(text: str) -> tuple[list[tuple[str, ...]], list[str]]:
 def _updated(item: Item, text: str, names: dict[str, str], values: Item) -> Item:
     sets, removed = _update(text)
     new = dict(item)
-    for name, counter, default, value in sets:
-        stored = values[value]
-        if counter:
-            start = item.get(names.get(counter, counter), values[default])
-            stored = {"N": str(Decimal(start["N"]) + Decimal(stored["N"]))}
+    for name, source, default, value in sets:
+        stored = item.get(names.get(source, source), values[default]) if source else values[value]
+        if source and value:
+            stored = {"N": str(Decimal(stored["N"]) + Decimal(values[value]["N"]))}
         new[names.get(name, name)] = stored
     for name in removed:
         new.pop(names.get(name, name), None)

@@ -31,6 +31,7 @@ class Stored:
     tags: dict[str, str]
     version_id: str = "null"
     body: bytes = b""
+    etag: str = ""
     is_marker: bool = False
     parts: dict[int, bytes] = field(default_factory=dict)
 
@@ -186,10 +187,16 @@ class S3:
         entry: Reply = {"Key": stored.key, "VersionId": stored.version_id}
         newest = self._history[stored.bucket, stored.key][0]
         entry |= {"LastModified": stored.time, "IsLatest": stored is newest}
-        return entry if stored.is_marker else entry | {"Size": len(stored.body)}
+        return (
+            entry if stored.is_marker else entry | {"Size": len(stored.body), "ETag": stored.etag}
+        )
 
     def _described(self, stored: Stored) -> Reply:
-        sizes = {"ContentLength": len(stored.body), "LastModified": stored.time}
+        sizes = {
+            "ContentLength": len(stored.body),
+            "LastModified": stored.time,
+            "ETag": stored.etag,
+        }
         return {"Metadata": dict(stored.metadata), **sizes, **stored.headers, **self._id(stored)}
 
     def _id(self, stored: Stored) -> Reply:
@@ -216,6 +223,7 @@ class S3:
             bisect.insort(self._keys[bucket], key)
         bisect.insort(self._history.setdefault(place, []), stored, key=lambda each: -each.number)
         stored.body, self.buckets[bucket][key, stored.version_id] = body, stored
+        stored.etag = _etag(body)
         if not stored.is_marker:
             self.on_put(stored)
         return self._id(stored)

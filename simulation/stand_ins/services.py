@@ -1,6 +1,7 @@
 """EventBridge, SSM's parameters, and the errors of every stand-in."""
 
 import json
+import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
@@ -49,21 +50,24 @@ def _matches(pattern: Event, event: Event) -> bool:
 
 
 class SSM:
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time.time) -> None:
         self.parameters: dict[str, str] = {}
+        self._dates: dict[str, datetime] = {}
+        self._clock = clock
 
     def put_parameter(
         self, Name: str, Value: str, Type: str = "String", Overwrite: bool = False
     ) -> Reply:
         if Name in self.parameters and not Overwrite:
             raise refusal("ParameterAlreadyExists")
-        self.parameters[Name] = Value
+        self.parameters[Name], self._dates[Name] = Value, datetime.fromtimestamp(self._clock(), UTC)
         return {}
 
     def get_parameter(self, Name: str) -> Reply:
         if Name not in self.parameters:
             raise refusal("ParameterNotFound")
-        return {"Parameter": {"Name": Name, "Value": self.parameters[Name]}}
+        dated = {"LastModifiedDate": self._dates[Name]}
+        return {"Parameter": {"Name": Name, "Value": self.parameters[Name], **dated}}
 
     def get_parameters_by_path(
         self, Path: str, Recursive: bool = False, NextToken: str = ""

@@ -127,7 +127,7 @@ def test_calls_a_delivery(rig, reader):
 def test_a_row_is_versioned_and_expires_after_its_payload(rig, reader):
     rig.deliver(reader, rig.put())
     (item,) = rig.dynamodb.scan(TableName="ledger")["Items"]
-    assert item["format"] == {"N": "1"}
+    assert item["format"] == {"N": "2"}
     assert (int(item["expires_at"]["N"]) - time.time()) / 86_400 == pytest.approx(60, abs=0.1)
 
 

@@ -133,7 +133,7 @@ def test_a_redriven_message_keeps_its_key_and_the_stage_does_not_wait_for_an_int
     )
     assert claims(rig) == [("claims/reader/first", b"late", "auto")]
     assert rig.cli("reconcile", "--older-than=0", "--json").items == []
-    assert [x["state"] for x in rig.cli("list", "--json").items] == ["done"]
+    assert [x["state"] for x in rig.cli("list", "--json").items if x["consumer"]] == ["done"]
 
 
 def redriven(rig, send):

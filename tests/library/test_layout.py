@@ -22,7 +22,7 @@ BELOW = {
     "messages": "model s3",
     "producer": "model s3 stage",
     "testing": "model s3 runtime",
-    "ops": "model s3 stage producer",
+    "ops": "model s3 runtime stage producer",
     "functions": "model s3 runtime stage messages ops",
     "local": "model bundling stage",
     "cli": " ".join(set(FOLDERS) - {"cdk"}),

@@ -15,7 +15,8 @@ from claimcheck.functions import sweep
 from claimcheck.model import letters
 from claimcheck.model.checks import Check
 from claimcheck.model.ledger import Ledger
-from claimcheck.ops import dlq, resend, scan
+from claimcheck.ops import dlq, scan
+from claimcheck.stage import standings
 from claimcheck.stage.deployment import Depth, depth
 from tests.library.test_failures import raising
 from tests.support.rig import lambda_context
@@ -206,7 +207,7 @@ def test_the_sweep_keeps_the_row_of_a_version_that_outlives_it(rig, reader, monk
 
 def test_a_version_whose_row_may_have_expired_is_sent_only_on_request(rig, monkeypatch):
     rig.put()
-    days_later(monkeypatch, resend, 61)
+    days_later(monkeypatch, standings, 61)
     assert ("--include-old" in rig.cli(*FIX, expect=1).err, queued(rig)) == (True, 0)
     assert (rig.cli(*FIX, "--include-old").items[0]["sent"], queued(rig)) == (True, 1)
 
@@ -224,7 +225,7 @@ def test_reconcile_counts_one_version_as_a_number(rig):
 )
 def test_older_than_takes_seconds_or_an_age(rig, monkeypatch, age, code):
     rig.put()
-    days_later(monkeypatch, resend, 1 / 24)
+    days_later(monkeypatch, standings, 1 / 24)
     rig.cli("reconcile", f"--older-than={age}", expect=code)
 
 

@@ -94,7 +94,7 @@ def test_a_sweep_that_is_short_of_time_hands_on_a_cursor_and_reports_nothing_yet
     first = sweep.handler({"older_than": 0}, lambda_context(5))
     assert "cursor" in first
     assert '"Unfinished"' not in capsys.readouterr().out
-    assert sweep.handler(first, lambda_context(5)) == {"unfinished": {"reader": 1}}
+    assert sweep.handler(first, lambda_context(900)) == {"unfinished": {"reader": 1}}
 
 
 @pytest.mark.parametrize(

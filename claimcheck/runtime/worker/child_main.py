@@ -24,7 +24,6 @@ def _serve(channel: Connection) -> None:
     from claimcheck.runtime.delivery import Delivery
     from claimcheck.runtime.entry import handler_in, load
     from claimcheck.runtime.worker.child import LEASED, TaggingTelemetry, TerminalTelemetry
-    from claimcheck.s3.clients import Clients
 
     program = channel.recv()
     config = program.config
@@ -34,8 +33,7 @@ def _serve(channel: Connection) -> None:
     except BaseException:
         channel.send(traceback.format_exc())  # no claim has been read, so it can quote none
         return
-    clients = Clients.for_function(config.timeout_seconds, announce=config.announce)
-    setup = Setup(handler, config, clients, telemetry)
+    setup = Setup.on_aws(handler, config, telemetry)
     channel.send(None)
     while True:
         record, deadline, token = channel.recv()

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from claimcheck.model.checks import Check
+from claimcheck.model.checks import REDRIVE_MARKS, Check
 from claimcheck.model.config import ConsumerConfig
 from claimcheck.model.errors import Unprocessable, describe
 from claimcheck.model.ledger import Ledger
@@ -211,6 +211,7 @@ class Supervisor:
                 MaxNumberOfMessages=count,
                 WaitTimeSeconds=POLL_SECONDS,
                 VisibilityTimeout=visibility_for(self._config.lease_seconds or 0),
+                MessageAttributeNames=sorted(REDRIVE_MARKS),
                 MessageSystemAttributeNames=["ApproximateReceiveCount"],
             )
         except (BotoCoreError, ClientError) as error:
@@ -223,6 +224,7 @@ class Supervisor:
                 "receiptHandle": each["ReceiptHandle"],
                 "body": each["Body"],
                 "attributes": each["Attributes"],
+                "messageAttributes": each.get("MessageAttributes", {}),
                 "eventSourceARN": arn,
             }
             for each in reply.get("Messages", [])

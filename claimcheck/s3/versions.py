@@ -1,0 +1,83 @@
+"""A bucket's versions, in the order that S3 lists them. Timestamps are too coarse to tell it."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from itertools import groupby
+from typing import Any
+
+from claimcheck.model.checks import Check
+from claimcheck.model.config import Client
+
+PAGE = 1000
+_FIRST_PAGE_OF_A_KEY = 10  # most keys have one version, and the rest of a page is other keys'
+
+
+@dataclass(frozen=True)
+class Version:
+    check: Check
+    replaced_at: datetime | None  # when it stopped being current
+
+    def deleted_at(self, retention_days: int | None) -> datetime | None:
+        """For a key's newest version. A marker at the end of its retention is the lifecycle's."""
+        if self.replaced_at and retention_days:
+            expired = self.replaced_at - self.check.time >= timedelta(retention_days)
+            return None if expired else self.replaced_at
+        return self.replaced_at
+
+
+def listing(s3: Client, bucket: str, prefix: str = "") -> Iterator[dict[str, Any]]:
+    yield from s3.get_paginator("list_object_versions").paginate(Bucket=bucket, Prefix=prefix)
+
+
+def versions(s3: Client, bucket: str, prefix: str = "", after: str = "") -> Iterator[Version]:
+    """Every version under the prefix, each key's newest first, for keys beyond `after`."""
+    return _versions(s3, {"Bucket": bucket, "Prefix": prefix, "KeyMarker": after}, None)
+
+
+def history(s3: Client, bucket: str, key: str) -> Iterator[Version]:
+    """One key's versions, newest first, listed only as far as they are read."""
+    return _versions(s3, {"Bucket": bucket, "Prefix": key, "MaxKeys": _FIRST_PAGE_OF_A_KEY}, key)
+
+
+def versions_of(s3: Client, bucket: str, key: str) -> list[Version]:
+    return list(_versions(s3, {"Bucket": bucket, "Prefix": key}, key))
+
+
+def whole_keys(listed: Iterator[Version]) -> Iterator[list[list[Version]]]:
+    """About a page at a time, and never part of a key."""
+    keys: list[list[Version]] = []
+    size = 0
+    for _, own in groupby(listed, lambda each: each.check.key):
+        keys.append(list(own))
+        if (size := size + len(keys[-1])) >= PAGE:
+            yield keys
+            keys, size = [], 0
+    if keys:
+        yield keys
+
+
+def _versions(s3: Client, request: dict[str, Any], only: str | None) -> Iterator[Version]:
+    markers: dict[str, deque[datetime]] = defaultdict(deque)
+    bucket, newer = request["Bucket"], None
+    while True:
+        page = s3.list_object_versions(**{k: v for k, v in request.items() if v})
+        for marker in page.get("DeleteMarkers", []):
+            markers[marker["Key"]].append(marker["LastModified"])
+        for entry in page.get("Versions", []):
+            key, time = entry["Key"], entry["LastModified"]
+            if only not in (None, key):  # the rest only start with that key
+                return
+            replaced_at = newer.time if newer and newer.key == key else None
+            # Markers come in a list apart. One of the same second may be the older of the two.
+            while markers.get(key) and markers[key][0] > time:
+                replaced_at = markers[key].popleft()
+            etag = entry.get("ETag", "")
+            newer = Check(bucket, key, entry["VersionId"], entry["Size"], time, etag=etag)
+            yield Version(newer, None if entry["IsLatest"] else replaced_at or time)
+        if not page.get("IsTruncated") or only not in (None, page["NextKeyMarker"]):
+            return
+        request |= {"KeyMarker": (last := page["NextKeyMarker"]), "MaxKeys": None}
+        request["VersionIdMarker"] = page.get("NextVersionIdMarker")
+        markers = defaultdict(deque, {last: markers[last]})
