@@ -8,14 +8,15 @@ from typing import Any
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from claimcheck import Claim, Reject
+from claimcheck import Claim, Reject, Skip
 from claimcheck.runtime.attempt import Setup
 from claimcheck.runtime.delivery import Delivery
 from claimcheck.runtime.worker.child import LEASED
 from claimcheck.runtime.worker.supervisor import Job, visibility_for
 from claimcheck.s3.clients import Clients
+from simulation.effects import Effects, Run
 from simulation.referee import Referee
-from simulation.scheduler import Actor, Killed, current
+from simulation.scheduler import START, Actor, Killed, current
 from simulation.stand_ins.sqs import Message
 from simulation.world import World, version_in
 
@@ -23,12 +24,20 @@ Record = dict[str, Any]
 
 
 class Consumers:
-    def __init__(self, world: World, referee: Referee) -> None:
+    def __init__(self, world: World, referee: Referee, effects: Effects) -> None:
+        self._effects = effects
         self._world, self._referee, self._scheduler = world, referee, world.scheduler
-        self._clients, self._runs = Clients(**world.clients), itertools.count(1)
+        self._clients = Clients(**{k: x for k, x in world.clients.items() if k != "ssm"})
+        self._runs = itertools.count(1)
         self._workers = {
             name: Setup(
-                self._handle, config, self._clients, referee, self._clock, self._scheduler.sleep
+                self._handle,
+                config,
+                self._clients,
+                referee,
+                self._clock,
+                self._scheduler.sleep,
+                lambda: START,
             )
             for name, config in world.configs.items()
         }
@@ -50,12 +59,17 @@ class Consumers:
         world, config = self._world, self._world.configs[name]
         lease = config.lease_seconds
         visibility = visibility_for(lease) if lease else 6 * config.timeout_seconds
-        for message in world.sqs.receive_message(name, visibility, 100).get("Messages", []):
+        received = world.sqs.receive_message(name, visibility, 100, MessageAttributeNames=["All"])
+        for message in received.get("Messages", []):
             record = {
                 "messageId": message["MessageId"],
                 "receiptHandle": message["ReceiptHandle"],
                 "body": message["Body"],
                 "attributes": message["Attributes"],
+                "messageAttributes": {
+                    label: {"stringValue": each["StringValue"], "dataType": each["DataType"]}
+                    for label, each in message.get("MessageAttributes", {}).items()
+                },
                 "eventSourceARN": "arn:aws:sqs:us-east-1:0:queue",
             }
             world.counts["deliveries"] += 1
@@ -111,6 +125,13 @@ class Consumers:
                 self._clients.sqs.delete_message(**address)
 
     def _handle(self, claim: Claim) -> dict[str, Any]:
+        run = self._effects.begin()
+        try:
+            return self._work(claim, run)
+        finally:
+            run.ended = self._scheduler.now
+
+    def _work(self, claim: Claim, run: Run) -> dict[str, Any]:
         world, actor = self._world, current()
         upload, facts = world.uploads[claim.version_id], actor.facts
         self._referee.handler_started(facts)
@@ -125,6 +146,9 @@ class Consumers:
             seconds = 70 if world.configs[actor.consumer].lease_seconds else 24
         self._scheduler.sleep(seconds * world.rng.random())
         kind = upload.kind if upload.victim == actor.consumer else "healthy"
+        if kind == "skipped":
+            raise Skip("not wanted")
+        self._effects.land(run)  # a handler that goes on to fail has had its effect too
         if kind == "crashing":
             actor.killed = True
             raise Killed
@@ -135,8 +159,8 @@ class Consumers:
         ):
             facts.raised = True
             raise ValueError
-        claim.write_output("out", str(run := next(self._runs)), content_type="text/plain")
-        return {"run": run, "inputs": inputs}
+        claim.write_output("out", str(number := next(self._runs)), content_type="text/plain")
+        return {"run": number, "inputs": inputs}
 
 
 class _Child:

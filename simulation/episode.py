@@ -1,4 +1,7 @@
-"""One seed: an hour of faults, then calm, an audit, the runbook's repairs, and a last audit."""
+"""One seed: an hour of faults, then calm, an audit, the runbook's repairs, and a last audit.
+
+Then the same stage runs again with no fault, where order has to be exact.
+"""
 
 import traceback
 from collections import Counter
@@ -9,6 +12,7 @@ from itertools import product
 from claimcheck.model.names import version_prefix
 from claimcheck.ops.dlq import LetterGroup
 from simulation.consumers import Consumers
+from simulation.effects import Effects
 from simulation.operators import Operators
 from simulation.referee import Referee
 from simulation.scheduler import START
@@ -28,7 +32,16 @@ class Result:
 
 
 def run(seed: int, *, whole_trace: bool = False) -> Result:
-    world = World(seed)
+    stormy = _play(seed, World(seed), whole_trace)
+    if stormy.violation:
+        return stormy
+    calm = _play(seed, World(seed, calm=True), whole_trace)
+    counts = stormy.counts + Counter({"calm deliveries": calm.counts["deliveries"]})
+    counts["calm keys checked"] = calm.counts["calm keys checked"]
+    return Result(seed, counts, calm.violation, stormy.trace + calm.trace)
+
+
+def _play(seed: int, world: World, whole_trace: bool) -> Result:
     with virtual(world.scheduler, world.rng):
         try:
             Episode(world).run()
@@ -42,11 +55,12 @@ def run(seed: int, *, whole_trace: bool = False) -> Result:
 
 
 def _trace(world: World, version: str) -> Iterator[str]:
-    """With a version, only the lines that bear on it."""
+    """With a version, only the lines that bear on its key."""
+    shown = set(world.versions_of(world.uploads[version].check.key)) if version else set()
     for moment, actor, text in world.lines:
         own, role = getattr(actor, "version", ""), getattr(actor, "role", "")
         is_last = text.startswith("VIOLATION")
-        if is_last or not version or version in (own, *text.replace(":", " ").split()):
+        if is_last or not version or shown & {own, *text.replace(":", " ").split()}:
             who = getattr(actor, "name", "") + (" supervisor" if role == "supervisor" else "")
             yield f"{moment:9.2f}  {who:<18} {own:<5} {text}"
         if is_last:
@@ -58,13 +72,22 @@ class Episode:
         self._world, self._referee = world, Referee(world)
         self._operators = Operators(world, self._referee)
         self._letters_expired = False
-        Consumers(world, self._referee)
+        self._effects = Effects(world, self._referee)
+        Consumers(world, self._referee, self._effects)
 
     def run(self) -> None:
         world, rng, at = self._world, self._world.rng, self._world.scheduler.call_at
         keys = ["claims/a", "claims/a.bak", "claims/b"][: rng.randint(1, 3)]
+        span = rng.choice([5, 60]) if world.calm else 1200
         for _ in range(rng.randint(3, 10)):
-            at(START + rng.random() ** 3 * 1200, lambda: world.upload(rng.choice(keys)))
+            at(START + rng.random() ** 3 * span, lambda: world.upload(rng.choice(keys)))
+        for _ in range(rng.choice([0, 0, 1, 2])):
+            at(START + rng.random() ** 2 * span, lambda: world.delete(rng.choice(keys)))
+        if world.calm:
+            world.trace("the same stage, with no fault")
+            self._settle()
+            self._effects.audit_the_calm()
+            return
         for _ in range(20):
             at(START + rng.random() * STORM_SECONDS, self._operators.provoke)
         at(START + STORM_SECONDS, lambda: setattr(world.faults, "active", False))
@@ -82,6 +105,7 @@ class Episode:
         else:
             world.fail("the runbook's repairs did not settle everything")
         self._audit_the_end()
+        self._effects.audit_the_last()
 
     def _settle(self) -> None:
         if not self._world.scheduler.run(until=self._world.scheduler.now + 2 * 86_400):
@@ -97,11 +121,33 @@ class Episode:
         world.trace("nobody has answered the alarms, and every letter has expired")
         for name in world.configs:
             world.excused.update(product([name, *world.next_steps(name)], self._lettered(name)))
+            world.unwoken.update(product([name], self._moved(name)))
             world.sqs.queues[f"{name}-dlq"].clear()
         self._letters_expired = True
 
     def _lettered(self, consumer: str) -> set[str]:
         return {version_in(x.body) for x in self._world.sqs.queues[f"{consumer}-dlq"].values()}
+
+    def _moved(self, consumer: str) -> set[str]:
+        """The versions of the checks that the redrive policy took away with their work undone."""
+        letters = self._world.sqs.queues[f"{consumer}-dlq"].values()
+        return {version_in(x.body) for x in letters if x.moved_from}
+
+    def _is_held_up(self, name: str, version: str) -> bool:
+        """By an older version that is audited in its turn, or whose wake was lost for it."""
+        world, referee = self._world, self._referee
+        if world.configs[name].versions == "unordered":
+            return False
+        for each in world.around(version)[0]:
+            if (name, each) in world.unwoken or each in self._moved(name):
+                return True
+            ended = referee.is_finished(name, each) or world.state(name, each) == "dead"
+            if referee.is_blocked(name, each):
+                if (name, each) in world.excused:  # its check would have passed the turn on
+                    return True
+            elif world.is_stored(each) and not ended:
+                return True
+        return False
 
     def _audit(self) -> None:
         """Whatever is unfinished has a letter, or lost a check and is reported by the sweep."""
@@ -127,8 +173,12 @@ class Episode:
                         world.fail(f"a version is dead for {name}, and has no letter", version)
                 elif ("unfinished version", name, version) not in warnings:
                     world.fail(f"a version is unfinished for {name}, and is not reported", version)
-                elif (name, version) not in world.excused and not any(
-                    version in letters[each] for each in (name, *world.configs[name].after)
+                elif (
+                    (name, version) not in world.excused
+                    and not self._is_held_up(name, version)
+                    and not any(
+                        version in letters[each] for each in (name, *world.configs[name].after)
+                    )
                 ):
                     world.fail(
                         f"a version is unfinished for {name}, and its check vanished", version
@@ -162,6 +212,6 @@ class Episode:
 
     def _audit_the_end(self) -> None:
         world = self._world
-        for _, version in world.s3.buckets[BUCKET]:
+        for version in filter(world.is_stored, world.uploads):
             if not all(self._referee.is_finished(name, version) for name in world.configs):
                 world.fail("a version never finished on its upstreams' last commits", version)

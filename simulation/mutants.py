@@ -6,6 +6,7 @@ from pathlib import Path
 
 LEDGER, DELIVERY = "claimcheck.model.ledger", "claimcheck.runtime.delivery"
 OUTCOMES, DELETION = "claimcheck.runtime.outcomes", "claimcheck.functions.sweep"
+ORDER, ROWS = "claimcheck.runtime.order", "claimcheck.model.rows"
 
 # A module, text that it holds exactly once, and what replaces that text.
 MUTANTS = {
@@ -28,9 +29,9 @@ MUTANTS = {
     "never-resend": (
         DELIVERY,
         "            self._delay(self._check, outcome.retry_after)\n",
-        "            self._worker.sleep(min(outcome.retry_after, 10))\n"
+        "            self._setup.sleep(min(outcome.retry_after, 10))\n"
         "            with __import__('contextlib').suppress(*_AWS_ERRORS):\n"
-        "                self._worker.clients.sqs.send_message(\n"
+        "                self._setup.clients.sqs.send_message(\n"
         "                    QueueUrl=self._config.queue_url, MessageBody=self._record['body'])\n"
         "                return True\n",
     ),
@@ -61,7 +62,7 @@ MUTANTS = {
         DELIVERY,
         "        changes = row_changes(",
         "        if outcome.ending == Ending.DONE:\n"
-        "            self._announce(check, row.commits + 1, outcome)\n"
+        "            self._announcer.done(check, row.commits + 1)\n"
         "        changes = row_changes(",
     ),
     "announce-then-acknowledge": (
@@ -69,13 +70,13 @@ MUTANTS = {
         "Outcome(Ending.UNANNOUNCED, detail=describe(error), retry_after=wait)",
         "outcome",
     ),
-    "announce-again": (DELIVERY, "if row and row.state == State.DONE:", "if False:"),
-    "rerun-on-newer": (
-        LEDGER,
-        "State.DONE and basis and is_newer(",
-        "State.DONE and False and is_newer(",
+    "announce-again": (
+        DELIVERY,
+        "if row and row.state == State.DONE:",
+        "if row and row.state == State.DONE and outcome.ending == Ending.DONE:",
     ),
-    "rerun-on-no-other": (LEDGER, "is_newer(basis, row.basis)", "basis != row.basis"),
+    "rerun-on-newer": (LEDGER, "while basis and row.is_behind(basis):", "while False:"),
+    "rerun-on-no-other": (ROWS, "any(n > seen.get(name, 0)", "any(n != seen.get(name, 0)"),
     "tag-deletes-last": (
         "claimcheck.ops.resend",
         "        stale = list(scanned.letters.values())\n",
@@ -89,8 +90,31 @@ MUTANTS = {
         "#sealed_until <= :now OR #sealed_until > :now)",
     ),
     "oldest-first": (DELETION, "reversed(newest_first)", "newest_first"),
-    "erasure-fence": (LEDGER, '_ERASED = ("lease_token", ', "_ERASED = ("),
+    "erasure-fence": (LEDGER, '_ERASED = (\n    "lease_token",', "_ERASED = ("),
     "erasure-waits": ("claimcheck.ops.erasure", "time.sleep(seconds)", "pass"),
+    "wait-for-older": (DELIVERY, "if order.must_wait(own):", "if order.must_wait(own) and False:"),
+    "mark-older": (ORDER, "[self._ledger.mark(place.row)]", "[place.row]"),
+    "wake-next": (DELIVERY, "if self._order and (wake or self._order.overtaken):", "if False:"),
+    "wake-again": (
+        DELIVERY,
+        "if self._order and (wake or self._order.overtaken):",
+        "if self._order and (wake or self._order.overtaken) and outcome.ending != 'duplicate':",
+    ),
+    "rerun-newest": (DELIVERY, "outcome = self._restore_order(row, outcome)", "pass"),
+    "rerun-after-death": (
+        DELIVERY,
+        "        if outcome.retry_after is None:\n",
+        "        if outcome.ending == Ending.DONE:\n",
+    ),
+    "rerun-when-fenced": (DELIVERY, "if started and self._order:", "if False:"),
+    "rerun-on-discard": (
+        "claimcheck.ops.dlq",
+        "order.reopen_newest()",
+        "pass",
+    ),
+    "discard-wakes": ("claimcheck.ops.dlq", "order.wake_next()", "pass"),
+    "latest-waits": (ORDER, "and not self._make_way()", "and not self._make_way() and False"),
+    "latest-that-is-taken": (ORDER, "any(self._takes(each.check) for each in newer)", "any(newer)"),
 }
 
 

@@ -10,6 +10,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from claimcheck.functions.sweep import Cursor, Sweep
 from claimcheck.model.config import SWEEP_SECONDS
 from claimcheck.model.errors import ClaimCheckError, Unprocessable
+from claimcheck.model.rows import State
 from claimcheck.ops import dlq
 from claimcheck.ops import resend as reopen
 from claimcheck.ops.dlq import LetterGroup
@@ -19,9 +20,11 @@ from claimcheck.stage.standings import all_standings
 from claimcheck.stage.status import stored_check
 from simulation.referee import Referee
 from simulation.scheduler import Actor, current
-from simulation.world import BUCKET, World
+from simulation.world import BUCKET, World, version_in
 
 COMMANDS = {"replay": 5, "tag": 3, "redrive": 3, "discard": 2, "fix": 1, "sweep": 3, "erase": 0.5}
+COMMANDS |= {"console": 2, "period": 0.5, "stop": 1}
+_ROLES = {"period": "replay", "stop": "discard"}
 _REFUSALS = (ClaimCheckError, Unprocessable, BotoCoreError, ClientError, KeyboardInterrupt)
 
 
@@ -79,9 +82,14 @@ class Operators:
                 if not finished and command in ("replay", "tag"):  # it may not have sent its check
                     reopened = world.configs if command == "tag" else [consumer]
                     world.excused.update((name, version) for name in reopened)
+                for name, each, state in () if finished else current().wrote:
+                    if state == "pending" and command in ("period", "discard", "stop"):
+                        world.excused.add((name, each))
+                    elif state in ("discarded", "erased"):  # it may not have woken the next
+                        world.unwoken.add((name, each))
 
         world = self._world
-        traits = {"role": command, "consumer": consumer, "version": version}
+        traits = {"role": _ROLES.get(command, command), "consumer": consumer, "version": version}
         world.scheduler.spawn(
             run, name=f"{command}@{len(world.lines)}", skew=world.faults.skew(), **traits
         )
@@ -95,6 +103,29 @@ class Operators:
             self._deployment, self._deployment.consumer(consumer), [check], self._world.trace
         )
 
+    def _period(self, consumer: str, version: str) -> None:
+        world, chosen = self._world, self._deployment.consumer(consumer)
+        period = world.uploads[version].check.time.timestamp(), world.scheduler.now
+        sent = list(reopen.replay_period(self._deployment, chosen, period, world.trace))
+        world.counts["replayed by period"] += len(sent)
+
+    def _console(self, consumer: str, version: str) -> None:
+        """SQS's own redrive moves each letter with its attributes, and knows of no ledger."""
+        world, letters = self._world, self._world.sqs.queues[f"{consumer}-dlq"]
+        for id in world.rng.sample(list(letters), len(letters)):
+            if id in letters and letters[id].visible_at <= world.scheduler.now:
+                letter = letters.pop(id)
+                world.trace(f"moves a letter of {version_in(letter.body)} back")
+                world.counts["moved by the console"] += 1
+                world.sqs.send_message(consumer, letter.body, letter.attributes)
+                world.scheduler.sleep(world.rng.random())
+
+    def _stop(self, consumer: str, version: str) -> None:
+        """Discards one version by its id, whether or not it has died."""
+        states = (State.DEAD, State.RETRYING, State.RUNNING, State.PENDING)
+        named = dlq.Selection(claim=self._uri(version), version_id=version, states=states)
+        self._discard(consumer, version, selection=named)
+
     def _tag(self, consumer: str, version: str) -> None:
         check = stored_check(self._deployment, self._uri(version), version)
         reopen.retag(self._deployment, check, "auto", self._world.trace)
@@ -107,10 +138,14 @@ class Operators:
             selected.redrive(100, lambda count: None)
 
     def _discard(
-        self, consumer: str, version: str, only: Callable[[LetterGroup], bool] = bool
+        self,
+        consumer: str,
+        version: str,
+        only: Callable[[LetterGroup], bool] = bool,
+        selection: dlq.Selection | None = None,
     ) -> None:
         world = self._world
-        with self._letters(consumer) as selected:
+        with self._letters(consumer, selection) as selected:
             selected.groups = list(filter(only, selected.groups))
             current().facts = world.scheduler.now  # when the operator was shown the rows
             if world.faults.active and selected.groups:
@@ -121,9 +156,9 @@ class Operators:
             world.excused.update(product([consumer, *world.next_steps(consumer)], owed))
             selected.discard(100, lambda count: None)
 
-    def _letters(self, consumer: str) -> Any:
+    def _letters(self, consumer: str, selection: dlq.Selection | None = None) -> Any:
         chosen = self._deployment.consumer(consumer)
-        return dlq.select(self._deployment, chosen, dlq.Selection(), self._world.trace)
+        return dlq.select(self._deployment, chosen, selection or dlq.Selection(), self._world.trace)
 
     def _fix(self, consumer: str, version: str) -> None:
         fixer = Fixer(self._deployment, self._world.trace, include_old=False)
@@ -146,6 +181,7 @@ class Operators:
         if not erasure.left:
             world.counts["erasures"] += 1
             versions = {x.version_id for x in erasure.found if x.kind in ("payload", "row")}
+            versions &= set(world.uploads)  # the rest are delete markers
             self._referee.erased |= versions
             for each in sorted(versions):
                 states = {world.state(name, each) for name in world.configs}

@@ -12,7 +12,7 @@ from simulation.scheduler import Actor, current
 from simulation.stand_ins.dynamodb import Item
 from simulation.stand_ins.s3 import Stored
 from simulation.stand_ins.sqs import Message
-from simulation.world import BUCKET, MAX_ATTEMPTS, RETRY_SECONDS, World
+from simulation.world import BUCKET, MAX_ATTEMPTS, RETRY_SECONDS, World, rank, version_in
 
 FINAL = ("done", "skipped", "discarded", "erased")
 
@@ -30,6 +30,7 @@ class Facts:
     raised: bool = False
     sent_letter: bool = False
     recorded: bool = False
+    ending: str | None = None
 
 
 @dataclass
@@ -44,6 +45,7 @@ class History:
     replayed: bool = False
     retagged: bool = False
     reopened_at: float = 0
+    committed_at: float = 0
 
 
 class Referee:
@@ -88,7 +90,10 @@ class Referee:
 
     def sent(self, url: str, message: Message) -> None:
         if isinstance(actor := current(), Actor) and actor.role == "delivery":
-            if url == actor.consumer:
+            if url == actor.consumer and (other := version_in(message.body)) != actor.version:
+                self._world.counts["wakes"] += 1
+                self._world.trace(f"wakes {other}")
+            elif url == actor.consumer:
                 self._earlier_receives[message.id] = actor.facts.receives
             else:
                 actor.facts.sent_letter = True
@@ -117,6 +122,7 @@ class Referee:
         self._world.trace(f"ends as {outcome.ending}")
         self._world.counts[f"ended {outcome.ending}"] += 1
         facts = actor.facts
+        facts.ending = outcome.ending
         if outcome.ending == "busy":
             holder = self.histories[actor.consumer, actor.version].holder
             self._require(holder is not facts, "a delivery was locked out of its own lease")
@@ -150,8 +156,9 @@ class Referee:
         needed = not all(self.is_finished(each, version) for each in world.configs)
         if needed or not any(self.histories[each, version].commits for each in world.configs):
             world.fail("a payload was deleted while a consumer still needed it", version)
-        others = (id for key, id in world.s3.buckets[BUCKET] if key == stored.key)
-        if any(int(id[1:]) < int(version[1:]) for id in others):
+        # A multipart upload that ended after the sweep began may not have been in its listing.
+        older = (x for x in world.around(version)[0] if world.is_stored(x))
+        if any(world.uploads[each].completed_at < current().began for each in older):
             world.fail("a deletion left an older version of its key", version)
 
     # The ledgers.
@@ -160,12 +167,24 @@ class Referee:
         world, actor, version = self._world, current(), new["version_id"]["S"]
         before, after = _text(old, "state"), _text(new, "state")
         history = self.histories[consumer, version]
+        if {**old, "followed": None} == {**new, "followed": None} or after is None:
+            if "followed" in new and "followed" not in old:
+                world.trace(f"{consumer} {version}: marked as followed")
+            return
+        actor.wrote += ((consumer, version, after),)
         world.trace(f"{consumer} {version}: {before} -> {after} {_text(new, 'reason') or ''}")
         if (before == "erased" != after) or (after == "erased" and "result" in new):
             world.fail("an erased row did not stay so", version)
         if version in self._swept and before in FINAL and after not in FINAL:
             world.fail("a row was reopened after its payload was deleted", version)
-        if actor.role == "delivery" and after == "running":
+        if actor.role in ("delivery", "discard") and after == "pending":
+            if old.get("reruns") != new.get("reruns"):
+                self._rerun(history, consumer, version)
+            else:
+                self._require(before == "dead", "a delivery reset a row that was not dead")
+        elif actor.role == "delivery" and version != actor.version:
+            self._superseded(history, consumer, version, before, after)
+        elif actor.role == "delivery" and after == "running":
             self._leased(history, actor.facts, old, new)
         elif actor.role == "delivery":
             self._recorded(history, actor, new)
@@ -176,14 +195,44 @@ class Referee:
             if after == "pending":
                 history.holder, history.open_leases = None, history.open_leases - 1
         elif actor.role in ("replay", "tag") and after == "pending":
-            history.holder, history.reopened_at = None, world.scheduler.now
-            history.open_leases = history.failures = history.not_before = 0
+            self._reopened(history)
             history.replayed |= actor.role == "replay"
             history.retagged |= actor.role == "tag"
         elif after in ("discarded", "erased") and before != after:
             history.holder = None
             if after == "discarded" and (before in FINAL or history.reopened_at > actor.facts):
                 world.fail("a discard gave up on a claim that had moved on", version)
+
+    def _reopened(self, history: History) -> None:
+        history.holder, history.reopened_at = None, self._world.scheduler.now
+        history.open_leases = history.failures = history.not_before = 0
+
+    def _rerun(self, history: History, consumer: str, version: str) -> None:
+        world = self._world
+        world.counts["reruns of a newer version"] += 1
+        self._require(
+            (world.configs[consumer].versions != "unordered"
+            and any(world.state(consumer, each) for each in world.around(version)[0]))
+            # A version that has left the bucket cannot tell which of the others are newer.
+            or not world.is_stored(current().version),
+            "a version was reopened, though no older one could have run out of turn",
+        )
+        self._reopened(history)
+        history.replayed = True
+
+    def _superseded(
+        self, history: History, consumer: str, version: str, before: str | None, after: str
+    ) -> None:
+        world, holder = self._world, history.holder
+        world.counts["superseded"] += 1
+        older = rank(version) < rank(current().version)
+        self._require(
+            world.configs[consumer].versions == "latest" and older and after == "skipped",
+            "a delivery ended another version's row",
+        )
+        live = holder and world.scheduler.now < holder.lease_until - 2 * MAX_SKEW
+        self._require(not (before == "running" and live), "a running version was superseded")
+        history.holder = None
 
     def _leased(self, history: History, facts: Facts, old: Item, new: Item) -> None:
         now = self._world.scheduler.now
@@ -202,7 +251,9 @@ class Referee:
         if reason in ("failed", "retries_exhausted") and (facts.raised or actor.faults):
             history.failures += 1
         if not facts.owes_letter:
-            judged_old_tag = facts.retagged and (state == "skipped" or reason == "unknown_type")
+            judged_old_tag = facts.retagged and (
+                (state == "skipped" and not reason) or reason == "unknown_type"
+            )
             self._require(not judged_old_tag, "a delivery acted on the type from before `tag`")
             self._require(
                 reason != "crashed" or history.open_leases > 3,
@@ -225,7 +276,7 @@ class Referee:
             )
             self._require(due, "a result was committed twice")
             history.commits.append(json.loads(new["result"]["S"]))
-            history.replayed = False
+            history.replayed, history.committed_at = False, self._world.scheduler.now
 
     def _require(self, holds: object, otherwise: str) -> None:
         if not holds and not current().killed:

@@ -23,6 +23,8 @@ class Actor(greenlet):
     deadline = math.inf  # when it is killed, unless it is frozen
     killed = frozen = False
     faults = 0
+    began = 0.0
+    wrote: tuple[tuple[str, str, str], ...] = ()  # each consumer, version and new state
     turn = 0  # of the wake-up that it waits for
     facts: Any = None  # the referee's notes on it
 
@@ -55,7 +57,7 @@ class Scheduler:
                 del self._alive[actor]
 
         actor = Actor(live, self._main)
-        vars(actor).update(traits)
+        vars(actor).update(traits, began=self.now)
         self._alive[actor] = None
         self.wake(actor, after)
         return actor

@@ -4,9 +4,11 @@ import hashlib
 import json
 import random
 from collections import Counter
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from botocore.exceptions import ClientError
 from greenlet import getcurrent
 
 from claimcheck.model.checks import Check
@@ -16,7 +18,7 @@ from simulation.faults import Client, Faults
 from simulation.scheduler import START, Scheduler
 from simulation.stand_ins.dynamodb import DynamoDB
 from simulation.stand_ins.s3 import S3
-from simulation.stand_ins.services import EventBridge
+from simulation.stand_ins.services import SSM, EventBridge
 from simulation.stand_ins.sqs import SQS
 
 BUCKET = "payloads"
@@ -27,8 +29,12 @@ SHAPES = [
     {"a": [], "c": ["a"]},
     {"a": [], "b": [], "c": ["a", "b"], "d": ["c"]},
 ]
-KINDS = [*["healthy"] * 7, "flaky", "flaky", "rejected", "failing", "crashing", "corrupt"]
-TYPES = [*["auto"] * 7, "home", "home", "atuo", None]
+MODES = ["ordered", "ordered", "latest", "unordered"]
+CALM_KINDS = [*["healthy"] * 7, "skipped", "rejected"]  # none of them is tried again
+KINDS = [*CALM_KINDS, "flaky", "flaky", "failing", "crashing", "corrupt"]
+CALM_TYPES = [*["auto"] * 7, "home", "home"]
+TYPES = [*CALM_TYPES, "atuo", None]
+RETENTION_DAYS = 30
 
 
 @dataclass
@@ -37,10 +43,13 @@ class Upload:
     body: bytes
     kind: str
     victim: str  # the consumer whose handler that kind affects
+    type: str | None
+    completed_at: float
 
 
 class World:
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, *, calm: bool = False) -> None:
+        self.calm = calm  # the same stage, with no fault and no operator
         self.rng = rng = random.Random(seed)
         self.scheduler = scheduler = Scheduler()
         self.lines: list[tuple[float, Any, str]] = []
@@ -49,7 +58,10 @@ class World:
         self.uploads: dict[str, Upload] = {}
         # Each consumer and version that has lost a check through no fault of ours.
         self.excused: set[tuple[str, str]] = set()
+        self.unwoken: set[tuple[str, str]] = set()  # each that so lost its wake of the next
+        self.deleted: set[str] = set()  # keys that were given a delete marker
         self.faults = Faults(rng, scheduler, self.trace)
+        self.faults.active = not calm
 
         def clock() -> float:
             return scheduler.now
@@ -57,7 +69,9 @@ class World:
         page = rng.choice([2, 3, 1000])
         self.s3, self.sqs, self.dynamodb = S3(clock, page), SQS(clock), DynamoDB(page)
         self.events = EventBridge(clock, self._carry)
+        self.ssm = SSM(clock)
         services = {
+            "ssm": self.ssm,
             "s3": self.s3,
             "sqs": self.sqs,
             "dynamodb": self.dynamodb,
@@ -79,13 +93,51 @@ class World:
 
     def upload(self, key: str) -> None:
         rng = self.rng
-        kind, type, body = rng.choice(KINDS), rng.choice(TYPES), rng.randbytes(8)
+        kind, body = rng.choice(CALM_KINDS if self.calm else KINDS), rng.randbytes(8)
+        type = rng.choice(CALM_TYPES if self.calm else TYPES)
         digest = hashlib.sha256(b"other" if kind == "corrupt" else body).hexdigest()
-        tags = f"claim-type={type}" if type else ""
-        id = self.s3.put_object(BUCKET, key, body, {"sha256": digest}, tags)["VersionId"]
-        stored = self.s3.buckets[BUCKET][key, id]
+        labels = {"Metadata": {"sha256": digest}, "Tagging": f"claim-type={type}" if type else ""}
+        if self.calm or rng.random() < 0.85:
+            id = self.s3.put_object(BUCKET, key, body, **labels)["VersionId"]
+            self._uploaded(key, id, body, kind, type)
+            return
+        # A multipart upload takes its place when it starts, so it can appear behind newer ones.
+        upload = {"Bucket": BUCKET, "Key": key}
+        upload |= self.s3.create_multipart_upload(**upload, **labels)
+        parts = {"Parts": [{"PartNumber": 1} | self.s3.upload_part(1, body, **upload)]}
+
+        def complete() -> None:
+            with suppress(ClientError):  # an erasure has aborted it
+                id = self.s3.complete_multipart_upload(parts, **upload)["VersionId"]
+                self.counts["late uploads"] += id != self.versions_of(key, id)[-1]
+                self._uploaded(key, id, body, kind, type)
+
+        self.scheduler.call_at(self.scheduler.now + rng.choice([20, 600]) * rng.random(), complete)
+
+    def delete(self, key: str) -> None:
+        self.s3.delete_object(BUCKET, key)
+        self.deleted.add(key)
+        self.counts["delete markers"] += 1
+        self.trace(f"{key} is given a delete marker")
+
+    def versions_of(self, key: str, *more: str) -> list[str]:
+        """All that were ever uploaded, oldest first."""
+        own = (id for id, upload in self.uploads.items() if upload.check.key == key)
+        return sorted([*own, *more], key=rank)
+
+    def around(self, version: str) -> tuple[list[str], list[str]]:
+        """Its key's older versions, and the newer."""
+        own = self.versions_of(self.uploads[version].check.key)
+        return own[: own.index(version)], own[own.index(version) + 1 :]
+
+    def is_stored(self, version: str) -> bool:
+        return self.uploads[version].check.identity in self.s3.buckets[BUCKET]
+
+    def _uploaded(self, key: str, id: str, body: bytes, kind: str, type: str | None) -> None:
+        rng, stored = self.rng, self.s3.buckets[BUCKET][key, id]
         check = Check(BUCKET, key, id, len(body), stored.time)
-        self.uploads[id] = Upload(check, body, kind, victim := rng.choice(list(self.configs)))
+        victim = rng.choice(list(self.configs))
+        self.uploads[id] = Upload(check, body, kind, victim, type, self.scheduler.now)
         self.trace(f"{key} {id} is uploaded: {type}, {kind} for {victim}")
         if type is None:
             late = self.scheduler.now + rng.uniform(0, 80)
@@ -97,7 +149,7 @@ class World:
 
     def state(self, consumer: str, version: str) -> str | None:
         item = self.dynamodb.tables[consumer].get(self.uploads[version].check.identity)
-        return item["state"]["S"] if item else None
+        return item["state"]["S"] if item and "state" in item else None
 
     def next_steps(self, consumer: str) -> list[str]:
         return [name for name, config in self.configs.items() if consumer in config.after]
@@ -116,7 +168,9 @@ class World:
         announced = {"detail-type": [CLAIM_DONE], "detail": {"consumer": after}}
         self.events.rules.append((announced if after else {"source": ["aws.s3"]}, name))
         self.sqs.redrive[name] = f"{name}-dlq", self.max_receives
-        return ConsumerConfig(
+        config = ConsumerConfig(
+            versions=self.rng.choice(MODES),
+            retention_days=RETENTION_DAYS,
             app="app",
             stage="simulated",
             name=name,
@@ -136,6 +190,9 @@ class World:
             after={each: {"table": each, "output_bucket": each} for each in after},
             announce=any(name in upstreams for upstreams in shape.values()),
         )
+        self.ssm.put_parameter(config.coverage_parameter, "everything")
+        self.trace(f"{name} is {config.versions}, after {after}")
+        return config
 
     def _deployment(self, *, deletes: bool) -> Deployment:
         unused = dict.fromkeys(["function", "log_group", "poller"])
@@ -147,10 +204,20 @@ class World:
         vars(deployment).update(
             _clients=self.clients,
             _description=description,
-            storage=StorageConfig(bucket=BUCKET, types=["auto", "home"], noncurrent_days=19),
+            storage=StorageConfig(
+                bucket=BUCKET,
+                types=["auto", "home"],
+                noncurrent_days=19,
+                retention_days=RETENTION_DAYS,
+            ),
             refresh=lambda: None,  # its consumers never change
         )
         return deployment
+
+
+def rank(version: str) -> int:
+    """Its place in S3's listing, by which the stand-in numbers it."""
+    return int(version[1:])
 
 
 def version_in(body: str) -> str:
