@@ -15,7 +15,7 @@ from claimcheck.local.environment import without_aws
 from claimcheck.model.errors import ClaimCheckError
 from claimcheck.model.names import id_of
 from claimcheck.ops import dlq
-from claimcheck.ops.resend import retag
+from claimcheck.ops.resend import replay, retag
 from claimcheck.producer import Producer
 from claimcheck.stage.deployment import DeployedConsumer, Deployment, new_session, send_checks
 from claimcheck.stage.names import find_version
@@ -25,7 +25,7 @@ ASSESSOR, ARCHIVE, REPORTER = "damage-assessment", "archive", "report"
 PAGE = "report.html"
 NAME, STAGE = "claimcheck", "demo"
 PATIENCE_SECONDS = 120
-IGNORED = "ignored as a duplicate"
+IGNORED, NEWEST_LAST = "ignored as a duplicate", "ended on the newest"
 
 
 @dataclass(frozen=True)
@@ -99,6 +99,21 @@ class _Story:
         yield from self._outcomes("typo-1", label, {ASSESSOR: "done", REPORTER: "done"})
         yield Line(label, ASSESSOR, "0 letters left", f"{len(self._letters())} letters left", "")
 
+        self._report("Overwriting a claim, then replaying its older version")
+        older, newer = (producer.upload(small, type="auto", id="auto-2") for _ in range(2))
+        names = {str(older.version_id): "older", str(newer.version_id): "newer"}
+        yield self._order("auto-2, uploaded twice", names, runs=2)
+        check = find_version(self._deployment, "auto-2", older.version_id).check
+        replay(self._deployment, self._deployment.consumer(ASSESSOR), [check], self._report)
+        yield self._order("auto-2, older one replayed", names, runs=4)
+
+    def _order(self, label: str, names: dict[str, str], runs: int) -> Line:
+        """`names` holds a word for each version id."""
+        lines = self._logged(self._deployment.consumer(ASSESSOR), "auto-2", runs, only="done")
+        ran = [names[line["version_id"]] for line in lines]
+        seen = NEWEST_LAST if ran[-1] == "newer" else "ended on the older"
+        return Line(label, ASSESSOR, NEWEST_LAST, seen, f"it ran: {', '.join(ran)}")
+
     def _wait(self, claim: str) -> dict[str, Status]:
         check = find_version(self._deployment, claim).check
         found = wait_for(self._deployment, [(check.key, check.version_id)], PATIENCE_SECONDS)
@@ -119,17 +134,23 @@ class _Story:
         return Line(label, consumer.name, IGNORED, seen, note)
 
     def _deliveries(self, consumer: DeployedConsumer, version_id: str, at_least: int) -> list[str]:
+        return [line["outcome"] for line in self._logged(consumer, version_id, at_least)]
+
+    def _logged(
+        self, consumer: DeployedConsumer, text: str, at_least: int, only: str | None = None
+    ) -> list[dict[str, Any]]:
+        """The outcomes in the log that mention `text`, oldest first."""
         deadline = time.monotonic() + PATIENCE_SECONDS
         while time.monotonic() < deadline:
             events = self._deployment.client("logs").filter_log_events(
-                logGroupName=consumer.log_group, filterPattern=f'"{version_id}"'
+                logGroupName=consumer.log_group, filterPattern=f'"{text}"'
             )["events"]
             lines: list[dict[str, Any]] = [json.loads(event["message"]) for event in events]
-            outcomes = [line["outcome"] for line in lines if "outcome" in line]
-            if len(outcomes) >= at_least:
-                return outcomes
+            found = [x for x in lines if "outcome" in x and only in (None, x["outcome"])]
+            if len(found) >= at_least:
+                return sorted(found, key=lambda line: line["timestamp"])
             time.sleep(0.2)
-        raise ClaimCheckError(f"{consumer.name} logged no delivery of version {version_id}")
+        raise ClaimCheckError(f"{consumer.name} logged fewer than {at_least} deliveries of {text}")
 
     def _letters(self) -> list[dlq.LetterReport]:
         consumer = self._deployment.consumer(ASSESSOR)

@@ -176,11 +176,12 @@ def new(
     folder: Folder,
     name: NewName = None,
     types: Annotated[
-        str, typer.Option(metavar="A,B", help="The claim types that the app knows.")
-    ] = "document",
+        str | None, typer.Option(metavar="A,B", help="Claim types, if each upload is to have one.")
+    ] = None,
 ) -> None:
     """Write a small app with one consumer and its test. It overwrites nothing."""
-    _say_next(write_new_app(folder, name, types.split(",")), folder, "pytest")
+    listed = [] if types is None else types.split(",")
+    _say_next(write_new_app(folder, name, listed), folder, "pytest")
 
 
 def init(folder: Folder, name: NewName = None) -> None:
@@ -232,8 +233,9 @@ def write_new_app(folder: Path, name: str | None, types: list[str]) -> str:
             )
     values = {
         "name": chosen,
-        "types": json.dumps(types),
-        "type": types[0],
+        "types_setting": f", types={json.dumps(types)}" if types else "",
+        "type_flag": f" --type {types[0]}" if types else "",
+        "type_argument": f', "{types[0]}"' if types else "",
         "package": _this_package("[local]"),
         "cdk_version": CDK_CLI_VERSION,
     }
