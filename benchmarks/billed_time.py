@@ -5,9 +5,11 @@ import hashlib
 import io
 import json
 import os
+import secrets
 import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -27,6 +29,7 @@ from tests.support.rig import create_ledger, s3_event, sqs_record
 
 LATENCY_SECONDS = 0.020
 BODY = os.urandom(300_000)
+TARGETS = {"ordered": (5, 1.05), "unordered": (4, 0.85)}  # calls, and the ratio of billed times
 CONTEXT = SimpleNamespace(get_remaining_time_in_millis=lambda: 60_000)
 
 
@@ -72,29 +75,39 @@ def _create_resources(s3: Any) -> ConsumerConfig:
     )
 
 
-def _measure() -> list[float]:
-    boto3.setup_default_session()
-    s3 = boto3.client("s3")
-    os.environ[CONFIG_VARIABLE] = json.dumps(vars(_create_resources(s3)))
-    real_send = URLLib3Session.send
+def _measure(s3: Any, config: ConsumerConfig) -> Row:
+    os.environ[CONFIG_VARIABLE] = json.dumps(vars(config))
+    calls, ratio = TARGETS[config.versions]
+    real_send, sent = URLLib3Session.send, []
 
     def slow_send(session: Any, request: Any) -> Any:
+        sent.append(request.url)
         time.sleep(LATENCY_SECONDS)
         return real_send(session, request)
 
     def one_claim(handler: Any) -> float:
         described = {"sha256": hashlib.sha256(BODY).hexdigest()}
+        key = secrets.token_hex(8)  # so that each claim is its key's only version
         version = s3.put_object(
-            Bucket="payloads", Key="a", Body=BODY, Tagging="claim-type=auto", Metadata=described
+            Bucket="payloads", Key=key, Body=BODY, Tagging="claim-type=auto", Metadata=described
         )["VersionId"]
-        record = sqs_record(json.dumps(s3_event("payloads", "a", version, len(BODY))))
+        record = sqs_record(json.dumps(s3_event("payloads", key, version, len(BODY))))
+        sent.clear()
         with mock.patch.object(URLLib3Session, "send", slow_send):
             started = time.perf_counter()
             assert handler({"Records": [record]}, CONTEXT) == {"batchItemFailures": []}
             return (time.perf_counter() - started) * 1000
 
     ours, theirs = consumer(lambda claim: len(claim.open().read())), hand_written()
-    return medians(lambda: one_claim(ours), lambda: one_claim(theirs), rounds=60)
+
+    def one_of_ours() -> float:
+        milliseconds = one_claim(ours)
+        assert len(sent) == calls, sent
+        return milliseconds
+
+    pair = medians(one_of_ours, lambda: one_claim(theirs), rounds=60)
+    what, notes = f"Billed time, 300 KB claim, {config.versions}", {"load": os.getloadavg()[0]}
+    return Row(what, "ms", *pair, at_most_ratio=ratio, notes=notes)
 
 
 def rows() -> Iterator[Row]:
@@ -102,7 +115,10 @@ def rows() -> Iterator[Row]:
         emulator = Emulator.start(Path(scratch, "emulator"), tied=True)
         try:
             with emulator.as_aws(), contextlib.redirect_stdout(io.StringIO()):
-                ours, baseline = _measure()
+                boto3.setup_default_session()
+                s3 = boto3.client("s3")
+                config = _create_resources(s3)
+                measured = [_measure(s3, replace(config, versions=each)) for each in TARGETS]
         finally:
             emulator.stop()
-    yield Row("Billed time, 300 KB claim", "ms", ours, baseline, at_most_ratio=0.85)
+    yield from measured

@@ -101,6 +101,7 @@ def audit(
 ) -> Counter[str]:
     pages = listing(deployment.client("s3"), deployment.bucket)
     stored = [(each["Key"], each["VersionId"]) for page in pages for each in page["Versions"]]
+    oldest = dict(stored)  # the listing gives a key's versions newest first
     tokens = defaultdict(set)
     for entry in journal:
         if "commit" in entry:
@@ -127,9 +128,14 @@ def audit(
                 found["behind its upstreams"] += row.result != last
             found[row.state] += 1
             found["lost"] += not final and version not in lettered
-            found["committed twice"] += commits > 1 + (
-                version in replayed and consumer.name != "archive"
-            )
+            again = int(version in replayed and consumer.name != "archive")
+            if version != oldest[key]:
+                # It runs again after an older one ran out of turn, and so does the step after it.
+                again = sum(each.reruns for each in (row, *upstreams.values()))
+                found["run again for order"] += row.reruns > (
+                    version in replayed and consumer.name == "worker"
+                )
+            found["committed twice"] += commits > 1 + again
             found["healthy but dead-lettered"] += wanted != "dead" and version in lettered
             mixed_up = isinstance(row.result, list) and row.result[0] != payloads[version]
             found["wrong"] += final and (row.state != wanted or mixed_up or commits == 0)
