@@ -1,3 +1,5 @@
+from datetime import timedelta
+
 import pytest
 
 from claimcheck import consumer
@@ -48,3 +50,33 @@ def deployment(rig, monkeypatch):
     monkeypatch.setenv("CLAIMCHECK_NAME", "app")
     monkeypatch.setenv("CLAIMCHECK_STAGE", "test")
     return Deployment("app", "test", new_session())
+
+
+@pytest.fixture
+def loader():
+    """A consumer that loads each payload's text, unless `faults` holds an error for that text."""
+
+    @consumer
+    def handler(claim):
+        text = claim.open().read().decode()
+        if text in handler.faults:
+            raise handler.faults.pop(text)
+        handler.loaded.append(text)
+        handler.claims.append(claim)
+
+    handler.loaded, handler.claims, handler.faults = [], [], {}
+    return handler
+
+
+@pytest.fixture
+def backdate(rig, account):
+    """Moves the uploads of some events into the past, and returns the events."""
+
+    def backdate(*events, **age):
+        for event in events:
+            stored = account.s3.buckets["payloads"][rig.check(event).identity]
+            stored.time -= timedelta(**age)
+            event["time"] = stored.time.isoformat()
+        return events
+
+    return backdate

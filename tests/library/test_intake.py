@@ -200,3 +200,11 @@ def test_what_an_intake_stores_while_an_erasure_waits_for_it_is_erased(rig, send
     monkeypatch.setattr(erasure, "time", clock)
     receipt = rig.cli("erase", "claims/reader/m", "--yes", "--json").json
     assert ([x["kind"] for x in receipt["deleted"]], claims(rig)) == (["row", "payload"], [])
+
+
+def test_in_a_stage_with_no_types_a_message_becomes_an_untagged_claim(rig, send):
+    rig.configure(known_types=[], intake={"buckets": ["outputs"], "type": None})
+    assert send("plain", "a")
+    where = {"Bucket": "payloads", "Key": "claims/reader/a"}
+    assert rig.s3.get_object(**where)["Body"].read() == b"plain"
+    assert (rig.s3.get_object_tagging(**where)["TagSet"], rig.letters()) == ([], [])

@@ -218,3 +218,11 @@ def test_a_test_and_the_command_give_a_handler_the_same_claim():
     ran = run("a", "in.txt", "--type= Auto", "--tag=a=b", "--metadata=Who=Zoë", "--json")
     assert tested == ran.json["result"]
     assert tested[4] == {"who": "Zoë", "sha256": hashlib.sha256(b"one two").hexdigest()}
+
+
+def test_a_skip_is_shown_with_its_reason_and_is_no_failure():
+    write("functions/a", "raise Skip('no rows')")
+    ran = run("a", "in.txt", "--json")
+    assert (ran.code, ran.json["outcome"], ran.json["error"]) == (0, "skipped", "no rows")
+    shown = run("a", "in.txt")
+    assert (shown.code, "no rows" in shown.out + shown.err) == (0, True)

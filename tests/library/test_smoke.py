@@ -38,7 +38,7 @@ def consuming(rig, monkeypatch):
         return wait_for(deployment, identities, 0)
 
     def post(form, body):
-        rig.put(body, form.fields["key"])
+        rig.put(body, form.fields["key"], "claim-type=auto" if "tagging" in form.fields else None)
         return 204
 
     monkeypatch.setattr(smoke, "wait_for", deliver_then_wait)
@@ -74,6 +74,49 @@ def test_a_missing_or_empty_payload_is_refused(rig, consuming, tmp_path):
     assert "no file" in rig.cli("smoke", "--payload", tmp_path / "a", expect=2).err
     (tmp_path / "a").touch()
     assert "empty" in rig.cli("smoke", "--payload", tmp_path / "a", expect=2).err
+
+
+def test_a_stage_with_no_types_is_tested_with_untagged_claims(rig, consuming):
+    rig.configure(known_types=[], types=None)
+    rig.publish()
+    assert [point["passed"] for point in rig.cli("smoke", "--json").items] == [True] * 3
+
+
+@pytest.mark.parametrize(
+    ("deployed", "rounds", "said"),
+    [("ordered", 99, "done"), ("ordered", 16, "pending"), ("unordered", 99, "out of order")],
+)
+def test_quick_versions_must_run_in_order_and_each_wake_the_next(
+    rig, account, consuming, monkeypatch, deployed, rounds, said
+):
+    """Lambda drops a function's own message after `rounds`. The events come newest first."""
+    rig.configure(versions="ordered")
+    rig.publish()
+    rig.configure(versions=deployed)
+    events, handler = [], consumer(lambda claim: None)
+    account.s3.on_put = lambda x: events.append(
+        s3_event(x.bucket, x.key, x.version_id, len(x.body))
+    )
+
+    def deliver(event):
+        rig.ahead += 1
+        with redirect_stdout(io.StringIO()):
+            assert rig.deliver(handler, event)
+
+    def deliver_then_wait(deployment, identities, seconds):
+        limit = 99 if events else rounds  # S3's own events start new chains
+        while events:
+            deliver(events.pop())
+        for count, message in enumerate(iter(rig.take, None)):
+            if count < limit:
+                deliver(message["Body"])
+        return wait_for(deployment, identities, 0)
+
+    monkeypatch.setattr(smoke, "wait_for", deliver_then_wait)
+    *others, point = rig.cli("smoke", "--json", expect=int(said != "done")).items
+    assert [each["passed"] for each in others] == [True] * 3
+    assert point["point"] == "20 quick versions of one key all run, in order"
+    assert (point["passed"], said in point["detail"]) == (said == "done", True)
 
 
 @pytest.fixture

@@ -94,6 +94,7 @@ def create_ledger(dynamodb, name):
 class Rig:
     def __init__(self, monkeypatch, *, on_moto=False):
         self._monkeypatch, self._on_moto = monkeypatch, on_moto
+        self._coverage = {}
         self.s3, self.sqs, self.dynamodb = map(shared_session().client, ("s3", "sqs", "dynamodb"))
         for bucket in ("payloads", "outputs"):
             self.add_bucket(bucket)
@@ -117,6 +118,7 @@ class Rig:
         self.calls = []  # of the last delivery
         self.waits = []  # every visibility timeout that a delivery set
         self.pauses = []  # of the last delivery: they move its clock on, and take no time
+        self.ahead = 0  # seconds by which a delivery's clock is ahead
         self.intercepts = {}  # operation -> function(make_the_call, parameters)
         # Powertools would keep writing to an earlier test's stdout.
         logging.root.manager.loggerDict.pop(self.config.service, None)
@@ -143,8 +145,9 @@ class Rig:
     def publish(self, **storage):
         """Describes the stage in SSM as its stack would, so that the commands find it."""
         unused = dict.fromkeys(["function", "log_group", "poller"])
+        types = self.config.known_types
         described = {
-            "storage": {"bucket": "payloads", "types": TYPES, "noncurrent_days": 19} | storage,
+            "storage": {"bucket": "payloads", "types": types, "noncurrent_days": 19} | storage,
             "operations": self.operations,
             f"consumers/{self.config.name}": asdict(self.config) | unused,
         }
@@ -152,6 +155,12 @@ class Rig:
         for name, value in described.items():
             path = f"/claimcheck/app/test/{name}"
             ssm.put_parameter(Name=path, Value=json.dumps(value), Type="String", Overwrite=True)
+        # As in a deploy, this one is written only when it changes, since its date is what counts.
+        parts = ("prefix", "match", "ignore", "since")
+        coverage = json.dumps({each: getattr(self.config, each) for each in parts})
+        if self._coverage.get(name := self.config.coverage_parameter) != coverage:
+            self._coverage[name] = coverage
+            ssm.put_parameter(Name=name, Value=coverage, Type="String", Overwrite=True)
 
     def cli(self, *arguments, expect=0, stdin=""):
         ran = invoke(*arguments, "--name=app", "--stage=test", stdin=stdin)
@@ -164,7 +173,7 @@ class Rig:
         version = self.s3.put_object(Bucket="payloads", Key=key, Body=body, **more)["VersionId"]
         return s3_event("payloads", key, version, len(body), age)
 
-    def deliver(self, handler, event, seconds=60, receives=1):
+    def deliver(self, handler, event, seconds=60, receives=1, attributes=None):
         """Whether the check was acknowledged."""
         body = event if isinstance(event, str) else json.dumps(event)
         real, on_aws = BaseClient._make_api_call, Setup.on_aws
@@ -174,7 +183,7 @@ class Rig:
             worker = on_aws(*arguments, **options)
             return replace(
                 worker,
-                clock=lambda: worker.clock() + sum(self.pauses),
+                clock=lambda: worker.clock() + self.ahead + sum(self.pauses),
                 sleep=lambda seconds: self.pauses.append(seconds),
             )
 
@@ -192,9 +201,32 @@ class Rig:
             mock.patch.object(BaseClient, "_make_api_call", watched),
             mock.patch.object(Setup, "on_aws", without_sleep),
         ):
-            records = [sqs_record(body, receives=receives)]
+            records = [
+                sqs_record(body, receives=receives) | {"messageAttributes": attributes or {}}
+            ]
             reply = handler({"Records": records}, lambda_context(seconds))
         return not reply["batchItemFailures"]
+
+    def take(self, url=None):
+        """Removes the first message of the consumer's queue, or of another, and returns it."""
+        url = url or self.config.queue_url
+        reply = self.sqs.receive_message(QueueUrl=url, MessageAttributeNames=["All"])
+        for message in reply.get("Messages", []):
+            self.sqs.delete_message(QueueUrl=url, ReceiptHandle=message["ReceiptHandle"])
+            return message
+        return None
+
+    def drain(self, handler, url=None, most=5000):
+        """Delivers until the queue is empty, and returns all the calls. None may need a retry."""
+        calls = []
+        for _ in range(most):
+            if not (message := self.take(url)):
+                return calls
+            given = message.get("MessageAttributes", {})
+            attributes = {name: {"stringValue": x["StringValue"]} for name, x in given.items()}
+            assert self.deliver(handler, message["Body"], attributes=attributes)
+            calls += self.calls
+        raise AssertionError("the queue does not empty")
 
     def fail(self, operation, code="InternalError", times=None):
         left = [times]

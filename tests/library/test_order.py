@@ -1,0 +1,287 @@
+"""One key's versions: in what order they run, in each mode, and what an operator sees of it."""
+
+import itertools
+import json
+import random
+
+import pytest
+
+from claimcheck import Reject, consumer
+from tests.support.chain import Chain
+
+KEY = "claims/a.zip"
+
+
+@pytest.fixture(autouse=True)
+def ordered(rig):
+    use(rig, "ordered")
+
+
+def use(rig, versions):
+    rig.configure(versions=versions, retention_days=30)
+    rig.publish(retention_days=30)
+
+
+def put(rig, *texts, **more):
+    return [rig.put(str(text).encode(), **more) for text in texts]
+
+
+def deliver_all(rig, handler, events):
+    assert all(rig.deliver(handler, event) for event in events)
+    rig.drain(handler)
+
+
+def id_of(event):
+    return event["detail"]["object"]["version-id"]
+
+
+def statuses(rig):
+    """Oldest first."""
+    return rig.cli("status", "a", "--json", expect=None).items[::-1]
+
+
+def states(rig):
+    return [each["state"] for each in statuses(rig)]
+
+
+@pytest.mark.parametrize("arrival", list(itertools.permutations(range(3))))
+def test_versions_run_once_each_and_oldest_first_however_their_checks_arrive(rig, loader, arrival):
+    events = put(rig, *"abc")
+    deliver_all(rig, loader, [events[n] for n in arrival * 2])
+    assert (loader.loaded, rig.waits, rig.letters()) == (list("abc"), [], [])
+
+
+def test_a_version_that_arrives_while_the_older_one_runs_does_not_overlap_it(rig):
+    steps = []
+
+    @consumer
+    def handler(claim):
+        steps.append(f"start {(text := claim.open().read().decode())}")
+        if text == "old":
+            assert rig.deliver(handler, rig.put(b"new"))
+        steps.append(f"end {text}")
+
+    deliver_all(rig, handler, put(rig, "old"))
+    assert steps == ["start old", "end old", "start new", "end new"]
+
+
+def test_a_retrying_version_holds_up_the_next_and_status_says_which(rig, loader):
+    old, new = put(rig, "old", "new")
+    loader.faults["old"] = OSError()
+    assert not rig.deliver(loader, old)
+    deliver_all(rig, loader, [new])
+    assert loader.loaded == []
+    waits = [(x["state"], x["waiting_for_version"]) for x in statuses(rig)]
+    assert waits == [("retrying", None), ("waiting", id_of(old))]
+    assert f"older version {id_of(old)}" in rig.cli("status", "a").out
+    listed = rig.cli("list", "--state=waiting", "--json").items
+    assert [(x["version_id"], x["waiting_for_version"]) for x in listed] == [
+        (id_of(new), id_of(old))
+    ]
+    rig.end_lease(old)
+    deliver_all(rig, loader, [old])
+    assert (loader.loaded, states(rig)) == (["old", "new"], ["done", "done"])
+
+
+@pytest.fixture
+def overtaken(rig, loader):
+    """An old version that died, and a new one that then ran."""
+    loader.faults["old"] = Reject("not now")
+    deliver_all(rig, loader, events := put(rig, "old", "new"))
+    assert (loader.loaded, states(rig)) == (["new"], ["dead", "done"])
+    return events
+
+
+@pytest.mark.parametrize("by", ["dlq redrive", "the console", "replay"])
+def test_the_newest_runs_again_after_an_older_one_is_sent_back(rig, loader, overtaken, by):
+    if by == "dlq redrive":
+        rig.cli("dlq", "redrive")
+    elif by == "replay":
+        rig.cli("replay", "a", "--consumer=reader", "--version-id", id_of(overtaken[0]))
+    else:
+        rig.drain(loader, rig.config.dlq_url)  # it moves the letter, with its attributes
+    rig.drain(loader)
+    assert (loader.loaded, states(rig)) == (["new", "old", "new"], ["done", "done"])
+    first, _, second = loader.claims
+    assert (first.run, second.run, statuses(rig)[1]["run"]) == (1, 2, 2)
+    assert first.idempotency_key == second.idempotency_key
+
+
+def test_a_plain_duplicate_does_not_restart_a_dead_version(rig, loader, overtaken):
+    deliver_all(rig, loader, overtaken)
+    assert (loader.loaded, states(rig), rig.reasons()) == (["new"], ["dead", "done"], ["rejected"])
+
+
+def test_a_letter_says_when_its_version_has_been_overtaken(rig, loader, overtaken):
+    loader.faults["only"] = Reject("no")
+    deliver_all(rig, loader, put(rig, "only", key="claims/b.zip"))
+    for words in (["list"], ["redrive", "--dry-run"], ["discard", "--dry-run"]):
+        items = rig.cli("dlq", *words, "--json", expect=None).items
+        assert {x["key"]: x["overtaken"] for x in items} == {KEY: True, "claims/b.zip": False}
+        out = rig.cli("dlq", *words, expect=None).out
+        assert (out.count("Overtaken:"), f"Overtaken: {KEY}" in out) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "send", [["reconcile", "--older-than=0", "--fix"], ["replay", "--since=2d"]]
+)
+def test_a_backfill_ends_on_each_keys_newest(rig, loader, backdate, send):
+    for key in "ab":
+        backdate(*put(rig, *(f"{key}{n}" for n in range(5)), key=f"claims/{key}.zip"), days=1)
+    rig.cli(*send, "--consumer=reader")
+    deliver_all(rig, loader, [x["Body"] for x in iter(rig.take, None)][::-1])
+    for key in "ab":
+        assert [x for x in loader.loaded if x[0] == key] == [f"{key}{n}" for n in range(5)]
+
+
+def test_a_version_from_before_the_consumer_holds_up_nothing_and_is_not_run(rig, loader, backdate):
+    backdate(*put(rig, "history"), days=1)
+    deliver_all(rig, loader, put(rig, "new"))
+    assert loader.loaded == ["new"]
+
+
+def test_a_version_whose_check_was_lost_is_run_first_by_the_next(rig, loader):
+    deliver_all(rig, loader, put(rig, "lost", "new")[1:])
+    assert loader.loaded == ["lost", "new"]
+
+
+def test_a_version_of_another_type_passes_the_turn_on(rig, loader):
+    events = [rig.put(b"old"), rig.put(b"home", tags="claim-type=home"), rig.put(b"new")]
+    deliver_all(rig, loader, events[::-1])
+    assert (loader.loaded, states(rig)) == (["old", "new"], ["done", "skipped", "done"])
+
+
+def test_a_step_ends_on_the_newest_though_it_hears_of_it_first(rig, loader):
+    chain = Chain(rig, first=[], second=["first"])
+    chain.upload(body=b"old"), chain.upload(body=b"new")
+    chain.use("second")
+    deliver_all(rig, loader, [x for x in chain.events[::-1] if x["detail"]["consumer"] == "first"])
+    assert loader.loaded == ["old", "new"]
+
+
+def test_a_deleted_key_shows_as_deleted_and_is_replayed_only_by_version(rig, loader, backdate):
+    [event] = backdate(rig.put(b"withdrawn"), minutes=1)
+    deliver_all(rig, loader, [event])
+    rig.s3.delete_object(Bucket="payloads", Key=KEY)
+    for [shown] in (statuses(rig), rig.cli("list", "--json").items):
+        assert (shown["latest"], bool(shown["deleted_at"])) == (False, True)
+    assert f"{KEY} (deleted " in rig.cli("status", "a").out
+    assert "--version-id" in rig.cli("replay", "a", "--consumer=reader", expect=1).err
+    assert "it was deleted" in rig.cli("replay", "--since=1h", "--consumer=reader").err
+    assert rig.take() is None
+    rig.cli("replay", "a", "--consumer=reader", "--version-id", id_of(event))
+    rig.drain(loader)
+    assert loader.loaded == ["withdrawn"] * 2
+
+
+def test_a_key_that_the_lifecycle_expired_does_not_count_as_deleted(rig, loader, backdate):
+    backdate(rig.put(b"expired"), days=31)
+    rig.s3.delete_object(Bucket="payloads", Key=KEY)
+    rig.cli("replay", "a", "--consumer=reader")
+    rig.drain(loader)
+    assert (loader.loaded, statuses(rig)[0]["deleted_at"]) == (["expired"], None)
+
+
+@pytest.fixture
+def held_up(rig, loader):
+    """A version that is retrying, and two that wait behind it."""
+    events = put(rig, *"abc")
+    loader.faults["a"] = OSError()
+    assert not rig.deliver(loader, events[0])
+    deliver_all(rig, loader, events[1:])
+    assert states(rig) == ["retrying", "waiting", "waiting"]
+    return events
+
+
+def test_discarding_a_retrying_version_lets_the_waiting_ones_through(rig, loader, held_up):
+    discarded = rig.cli("dlq", "discard", "a", "--yes", "--json").items
+    assert [each["version_id"] for each in discarded] == [id_of(held_up[0])]
+    rig.drain(loader)
+    assert (loader.loaded, states(rig)) == (["b", "c"], ["discarded", "done", "done"])
+    deliver_all(rig, loader, held_up[:1])
+    assert loader.loaded == ["b", "c"]
+
+
+def test_erasing_a_key_wakes_a_version_that_was_uploaded_meanwhile(
+    rig, loader, held_up, monkeypatch
+):
+    def upload_while_asked(*question):
+        deliver_all(rig, loader, put(rig, "later"))
+        assert loader.loaded == []
+
+    monkeypatch.setattr("claimcheck.cli.ending.confirm", upload_while_asked)
+    rig.cli("erase", "a", expect=None)
+    rig.drain(loader)
+    assert loader.loaded == ["later"]
+
+
+@pytest.mark.parametrize("arrival", [(0, 1, 2), (2, 1, 0), (1, 2, 0)])
+def test_latest_runs_only_the_newest(rig, loader, arrival):
+    use(rig, "latest")
+    events = put(rig, *"abc")
+    deliver_all(rig, loader, [events[n] for n in arrival])
+    assert loader.loaded == ["c"]
+    ends = [(each["state"], each["reason"]) for each in statuses(rig)]
+    assert ends == [("skipped", "superseded")] * 2 + [("done", None)]
+
+
+@pytest.mark.parametrize("fault", [OSError(), Reject("no")])
+def test_latest_supersedes_a_retrying_or_dead_version_at_once(rig, loader, fault):
+    use(rig, "latest")
+    loader.faults["old"] = fault
+    rig.deliver(loader, old := rig.put(b"old"))
+    deliver_all(rig, loader, put(rig, "new"))
+    assert (loader.loaded, rig.row(old).reason) == (["new"], "superseded")
+
+
+def test_latest_means_the_newest_of_the_consumers_types(rig, loader):
+    use(rig, "latest")
+    deliver_all(rig, loader, [rig.put(b"auto"), rig.put(b"home", tags="claim-type=home")])
+    assert loader.loaded == ["auto"]
+
+
+def test_latest_skips_a_key_that_was_deleted(rig, loader):
+    use(rig, "latest")
+    event = rig.put()
+    rig.s3.delete_object(Bucket="payloads", Key=KEY)
+    deliver_all(rig, loader, [event])
+    assert (loader.loaded, rig.row(event).state, rig.row(event).reason) == (
+        [],
+        "skipped",
+        "deleted",
+    )
+
+
+def test_unordered_runs_each_version_as_its_check_arrives(rig, loader):
+    use(rig, "unordered")
+    deliver_all(rig, loader, put(rig, *"abc")[::-1])
+    assert loader.loaded == list("cba")
+
+
+@pytest.mark.parametrize(
+    ("versions", "more"),
+    [("unordered", []), ("ordered", ["ListObjectVersions"]), ("latest", ["ListObjectVersions"])],
+)
+def test_ordering_adds_one_call_to_the_four_for_a_keys_only_version(rig, loader, versions, more):
+    use(rig, versions)
+    rig.put(key=f"{KEY}.bak")
+    assert rig.deliver(loader, rig.put())
+    assert sorted(rig.calls) == ["GetObject", "GetObjectTagging", *more, "UpdateItem", "UpdateItem"]
+
+
+@pytest.mark.slow
+def test_500_versions_drain_in_order_in_linear_calls_and_hold_up_no_other_key(rig, loader):
+    def calls_to_drain(count):
+        loader.loaded.clear()
+        oldest, *rest = put(rig, *range(count), key=f"claims/{count}.zip")
+        random.Random(count).shuffle(rest)
+        for event in [*rest, rig.put(b"other", key=f"claims/other-{count}.zip"), oldest]:
+            rig.sqs.send_message(QueueUrl=rig.config.queue_url, MessageBody=json.dumps(event))
+        calls = rig.drain(loader)
+        assert loader.loaded.index("other") < count / 10
+        assert [x for x in loader.loaded if x != "other"] == list(map(str, range(count)))
+        return len(calls)
+
+    half, whole = calls_to_drain(250), calls_to_drain(500)
+    assert (rig.letters(), rig.waits) == ([], [])
+    assert whole < 2.1 * half
