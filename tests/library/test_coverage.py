@@ -120,7 +120,8 @@ def test_uploaded_at_is_the_versions_time_and_not_the_checks(rig, loader, backda
 
 def test_run_rises_with_a_replay_and_not_with_a_retry(rig, loader):
     loader.faults["payload"] = OSError()
-    assert not rig.deliver(loader, event := rig.put())
+    event = rig.put()
+    assert not rig.deliver(loader, event)
     rig.end_lease(event)
     assert rig.deliver(loader, event)
     for _ in range(2):
