@@ -73,6 +73,7 @@ def _overflow(stack: Stack) -> list[str]:
 
 class ClaimCheck(Construct):
     """Takes each field of `StageSettings` as a keyword.
+
     `bucket`, `encryption_key`, `alarm_topic` and `vpc` bring in things that exist. `storage`
     brings the bucket, the key and the settings of a `Storage` in a stack of its own.
     """

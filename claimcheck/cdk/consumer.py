@@ -102,7 +102,8 @@ class Consumer(Pipeline):
             require(code, "code", code, "a folder with handler.py, unless worker=True")
             self._add_function(bundle(code or "", shared, local=stage.settings.local))
             # New code must not read the date of the old coverage.
-            cast(Construct, self.function).node.children[0].node.add_dependency(coverage)
+            resource = cast(Construct, self.function).node.default_child
+            cast(Construct, resource).node.add_dependency(coverage)
         for each in [*upstreams, *([self] if options.announce else [])]:
             each._announce()
 

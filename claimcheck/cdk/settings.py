@@ -313,6 +313,7 @@ class ConsumerOptions:
         )
         if self.after and (self.types is not None or self.prefix):
             raise SettingsError("after cannot go with types or prefix: it inherits its upstreams'")
+        _ = self.globs("ignore"), self.since_seconds  # each refuses a wrong value
         for glob in self.globs("match"):  # the usual slip is to leave the prefix out
             start = re.split(r"[*?[]", glob.lower())[0]
             fits = start.startswith(self.prefix.lower()) or self.prefix.lower().startswith(start)

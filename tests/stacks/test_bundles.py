@@ -184,7 +184,6 @@ def test_a_bundle_past_lambdas_limit_is_refused(project):
 def test_a_bundle_has_only_the_parts_of_the_library_that_its_code_imports(project):
     plain = bundle("functions/read", local=True)
     assert library_parts(plain) == {"__init__.py", "model", "runtime", "s3"}
-    assert not any(name.startswith("botocore/data/ssm/") for name in names(plain))
     write(project, {READ: "def handler(*_):\n    from claimcheck.producer import Producer"})
     producing = bundle("functions/read", local=True)
     assert library_parts(producing) - library_parts(plain) == {"producer", "stage"}
@@ -198,7 +197,7 @@ def test_aws_services_txt_chooses_the_models(project):
         return {path[2] for path in paths if path[:2] == ["botocore", "data"] and len(path) > 3}
 
     write(project, {"functions/read/aws-services.txt": "sns # alerts\r\n".encode("utf-16")})
-    assert models() == {"s3", "sqs", "dynamodb", "events", "sns"}
+    assert models() == {"s3", "sqs", "dynamodb", "events", "ssm", "sns"}
     write(project, {"functions/read/aws-services.txt": "secretmanager"})
     assert "Did you mean 'secretsmanager'?" in refusal()
     (project / "functions/read/aws-services.txt").unlink()

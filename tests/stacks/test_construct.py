@@ -144,8 +144,9 @@ def test_an_imported_group_or_user_gets_the_policies_of_every_stack(mixed):
 def test_a_function_waits_for_what_the_host_says_and_for_its_access(mixed):
     home = mixed.home
     own, lent = (home.resources[home.id(f"Claims{x}Function")] for x in ("Own", "Lent"))
-    assert own["DependsOn"] == ["Migration"]
-    assert lent["DependsOn"] == [home.id("ClaimsLentFunctionAccess"), "Migration"]
+    assert own["DependsOn"] == [home.id("ClaimsOwnCoverage"), "Migration"]
+    lents = [home.id(f"ClaimsLent{x}") for x in ("Coverage", "FunctionAccess")]
+    assert lent["DependsOn"] == [*lents, "Migration"]
 
 
 def test_a_worker_in_another_stack_can_use_the_stages_identities(mixed):
@@ -230,7 +231,7 @@ def test_forty_consumers_with_long_names_stay_within_iams_quotas(host):
 @pytest.mark.parametrize(
     ("given", "says"),
     [
-        ({"types": []}, r"types is \[\]"),
+        ({"types": "invoice"}, "types is 'invoice'"),
         ({"retention_day": 3}, "did you mean 'retention_days'"),
         ({"model_id": "a.b"}, "a setting is 'model_id'"),
         ({"bucket": object(), "retention_days": 9}, "never changed"),
@@ -266,7 +267,7 @@ def test_a_function_starts_in_the_library_and_is_told_its_handler_and_options(ho
     config = json.loads("".join(part for part in parts if isinstance(part, str)))
     assert (config["log_exception_text"], config["dlq_retention_days"]) == (True, 9)
     own = [id for id in template.resources if id.startswith("ClaimsRead")]
-    assert len(own) == 16  # and two more with an output: "about 17" in the docs
+    assert len(own) == 17  # and two more with an output: "about 18" in the docs
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from aws_cdk import App, Stack
 from aws_cdk import aws_iam as iam
 from aws_cdk import aws_s3 as s3
 
-from claimcheck import Claim, Reject, consumer
+from claimcheck import Claim, Reject, Skip, consumer
 from claimcheck.cdk import ClaimCheck
 from claimcheck.producer import Producer
 
@@ -26,6 +26,8 @@ read.add_environment("REGION", stack.region)
 claims.add_consumer("render", code=Path("functions/render"), after=["read"], worker=True)
 claims.add_intake("legacy", type="invoice", buckets=[s3.Bucket(stack, "Old")], max_attempts=3)
 claims.grant_upload(iam.User(stack, "Uploader"), prefix="claims/web/")
+untyped = ClaimCheck(stack, "Prices", name="prices")
+untyped.add_consumer("load", code="load", versions="latest", match="*.csv", since="2026-12-01")
 app.synth()
 
 
@@ -33,6 +35,8 @@ app.synth()
 def handler(claim: Claim) -> dict[str, int]:
     if claim.size == 0:
         raise Reject("the file is empty")
+    if claim.run > 1 and claim.uploaded_at.year < 2026:
+        raise Skip("that year is closed")
     with claim.open() as file:
         return {"bytes": len(file.read())}
 

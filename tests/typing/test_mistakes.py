@@ -14,6 +14,7 @@ MISTAKES = [
     ('ClaimCheck(stack, "B", types=["a"], retention_days="3")', "arg-type", "retention_days"),
     ('claims.add_consumer("a", code="a", memory=1024)', "call-arg", "memory"),
     ('claims.add_consumer("b", code="b", memory_mb="1 GB")', "arg-type", "memory_mb"),
+    ('claims.add_consumer("c", code="c", versions="newest")', "arg-type", "versions"),
 ]
 
 

@@ -36,6 +36,7 @@ DELETE = "s3:DeleteObject DeleteObjectVersion"
 TAKE = "sqs:ReceiveMessage DeleteMessage ChangeMessageVisibility GetQueueAttributes"
 READ_ROWS = "dynamodb:GetItem BatchGetItem Query Scan"
 
+ALIKE = "{parameters}/coverage/plain-2 {parameters}2/coverage/plain"
 FIND_BUCKET = calls("ssm:GetParameter", "{parameters}/storage")
 FIND_STAGE = [
     *calls("ssm:GetParametersByPath", "{parameters}"),
@@ -49,7 +50,7 @@ NOBODY = [
     *calls(f"{READ} PutObject", "{access_logs}/a"),
     *calls("dynamodb:DeleteItem PutItem DeleteTable", "{plain_ledger}"),
     *calls("sqs:PurgeQueue SetQueueAttributes", "{plain_queue} {plain_dlq}"),
-    *calls("ssm:PutParameter", "{parameters}/storage"),
+    *calls("ssm:PutParameter", "{parameters}/storage {parameters}/coverage/plain"),
     *calls("ssm:GetParameter", "{parameters}2/storage"),  # another stage
 ]
 
@@ -66,6 +67,14 @@ def polling(name):
     ]
 
 
+def ordering(name):
+    return [
+        *calls("sqs:SendMessage", every("queue", name)),
+        *calls("dynamodb:BatchGetItem Query", every("ledger", name)),
+        *calls("ssm:GetParameter", f"{{parameters}}/coverage/{name}"),
+    ]
+
+
 def meddling(name):
     return [
         *calls("sqs:SendMessage ReceiveMessage DeleteMessage", f"{{{name}_queue}} {{{name}_dlq}}"),
@@ -78,7 +87,7 @@ def announcing(source):
     return calls("events:PutEvents", "{bus}", {"events:source": source})
 
 
-def consumer(name, *more):
+def consumer(name, *more, cannot=()):
     """One with the prefix claims/eu/, an output and a grant of its own."""
     return Rights(
         can=[
@@ -97,6 +106,7 @@ def consumer(name, *more):
             *meddling("first"),
             *announcing(EVENT_SOURCE),
             *ERASING,
+            *cannot,
         ],
     )
 
@@ -105,12 +115,13 @@ UPSTREAM = Rights(
     can=[
         *polling("first"),
         *logging("first"),
+        *ordering("first"),
         *calls(READ_VERSION, PAYLOADS),
         *calls(LIST, "{payloads}"),
         *calls(f"{WRITE} GetObject", "{first_output}/a.json"),
         *announcing(EVENT_SOURCE),
     ],
-    cannot=[*announcing("aws.s3"), *meddling("plain"), *ERASING],
+    cannot=[*announcing("aws.s3"), *meddling("plain"), *ordering("chained"), *ERASING],
 )
 CHAINED = Rights(
     can=[
@@ -118,12 +129,14 @@ CHAINED = Rights(
         *logging("chained"),
         *calls(READ_VERSION, f"{EU} {{first_output}}/a.json"),
         *calls(LIST, "{payloads} {first_output}"),
-        *calls("dynamodb:BatchGetItem", "{first_ledger} {chained_ledger}"),
+        *ordering("chained"),
+        *calls("dynamodb:BatchGetItem Query", "{first_ledger}"),
         *announcing(EVENT_SOURCE),
     ],
     cannot=[
         *calls(READ, "{plain_output}/a.json"),
         *calls(READ_ROWS, "{plain_ledger}"),
+        *calls("ssm:GetParameter", "{parameters}/coverage/first"),
         *calls(CHANGE, EU),
         *meddling("first"),
         *announcing("aws.s3"),
@@ -173,14 +186,15 @@ ERASER = Rights(
         *FIND_STAGE,
         *calls("s3:ListBucketVersions ListBucketMultipartUploads", BUCKETS),
         *calls("s3:DeleteObjectVersion AbortMultipartUpload", f"{PAYLOADS} {OUTPUTS}"),
-        *calls("dynamodb:Query", LEDGERS),
+        *calls("dynamodb:Query BatchGetItem", LEDGERS),
+        *calls("sqs:SendMessage", every("queue", "plain first chained work")),  # to wake the next
         *writes(lambda ledger: ledger.erase(ROW), LEDGERS),
         *calls(TAKE, DLQS),
     ],
     cannot=[
         *calls(f"{READ} PutObject PutObjectVersionTagging", f"{PAYLOADS} {OUTPUTS}"),
-        *calls("sqs:SendMessage ReceiveMessage", QUEUES),
-        *calls("sqs:SendMessage", DLQS),
+        *calls("sqs:ReceiveMessage", QUEUES),
+        *calls("sqs:SendMessage", f"{DLQS} {every('queue', 'loose intake')}"),
     ],
 )
 RELAY = Rights(
@@ -210,6 +224,7 @@ INTAKE = Rights(
         *calls(READ, f"{PAYLOADS} {OUTPUTS} {{source}}2/a"),
         *calls(WRITE, f"{EU} {{payloads}}/claims/legacy2/a.zip {{source}}/a"),
         *calls(DELETE, "{source}/a"),
+        *ordering("intake"),
         *meddling("plain"),
         *ERASING,
     ],
@@ -258,11 +273,17 @@ ROWS = {
     "An operator": {"operator": OPERATOR},
     "An eraser": {"eraser": ERASER},
     "A consumer's function": {
-        "plain": consumer("plain", *logging("plain")),
+        "plain": consumer(
+            "plain",
+            *logging("plain"),
+            *ordering("plain"),
+            cannot=[*ordering("first"), *FIND_STAGE, *calls("ssm:GetParameter", ALIKE)],
+        ),
+        "loose": consumer("loose", *logging("loose"), cannot=ordering("loose")),
         "first": UPSTREAM,
         "chained": CHAINED,
     },
-    "A worker": {"worker": consumer("work", *FIND_STAGE)},
+    "A worker": {"worker": consumer("work", *FIND_STAGE, *ordering("work"))},
     "A relay": {"relay": RELAY},
     "An intake's function": {"intake": INTAKE},
     "The sweep": {"sweep": SWEEP},

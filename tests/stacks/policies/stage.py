@@ -29,6 +29,7 @@ def deploy(folder, **settings):
     own = {"prefix": "claims/eu/", "output": True, "grants": [publish]}
     pipelines = {
         "plain": claims.add_consumer("plain", code=CODE, **own),
+        "loose": claims.add_consumer("loose", code=CODE, versions="unordered", **own),
         "first": claims.add_consumer("first", code=CODE, output=True),
         "chained": claims.add_consumer("chained", code=CODE, after=["first"], announce=True),
         "work": claims.add_consumer("work", worker=True, **own),

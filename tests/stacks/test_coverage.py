@@ -1,0 +1,138 @@
+"""Which files a consumer takes, and what keeping their order adds to a stack."""
+
+import json
+from datetime import UTC, date, datetime
+from types import SimpleNamespace
+
+import pytest
+
+from tests.stacks.conftest import Template
+from tests.stacks.test_construct import CODE, warnings_of
+from tests.stacks.test_templates import actions, statements
+
+pytestmark = pytest.mark.usefixtures("synth")  # loading the CDK once is enough
+DECEMBER = datetime(2026, 12, 1, tzinfo=UTC)
+CONSUMERS = {
+    "ordered": {},
+    "larger": {"memory_mb": 2048, "max_attempts": 2, "environment": {"A": "b"}},
+    "latest": {"versions": "latest"},
+    "unordered": {"versions": "unordered"},
+    "sheets": {"prefix": "in/", "match": "*.csv", "ignore": "*draft*", "since": "2026-11-01"},
+    "europe": {"prefix": "in/", "match": ["in/fr/*", "in/de/*"], "since": date(2026, 12, 1)},
+    "step": {"after": ["sheets", "europe"], "ignore": "*/old/*", "since": "2026-01-01"},
+    "follower": {"after": ["sheets"]},
+}
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    import aws_cdk as cdk
+
+    from claimcheck.cdk import ClaimCheck
+
+    app = cdk.App(outdir=str(folder := tmp_path_factory.mktemp("coverage")))
+    stack, other = cdk.Stack(app, "Host"), cdk.Stack(app, "Other")
+    claims = ClaimCheck(stack, "Claims", local=True)
+    for name, options in CONSUMERS.items():
+        claims.add_consumer(name, code=CODE, **options)
+    claims.add_intake("legacy")
+    for name, types in {"idle": ["auto"], "busy": None}.items():
+        typed = ClaimCheck(other, name, name=name, types=["auto", "home"], local=True)
+        typed.add_consumer("first", worker=True, types=types)
+        typed.add_consumer("second", worker=True, after=["first"])
+    warnings = warnings_of(app.synth())
+    template = Template(folder / stack.template_file)
+    return SimpleNamespace(claims=claims, typed=typed, template=template, warnings=warnings)
+
+
+def test_only_a_function_that_keeps_order_may_feed_its_own_queue(made):
+    functions = made.template.of_type("Lambda::Function").items()
+    loops = {id[:-8]: each["Properties"].get("RecursiveLoop") for id, each in functions}
+    never = [f"Claims{name}Function" for name in ("Legacy", "Sweep", "Unordered")]
+    assert sorted(name for name, loop in loops.items() if loop is None) == never
+    assert set(loops.values()) == {None, "Allow"}
+
+
+def test_an_unordered_consumer_has_none_of_the_permissions_that_order_needs(made):
+    ordered, unordered = (made.template[f"Claims{x}FunctionRole"] for x in ("Ordered", "Unordered"))
+    needed = {"dynamodb:BatchGetItem", "dynamodb:Query", "ssm:GetParameter"}
+    assert actions(ordered) - actions(unordered) == needed
+    sending = [x["Resource"] for x in statements(unordered) if "sqs:SendMessage" in x["Action"]]
+    assert sending == [made.template.arn("ClaimsUnorderedDlq")]
+
+
+def test_a_function_is_deployed_after_the_date_of_its_coverage(made):
+    template = made.template
+    function = template.resources[template.id("ClaimsOrderedFunction")]
+    assert function["DependsOn"] == [template.id("ClaimsOrderedCoverage")]
+
+
+def test_only_the_coverage_is_in_the_parameter_that_dates_it(made):
+    value = {x: made.template[f"Claims{x.capitalize()}Coverage"]["Value"] for x in CONSUMERS}
+    assert value["ordered"] == value["larger"] == value["latest"] == value["unordered"]
+    assert json.loads(value["sheets"]) == {
+        "prefix": "in/",
+        "match": [["*.csv"]],
+        "ignore": ["*draft*"],
+        "since": datetime(2026, 11, 1, tzinfo=UTC).timestamp(),
+        "after": [],
+    }
+
+
+@pytest.mark.parametrize(
+    ("key", "takers"),
+    [
+        ("in/fr/a.csv", "ordered sheets europe step follower"),
+        ("in/us/a.csv", "ordered sheets follower"),
+        ("in/fr/a.pdf", "ordered europe"),
+        ("out/fr/a.csv", "ordered"),
+        ("in/fr/draft.csv", "ordered europe"),
+        ("in/fr/old/a.csv", "ordered sheets europe follower"),
+        ("in/fr/a.csv.filepart", ""),
+        ("in/fr/_temporary/a.csv", "sheets follower"),  # its own `ignore` replaces the default
+    ],
+)
+def test_a_step_takes_only_what_all_its_upstreams_take(made, key, takers):
+    configs = {x: made.claims.consumers[x].config for x in ["ordered", *list(CONSUMERS)[4:]]}
+    assert [x for x, config in configs.items() if config.covers(key, DECEMBER)] == takers.split()
+
+
+def test_a_step_starts_no_earlier_than_its_latest_upstream(made):
+    assert made.claims.consumers["step"].config.since == DECEMBER.timestamp()
+
+
+def test_a_stage_with_no_types_awaits_no_tag_and_refuses_a_type(made):
+    assert {each.config.types for each in made.claims.consumers.values()} == {None}
+    with pytest.raises(ValueError, match="the stage lists none"):
+        made.claims.add_consumer("typed", code=CODE, types=["auto"])
+    with pytest.raises(ValueError, match="the stage lists no types"):
+        made.claims.add_intake("typed", type="auto")
+    with pytest.raises(ValueError, match="type is None"):
+        made.typed.add_intake("untyped")
+
+
+def test_a_type_that_no_consumer_takes_is_warned_of(made):
+    (warning,) = [each for each in made.warnings if "idle-types" in each]
+    assert "No consumer takes the type home," in warning
+
+
+@pytest.mark.parametrize(
+    ("options", "says"),
+    [
+        ({"versions": "orderd"}, "did you mean 'ordered'"),
+        ({"versions": None}, "versions is None"),
+        ({"match": ""}, "match is ''"),
+        ({"match": "/in/*"}, "match is '/in/"),
+        ({"match": ["*.csv", 1]}, "match is"),
+        ({"match": "prices*.csv", "prefix": "in/"}, "whole key, which starts with 'in/'"),
+        ({"ignore": None}, "ignore is None"),
+        ({"ignore": [""]}, "ignore is"),
+        ({"since": "01/12/2026"}, "since is '01/12/2026'.*year first"),
+        ({"since": "2026-13-01"}, "since is"),
+    ],
+)
+def test_a_wrong_option_is_refused_and_leaves_nothing_behind(made, options, says):
+    before = len(made.claims.node.children)
+    with pytest.raises(ValueError, match=says):
+        made.claims.add_consumer("wrong", code=CODE, **options)
+    assert len(made.claims.node.children) == before
