@@ -63,9 +63,10 @@ def host(tmp_path_factory, listed_site):
     (app / "intake.txt").write_text(block("docs/messages.md", "In your stack"))
     (app / "deleting.txt").write_text(block("docs/security.md", "In your stack"))
     (app / "deaths.txt").write_text(block("docs/consumers.md", "In your stack, with a consumer"))
-    (app / "functions" / "step").mkdir()
-    shutil.copy(ROOT / "tests" / "support" / "step_handler.py", app / "functions/step/handler.py")
-    for name in ("read", "step"):
+    for name in ("step", "prices"):
+        (folder := app / "functions" / name).mkdir()
+        shutil.copy(ROOT / "tests" / "support" / f"{name}_handler.py", folder / "handler.py")
+    for name in ("read", "step", "prices"):
         (app / "functions" / name / "aws-services.txt").write_text("s3")  # unpacks faster
     with deployed(app) as emulator:
         yield emulator

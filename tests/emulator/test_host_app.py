@@ -27,7 +27,7 @@ def test_a_consumer_reads_a_secret_and_writes_to_the_hosts_table(host):
     (item,) = papers.cli("status", "claims/web/march.csv", "--json").items
     assert (item["state"], item["version_id"]) == ("done", version)
     dynamodb = papers.client("dynamodb")
-    (table,) = [each for each in dynamodb.list_tables()["TableNames"] if "Ledger" not in each]
+    (table,) = [x for x in dynamodb.list_tables()["TableNames"] if x.startswith("Host-Table")]
     (row,) = dynamodb.scan(TableName=table)["Items"]
     assert (row["key"]["S"], len(row["signature"]["S"])) == ("claims/web/march.csv", 64)
     (kept,) = dynamodb.scan(TableName=papers.config("record").table)["Items"]

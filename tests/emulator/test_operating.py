@@ -58,10 +58,11 @@ def test_a_mistyped_tag_is_explained_fixed_and_leaves_no_letter(stage):
 
 
 def test_tag_reopens_a_skipped_version_even_behind_a_delete_marker(stage):
-    stage.put("claims/misfiled.zip", zipped(), "home")
+    version = stage.put("claims/misfiled.zip", zipped(), "home")
     assert stage.settled("misfiled", ASSESSOR)[0].state == "skipped"
     stage.s3.delete_object(Bucket=stage.bucket, Key="claims/misfiled.zip")
-    stage.cli("tag", "misfiled", "--type", "auto")
+    assert "--version-id" in stage.cli("tag", "misfiled", "--type", "auto", expect=1).err
+    stage.cli("tag", "misfiled", "--type", "auto", f"--version-id={version}")
     assert stage.settled("misfiled", ASSESSOR)[0].state == "done"
 
 
@@ -216,7 +217,8 @@ def test_a_shell_that_points_at_a_stopped_emulator_is_told_so(stage):
 
 def test_smoke(stage):
     points = stage.cli("smoke", "--purged", "--json").items
-    assert [point["passed"] for point in points] == [True] * 4
+    assert [point["passed"] for point in points] == [True] * 5
+    assert "20 quick versions of one key" in str(points)
     assert not [x for x in stage.letters() if "claimcheck-smoke" in str(x["key"])]
 
 

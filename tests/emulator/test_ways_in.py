@@ -73,4 +73,6 @@ def test_a_form(billing):
 
 
 def test_the_sweep_of_a_stage_with_an_intake_needs_no_access_to_it(billing):
-    assert "legacy" not in billing.sweep()["unfinished"]
+    swept = billing.sweep()
+    assert "unfinished" in swept, swept
+    assert "legacy" not in swept["unfinished"]

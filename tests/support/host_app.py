@@ -102,6 +102,23 @@ ending.add_consumer(
 )
 ending.grant_erase(iam.User(ending, "Eraser", user_name="eraser"))
 
+quick = {"retry_base_seconds": 1, "retry_max_seconds": 1}
+prices = ClaimCheck(cdk.Stack(app, "Prices"), "Claims", name="prices", **quick)
+key = dynamodb.Attribute(name="id", type=dynamodb.AttributeType.STRING)
+table = its_own(dynamodb.Table(prices, "Table", table_name="prices", partition_key=key), "DDB3")
+for name in ("function", "worker"):
+    loading = ["dynamodb:GetItem", "dynamodb:UpdateItem"]
+    prices.add_consumer(
+        name,
+        code="functions/prices",
+        prefix="suppliers/",
+        match="*/prices.csv",
+        worker=name == "worker",
+        environment={"TABLE": "prices", "LOADER": name},
+        grants=[iam.PolicyStatement(actions=loading, resources=[table.table_arn])],
+    )
+prices.grant_work(iam.User(prices, "Loader", user_name="loader"))
+
 web = StageSettings(name="web", types=["invoice"], upload_origins=[app.node.get_context("site")])
 Storage(ending.node.scope, "Web", web)
 cdk.Validations.of(app).add_plugins(AwsSolutionsChecks(app))
