@@ -144,6 +144,11 @@ class Consumers:
         if world.faults.active and world.rng.random() < 0.15:
             world.faults.provoke(actor)
             seconds = 70 if world.configs[actor.consumer].lease_seconds else 24
+            if world.rng.random() < (0.25 if seconds == 70 else 0.02):
+                world.faults.aim("erase", actor.version)
+            elif world.rng.random() < 0.2:  # for long enough that newer versions can run
+                actor.frozen, actor.faults = True, actor.faults + 1
+                self._scheduler.sleep(400)
         self._scheduler.sleep(seconds * world.rng.random())
         kind = upload.kind if upload.victim == actor.consumer else "healthy"
         if kind == "skipped":

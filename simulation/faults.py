@@ -29,6 +29,7 @@ class Faults:
     ) -> None:
         self.active = True
         self.provoke: Callable[[Actor], None] = lambda actor: None
+        self.aim: Callable[[str, str], None] = lambda command, version: None
         self._rng, self._scheduler, self._trace = rng, scheduler, trace
         self._rate = rng.choice([0.02, 0.05, 0.1, 0.15, 0.25])
         self._weights = [rng.choice([0.05, 1, 3]) for _ in FATES]
@@ -56,7 +57,11 @@ class Faults:
     def call(self, service: object, name: str, request: dict[str, Any]) -> Any:
         actor, rng, sleep = current(), self._rng, self._scheduler.sleep
         sleep(self._latency * rng.random())
-        fate = self._fate(actor, service) if self.active else None
+        fate = (
+            (self._aimed(actor, service, name, request) or self._fate(actor, service))
+            if self.active
+            else None
+        )
         operation = getattr(service, name)
         if fate is None:
             return operation(**request)
@@ -84,6 +89,21 @@ class Faults:
             raise KeyboardInterrupt  # which lets a command tidy up
         actor.killed = True
         raise Killed
+
+    def _aimed(
+        self, actor: Actor, service: object, name: str, request: dict[str, Any]
+    ) -> str | None:
+        """At the narrow gaps that chance alone would seldom hit."""
+        rng = self._rng
+        if actor.role == "sweep" and name.startswith("delete_object") and rng.random() < 0.3:
+            (first, *_) = request["Delete"]["Objects"] if "Delete" in request else [request]
+            self.aim(rng.choice(["replay", "period"]), first["VersionId"])
+            self._scheduler.sleep(10)
+        elif actor.role == "tag" and name == "delete_message_batch" and rng.random() < 0.5:
+            return "dies after"
+        elif name == "put_events" and rng.random() < 0.03:
+            self._outage = service, self._scheduler.now + 15
+        return None
 
     def _fate(self, actor: Actor, service: object) -> str | None:
         rng, now = self._rng, self._scheduler.now

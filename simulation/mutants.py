@@ -6,7 +6,7 @@ from pathlib import Path
 
 LEDGER, DELIVERY = "claimcheck.model.ledger", "claimcheck.runtime.delivery"
 OUTCOMES, DELETION = "claimcheck.runtime.outcomes", "claimcheck.functions.sweep"
-ORDER, ROWS = "claimcheck.runtime.order", "claimcheck.model.rows"
+ORDER = "claimcheck.runtime.order"
 
 # A module, text that it holds exactly once, and what replaces that text.
 MUTANTS = {
@@ -76,7 +76,11 @@ MUTANTS = {
         "if row and row.state == State.DONE and outcome.ending == Ending.DONE:",
     ),
     "rerun-on-newer": (LEDGER, "while basis and row.is_behind(basis):", "while False:"),
-    "rerun-on-no-other": (ROWS, "any(n > seen.get(name, 0)", "any(n != seen.get(name, 0)"),
+    "rerun-on-no-other": (
+        LEDGER,
+        "while basis and row.is_behind(basis):",
+        "while basis and (row.is_behind(basis) or (row.state == 'done' and row.basis != basis)):",
+    ),
     "tag-deletes-last": (
         "claimcheck.ops.resend",
         "        stale = list(scanned.letters.values())\n",

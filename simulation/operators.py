@@ -48,7 +48,12 @@ class Operators:
         ]
         self._duplicates = 30  # or each would provoke more than one other
         self.report = SweepLog()  # of the last sweep to finish
-        world.faults.provoke = self.provoke
+        world.faults.provoke, world.faults.aim = self.provoke, self._aim
+
+    def _aim(self, command: str, version: str) -> None:
+        if version in self._world.uploads:
+            consumer = current().consumer or self._world.rng.choice(list(self._world.configs))
+            self.start(command, consumer, version)
 
     def provoke(self, stalled: Actor | None = None) -> None:
         """Aims a command or a duplicate at whatever the stalled actor is in the middle of."""

@@ -211,8 +211,10 @@ class Referee:
         world = self._world
         world.counts["reruns of a newer version"] += 1
         self._require(
-            (world.configs[consumer].versions != "unordered"
-            and any(world.state(consumer, each) for each in world.around(version)[0]))
+            (
+                world.configs[consumer].versions != "unordered"
+                and any(world.state(consumer, each) for each in world.around(version)[0])
+            )
             # A version that has left the bucket cannot tell which of the others are newer.
             or not world.is_stored(current().version),
             "a version was reopened, though no older one could have run out of turn",

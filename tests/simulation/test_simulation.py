@@ -22,6 +22,19 @@ def test_the_promise_holds(deliveries):
     assert {"commits", "erasures", "payloads deleted", "ended fenced", "ended unsent"} <= set(
         counts
     )
+    assert {
+        "wakes",
+        "superseded",
+        "reruns of a newer version",
+        "late uploads",
+        "delete markers",
+        "moved by the console",
+        "replayed by period",
+        "calm keys checked",
+    } <= set(counts)
+    assert counts["keys checked for their last effect"] > 10 * counts.get(
+        "keys excused from that", 0
+    )
 
 
 def test_one_seed_decides_everything():
