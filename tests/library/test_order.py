@@ -284,4 +284,6 @@ def test_500_versions_drain_in_order_in_linear_calls_and_hold_up_no_other_key(ri
 
     half, whole = calls_to_drain(250), calls_to_drain(500)
     assert (rig.letters(), rig.waits) == ([], [])
-    assert whole < 2.1 * half
+    # By the luck of the shuffle a version costs about 35 calls or about 43, at any length.
+    assert whole < 2.6 * half
+    assert whole < 50 * 500
