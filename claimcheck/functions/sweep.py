@@ -139,7 +139,7 @@ class Sweep:
             self._pages = whole_keys(listed)
         keys = next(self._pages, [])
         checks = [each.check for own in keys for each in own]
-        rows = read_rows(deployment.consumers, checks)
+        rows = read_rows([x for x in deployment.consumers if not x.config.intake], checks)
         found = [self._of_key(own, rows) for own in keys]
         for version in (each for own in found for each in own):
             self._report(version)
