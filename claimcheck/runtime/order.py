@@ -7,8 +7,8 @@ run again. Every row is read consistently, and each rule is one conditional writ
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import chain, islice, takewhile
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 
 from claimcheck.model.checks import Check
 from claimcheck.model.config import ConsumerConfig
@@ -60,13 +60,18 @@ class Order:
         self._newer: list[Version] = []  # newest first
         self._older: Iterator[Version] = iter(())
         self._newest: Version | None = None
+        self._listed = False  # this version is still in the bucket
 
     def look(self) -> bool:
         """Lists the key as far as this version, and says whether it has an older one."""
         listed = history(self._clients.s3, self._check.bucket, self._check.key)
         self._newest = next(listed, None)
-        listed = chain(filter(None, [self._newest]), listed)
-        self._newer = list(takewhile(lambda x: x.check.identity != self._check.identity, listed))
+        self._newer, self._listed = [], False
+        for each in chain(filter(None, [self._newest]), listed):
+            if each.check.identity == self._check.identity:
+                self._listed = True
+                break
+            self._newer.append(each)
         self.overtaken |= bool(self._newer)
         nearest = list(islice(listed, 1))
         self._older = chain(nearest, listed)
@@ -78,7 +83,7 @@ class Order:
             self._ledger.mark(own)  # or no wake would come to it
         if self._config.versions == "latest":
             return self._takes(self._check) and not self._make_way()
-        for place in self._older_places():
+        for place in self._owed(self._older):
             if place.due:
                 # Its own check may be lost. Send, then mark: a retry would see the mark.
                 if not place.row.followed:
@@ -109,6 +114,10 @@ class Order:
                 left = self._ledger.rerun(row)
                 if left.state == State.DONE and left.sealed_until:
                     return left.sealed_until
+                row = left
+            # `wake_next` stops at a version that has ended, so it may never reach this one.
+            if row.reopened and row.state not in ENDED:
+                self._wake(replace(place, row=row))
             # One that has never committed may yet be skipped, so the search goes on past it.
             if row.commits and (row.state == State.DONE or row.state not in ENDED):
                 break
@@ -117,9 +126,13 @@ class Order:
     def wake_next(self) -> None:
         """After this version has ended. The next one then does the same."""
         self.look()
-        for place in reversed(self._newer_places()):
-            if place.due and self._owes(place.check, place.row):
+        # A version waits only for the one before it. Waking past one that has ended would have
+        # every spare check follow the rest down the key.
+        only_nearest = self._listed and self._config.versions == "ordered"
+        for place in self._owed(reversed(self._newer)):
+            if place.due:
                 self._wake(place)
+            if place.due or (place.ready and only_nearest):
                 return
 
     def _wake(self, place: Place) -> None:
@@ -131,7 +144,7 @@ class Order:
 
     def _make_way(self) -> bool:
         """Ends each older version that has not ended. False if one is running."""
-        for place in self._older_places():
+        for place in self._owed(self._older):
             row = place.row
             if row.state == State.DONE:
                 break
@@ -155,10 +168,10 @@ class Order:
     def _owes(self, check: Check, row: Row) -> bool:
         return is_owed(self._config, check, row, self._covered_since, self._clock())
 
-    def _older_places(self) -> Iterator[Place]:
+    def _owed(self, versions: Iterator[Version]) -> Iterator[Place]:
         """Those that are owed, nearest first. The nearest is nearly always enough."""
         size = 1
-        while checks := [each.check for each in islice(self._older, size)]:
+        while checks := [each.check for each in islice(versions, size)]:
             yield from (x for x in self._places(checks) if self._owes(x.check, x.row))
             size = MAX_BATCH
 

@@ -287,3 +287,16 @@ def test_500_versions_drain_in_order_in_linear_calls_and_hold_up_no_other_key(ri
     # By the luck of the shuffle a version costs about 35 calls or about 43, at any length.
     assert whole < 2.6 * half
     assert whole < 50 * 500
+
+
+def test_spare_checks_of_finished_versions_do_not_follow_the_rest_down_the_key(rig, loader):
+    def calls_to_drain(count):
+        loader.loaded.clear()
+        events = put(rig, *range(count), key=f"claims/{count}.zip")
+        for event in events[: count // 2] + events[count // 2 :][::-1]:
+            rig.sqs.send_message(QueueUrl=rig.config.queue_url, MessageBody=json.dumps(event))
+        calls = rig.drain(loader)
+        assert loader.loaded == list(map(str, range(count)))
+        return len(calls)
+
+    assert calls_to_drain(24) < 2.5 * calls_to_drain(12)
