@@ -71,7 +71,5 @@ def test_each_way_to_break_a_rule_changes_todays_code_and_has_a_recorded_seed():
 
 
 def test_the_manual_lists_every_way_to_break_a_rule():
-    listed = re.findall(
-        r"(?m)^\| `([a-z-]+)` \|.* \| [\d,]+ \|$", (ROOT / "docs/guarantees.md").read_text()
-    )
+    listed = re.findall(r"(?m)^\| `([a-z-]+)` \|.* \|$", (ROOT / "docs/guarantees.md").read_text())
     assert sorted(listed) == sorted(MUTANTS)
