@@ -80,10 +80,7 @@ class Effects:
                 ran, due = [each.version for each in runs], set(taken)
                 if config.versions == "latest":
                     due = set() if key in world.deleted else {taken[-1]}
-                # An upstream may announce twice, and that restarts an unordered step that died.
-                revives = config.versions == "unordered" and config.after
-                once = [x for x in ran if not (revives and world.state(name, x) == "dead")]
-                if len(set(once)) < len(once) or not due <= set(ran) <= set(taken):
+                if len(set(ran)) < len(ran) or not due <= set(ran) <= set(taken):
                     world.fail(f"with no fault, {name} ran {ran} of {taken}")
                 if config.versions == "unordered":
                     continue

@@ -74,6 +74,11 @@ class ConsumerConfig:
         return not too_old and all(map(fits, self.match)) and not fits(self.ignore)
 
     @property
+    def gets_spare_checks(self) -> bool:
+        """From ordering, its own or an upstream's. A spare check must not restart a dead row."""
+        return self.versions != "unordered" or bool(self.after)
+
+    @property
     def coverage_parameter(self) -> str:
         """It changes only when what the consumer covers does, so its date says since when."""
         return f"{parameter_path(self.app, self.stage)}/coverage/{self.name}"

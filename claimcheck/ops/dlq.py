@@ -180,7 +180,7 @@ class SelectedLetters:
         """The letter's own attributes stay behind, since a new failure writes new ones."""
         names = [name for letter in group.letters for name in letter.attribute_names]
         carried = carried_attributes(self.consumer.config, group.check, names)
-        if self.consumer.config.versions != "unordered":
+        if self.consumer.config.gets_spare_checks:
             carried[REDRIVEN] = {"DataType": "String", "StringValue": "true"}
         return {"MessageBody": group.body, "MessageAttributes": carried}
 

@@ -59,9 +59,8 @@ class Delivery:
         self._on_lease = on_lease
         self._check: Check | None = None
         self._order: Order | None = None
-        # Ordering sends spare checks, so there only a redriven letter starts a dead version again.
         redriven = not REDRIVE_MARKS.isdisjoint(record.get("messageAttributes") or ())
-        self._revives = redriven or setup.config.versions == "unordered"
+        self._revives = redriven or not setup.config.gets_spare_checks
 
     def run(self) -> bool:
         """Whether the check may be acknowledged."""

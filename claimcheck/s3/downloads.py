@@ -196,7 +196,9 @@ class Payload:
                     )
                 if hashing:
                     hashing.result()
-                if hash:
+                if hash and received >= self.size:  # nothing more will arrive meanwhile
+                    hash.update(chunk)
+                elif hash:
                     hashing = hasher.submit(hash.update, chunk)
                 if file:
                     file.write(chunk)

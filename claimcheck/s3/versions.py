@@ -11,7 +11,7 @@ from claimcheck.model.checks import Check
 from claimcheck.model.config import Client
 
 PAGE = 1000
-_FIRST_PAGE_OF_A_KEY = 10  # most keys have one version, and the rest of a page is other keys'
+_FIRST_PAGE_OF_A_KEY = 3  # most keys have one version, and the rest of a page is other keys'
 
 
 @dataclass(frozen=True)
