@@ -80,7 +80,7 @@ def library_bundle(module: str, *, local: bool) -> Bundle:
     """One of the library's own functions, such as claimcheck.functions.sweep."""
     goal = target(local)
     library = library_files(["functions"])
-    base = _base(packages([], project_root(), goal), library, [], goal)
+    base = _base(packages([], project_root(), goal), library, ["lambda"], goal)
     return Bundle(base, f"{module}.handler")
 
 

@@ -129,7 +129,9 @@ class ClaimCheck(Construct):
         self.alarm_topic = self._alarms.topic
         self._sweep = Sweep(self, stage=stage, alarms=self._alarms)
         home.dashboard.add_sweep(self._sweep.unfinished)
-        self._operators.add(self, operator_on_stage(self, stage, self._sweep))
+        self._operators.add(
+            self, operator_on_stage(self, stage, self._sweep, self.alarm_topic.topic_arn)
+        )
         self._erasers.add(self, eraser_on_stage(self, stage))
         operations = OperationsConfig(
             dashboard_url=home.dashboard.url,
@@ -137,6 +139,7 @@ class ClaimCheck(Construct):
             sweep_failed_alarm=self._sweep.failed.alarm_name,
             sweep_log_group=self._sweep.log_group.log_group_name,
             sweep_machine=self._sweep.machine.state_machine_arn,
+            alarm_topic=self.alarm_topic.topic_arn,
             delete_after_done_hours=stage.settings.delete_after_done_hours,
             log_retention_days=stage.settings.log_retention_days,
             point_in_time_recovery=stage.settings.point_in_time_recovery,
@@ -183,7 +186,6 @@ class ClaimCheck(Construct):
         if role:
             self._given_roles.setdefault(role, []).append(consumer)
         self._operate(consumer, share)
-        self._sweep.ledger_access.add(share.scope, self._sweep.permissions_for(consumer))
         return consumer
 
     def add_intake(
@@ -270,6 +272,7 @@ class ClaimCheck(Construct):
         share.dashboard.add_consumer(added)
         self._operators.add(share.scope, operator_on_consumer(added))
         self._erasers.add(share.scope, eraser_on_consumer(added))
+        self._sweep.ledger_access.add(share.scope, self._sweep.permissions_for(added))
         CfnOutput(share.scope, f"DlqUrl{added.node.id}", value=added.dlq_console_url)
 
     def _share_for(self, scope: Construct | None) -> StackShare:

@@ -2,7 +2,7 @@
 
 import math
 
-from aws_cdk import Aws, Duration
+from aws_cdk import Annotations, Aws, Duration
 from aws_cdk import aws_cloudwatch as cloudwatch
 from aws_cdk import aws_cloudwatch_actions as actions
 from aws_cdk import aws_iam as iam
@@ -11,7 +11,7 @@ from aws_cdk import aws_sns as sns
 from constructs import Construct
 
 from claimcheck.cdk.parameters import late
-from claimcheck.cdk.permissions import allow, change_at_synthesis
+from claimcheck.cdk.permissions import allow, change_at_synthesis, once_at_synthesis
 from claimcheck.cdk.pipeline import Pipeline, console_url
 from claimcheck.cdk.storage import StageResources
 from claimcheck.model.config import METRIC_NAMESPACE, command
@@ -47,6 +47,8 @@ class Alarms(Construct):
         # Never the AWS-managed key: CloudWatch cannot publish under it.
         self.topic = topic or sns.Topic(self, "Topic", master_key=stage.key, enforce_ssl=True)
         change_at_synthesis(self, self._allow_publishing)
+        if topic is None:
+            once_at_synthesis(self, self._warn_of_silence)
         if settings.alarm_email:
             sns.Subscription(
                 self,
@@ -54,6 +56,16 @@ class Alarms(Construct):
                 topic=self.topic,
                 protocol=sns.SubscriptionProtocol.EMAIL,
                 endpoint=settings.alarm_email,
+            )
+
+    def _warn_of_silence(self) -> None:
+        everything = self.node.root.node.find_all()
+        topics = (x.topic_arn for x in everything if isinstance(x, sns.CfnSubscription))
+        if self.topic.topic_arn not in topics:
+            Annotations.of(self).add_warning_v2(
+                "claimcheck:alarms-reach-nobody",
+                "The alarms reach nobody. Set alarm_email, pass alarm_topic, or subscribe to the "
+                "stage's alarm_topic.",
             )
 
     def _allow_publishing(self) -> None:
@@ -95,6 +107,32 @@ class Alarms(Construct):
         alarm.add_alarm_action(actions.SnsAction(self.topic))
         return alarm
 
+    def expect(
+        self,
+        scope: Construct,
+        id: str,
+        metric: cloudwatch.Metric,
+        *,
+        hours: int,
+        trouble: str,
+        run: str,
+    ) -> None:
+        """For a metric that must not fall silent. That shows as INSUFFICIENT_DATA, which is also
+        how an alarm starts, so a new stage pages nobody, as it would if silence were a breach."""
+        line = command(run, self._settings.name, self._settings.stage)
+        alarm = cloudwatch.Alarm(
+            scope,
+            id,
+            metric=metric.with_(statistic="SampleCount", period=HOUR),
+            threshold=1,
+            evaluation_periods=hours,
+            comparison_operator=cloudwatch.ComparisonOperator.LESS_THAN_THRESHOLD,
+            treat_missing_data=cloudwatch.TreatMissingData.MISSING,
+            alarm_description=f"{trouble} Run: {line}",
+        )
+        alarm.add_alarm_action(actions.SnsAction(self.topic))
+        alarm.add_insufficient_data_action(actions.SnsAction(self.topic))
+
     def watch(self, consumer: Pipeline) -> None:
         name = consumer.options.name
         # Depth, because the redrive policy's moves are not counted as messages sent.
@@ -102,8 +140,7 @@ class Alarms(Construct):
             consumer,
             "DlqNotEmpty",
             consumer.dead_letter_queue.metric_approximate_number_of_messages_visible(period=PERIOD),
-            trouble=f"{name} has dead letters, which expire after "
-            f"{self._settings.dlq_retention_days} days.",
+            trouble=f"{name} has dead letters.",
             run=f"dlq list --consumer {name}",
         )
         # Half an hour, or longer where one crash or a late tag can hold a healthy check that long.

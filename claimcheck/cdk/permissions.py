@@ -19,6 +19,9 @@ READ_VERSIONS = "s3:GetObjectVersion s3:GetObjectVersionTagging s3:GetObjectVers
 # Without both, a missing version may answer 403 and be retried instead of reported.
 LIST_VERSIONS = "s3:ListBucket s3:ListBucketVersions"
 WRITE_OBJECTS = "s3:PutObject s3:PutObjectTagging s3:AbortMultipartUpload"
+TAKE_LETTERS = (
+    "sqs:ReceiveMessage sqs:DeleteMessage sqs:ChangeMessageVisibility sqs:GetQueueAttributes"
+)
 READ_PARAMETERS = "ssm:GetParameter ssm:GetParametersByPath"
 # Writers need Decrypt too: S3 uses it to join the parts of a multipart upload.
 USE_KEY = "kms:Decrypt kms:GenerateDataKey"
@@ -28,6 +31,7 @@ ANY_PARAMETER = "The stage's own parameters: one for each consumer, whichever st
 ARN_PREFIX_CHARS = 62
 BUCKET_ARN_CHARS = 85
 QUEUE_ARN_CHARS = 126
+POLLER_ARN_CHARS = ARN_PREFIX_CHARS + len("event-source-mapping:") + 36  # and a UUID
 _STACK_NAME_CHARS = 128  # the longest
 MAX_POLICY_CHARS = 6144
 _DOCUMENT_CHARS = 50

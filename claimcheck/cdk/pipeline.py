@@ -29,7 +29,7 @@ from claimcheck.cdk.permissions import (
 )
 from claimcheck.cdk.settings import ConsumerOptions, StageSettings
 from claimcheck.cdk.storage import StageResources
-from claimcheck.model.config import CONFIG_VARIABLE, HANDLER_VARIABLE, ConsumerConfig
+from claimcheck.model.config import CONFIG_VARIABLE, HANDLER_VARIABLE, TROUBLE_INDEX, ConsumerConfig
 from claimcheck.model.letters import OTHER_CONSOLES, USUAL_CONSOLE, console_host
 
 _JOIN_VPC = (
@@ -187,6 +187,10 @@ class Pipeline(Construct):
             "environment": {} if self.function else self._environment,
         }
 
+    @property
+    def index_arn(self) -> str:
+        return f"{self.ledger.table_arn}/index/{TROUBLE_INDEX}"
+
     def _acknowledge(self, holder: Construct) -> None:
         acknowledge_wildcards(holder, self._wildcards, ANY_KEY)
         for finding, reason in self.options.acknowledge.items():
@@ -265,6 +269,14 @@ class Pipeline(Construct):
             encryption_key=key,
             removal_policy=settings.removal_policy,
         )
+        # Sparse: a row that ends well never has a reason.
+        table.add_global_secondary_index(
+            index_name=TROUBLE_INDEX,
+            partition_key=dynamodb.Attribute(name="reason", type=text),
+            sort_key=dynamodb.Attribute(name="key", type=text),
+            projection_type=dynamodb.ProjectionType.INCLUDE,
+            non_key_attributes=["state"],
+        )
         if not settings.point_in_time_recovery:
             reason = "This stage sets point_in_time_recovery to false."
             acknowledge(table, "AwsSolutions-DDB3", reason)
@@ -292,6 +304,7 @@ class Pipeline(Construct):
             retry_max_seconds=settings.retry_max_seconds,
             tag_wait_seconds=settings.tag_wait_seconds,
             ledger_ttl_days=stage.row_life_days,
+            unfinished_days=0 if stage.existing_bucket else settings.unfinished_days,
             dlq_retention_days=settings.dlq_retention_days,
             lease_seconds=consumer.worker_lease_seconds,
             log_exception_text=consumer.log_exception_text,

@@ -69,6 +69,7 @@ class SettingKeywords(TypedDict, total=False):
     queue_retention_days: int
     dlq_retention_days: int
     noncurrent_days: int | None
+    unfinished_days: int
     ledger_ttl_days: int | None
     tag_wait_seconds: int
     retry_base_seconds: int
@@ -101,6 +102,7 @@ class StageSettings:
     queue_retention_days: int = 4
     dlq_retention_days: int = 14
     noncurrent_days: int | None = None
+    unfinished_days: int = 365
     ledger_ttl_days: int | None = None
     tag_wait_seconds: int = 300
     retry_base_seconds: int = 15
@@ -111,7 +113,9 @@ class StageSettings:
 
     @classmethod
     def given(cls, values: Mapping[str, Any], *, existing_bucket: bool) -> Self:
-        for name in ("retention_days", "noncurrent_days") if existing_bucket else ():
+        for name in (
+            ("retention_days", "noncurrent_days", "unfinished_days") if existing_bucket else ()
+        ):
             wanted = "left out, since an existing bucket's lifecycle is never changed"
             require(name not in values, name, values.get(name), wanted)
         return build(cls, values, "a setting")
@@ -155,8 +159,10 @@ class StageSettings:
         shortest = self.queue_retention_days + 1
         require_int("dlq_retention_days", self.dlq_retention_days, shortest, 14, why)
         if self.noncurrent_days is not None:
-            why = ", or a check could outlive its payload"
-            require_int("noncurrent_days", self.noncurrent_days, self.check_life_days, 3650, why)
+            require_int("noncurrent_days", self.noncurrent_days, 1, 3650)
+        shortest = max(0, self.check_life_days - self.noncurrent_life_days)
+        why = ", or a check could outlive its payload"
+        require_int("unfinished_days", self.unfinished_days, shortest, 3650, why)
         if self.ledger_ttl_days is not None:
             why = ", or a version could outlive its ledger row and be processed again"
             shortest = self.version_life_days + 1
@@ -168,13 +174,13 @@ class StageSettings:
 
     @property
     def noncurrent_life_days(self) -> int:
-        """A version overwritten at once lives only this long, so it must cover any check."""
+        """A finished version that was overwritten at once lives only this long."""
         return self.noncurrent_days or self.check_life_days
 
     @property
     def version_life_days(self) -> int:
-        """Each of the two lifecycle clocks rounds up to midnight."""
-        return self.retention_days + self.noncurrent_life_days + 2
+        """Of a finished version, or of a late check for it. Two clocks round up to midnight."""
+        return self.retention_days + max(self.noncurrent_life_days, self.check_life_days) + 2
 
     @property
     def row_life_days(self) -> int:

@@ -13,9 +13,11 @@ from claimcheck.cdk.permissions import (
     ARN_PREFIX_CHARS,
     BUCKET_ARN_CHARS,
     LIST_VERSIONS,
+    POLLER_ARN_CHARS,
     QUEUE_ARN_CHARS,
     READ_PARAMETERS,
     READ_VERSIONS,
+    TAKE_LETTERS,
     USE_KEY,
     WRITE_OBJECTS,
     Permission,
@@ -32,11 +34,8 @@ from claimcheck.cdk.sweep import Sweep
 from claimcheck.cdk.validation import require
 from claimcheck.model.config import SMOKE_MARK, parameter_path
 
-TAKE_LETTERS = (
-    "sqs:ReceiveMessage sqs:DeleteMessage sqs:ChangeMessageVisibility sqs:GetQueueAttributes"
-)
 _NAME_CHARS = 80  # the longest name of a state machine
-_UUID_CHARS = 36  # a key and a poller are each named by one
+_UUID_CHARS = 36  # a key is named by one
 _ANY_RUN = "Each run of the sweep has a generated name."
 _READ_LOG = "logs:FilterLogEvents logs:StartQuery logs:GetQueryResults"
 _READ_BUCKET_SETTINGS = (
@@ -77,7 +76,9 @@ class Staff(SplitPolicy):
             attach(policy, identity)
 
 
-def operator_on_stage(scope: Construct, stage: StageResources, sweep: Sweep) -> list[Permission]:
+def operator_on_stage(
+    scope: Construct, stage: StageResources, sweep: Sweep, topic_arn: str
+) -> list[Permission]:
     bucket = stage.bucket
 
     def on_objects(actions: str, pattern: str) -> Permission:
@@ -101,6 +102,7 @@ def operator_on_stage(scope: Construct, stage: StageResources, sweep: Sweep) -> 
             longest_arn(sweep),
         ),
         Permission(_READ_LOG, sweep.log_group.log_group_arn, longest_arn(sweep)),
+        Permission("sns:GetTopicAttributes", topic_arn, longest_arn(sweep)),
         *using_keys(stage),
         Permission("states:StartExecution", machine.state_machine_arn, machine_chars),
         Permission("states:DescribeExecution", executions, machine_chars, _ANY_RUN),
@@ -131,6 +133,7 @@ def operator_on_consumer(consumer: Pipeline) -> list[Permission]:
             consumer.ledger.table_arn,
             named,
         ),
+        Permission("dynamodb:Query", consumer.index_arn, named),
         Permission(_READ_LOG, consumer.log_group.log_group_arn, named),
     ]
     if consumer.poller:
@@ -138,7 +141,7 @@ def operator_on_consumer(consumer: Pipeline) -> list[Permission]:
             Permission(
                 "lambda:GetEventSourceMapping lambda:UpdateEventSourceMapping",
                 consumer.poller.event_source_mapping_arn,
-                ARN_PREFIX_CHARS + len("event-source-mapping:") + _UUID_CHARS,
+                POLLER_ARN_CHARS,
             ),
         )
     if output := consumer.output_bucket:

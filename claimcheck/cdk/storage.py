@@ -169,6 +169,7 @@ class Storage(Construct):
             bucket=self.bucket.bucket_name,
             types=list(settings.types),
             retention_days=None if bucket else settings.retention_days,
+            unfinished_days=None if bucket else settings.unfinished_days,
             noncurrent_days=None if bucket else settings.noncurrent_life_days,
         )
         describe(self, settings, "storage", lambda: asdict(config))
@@ -220,6 +221,8 @@ class Storage(Construct):
         ]
 
     def _new_bucket(self, settings: StageSettings, key: kms.IKey | None) -> s3.IBucket:
+        # The sweep deletes a finished version after noncurrent_days. This ends the held ones.
+        last_resort = settings.noncurrent_life_days + settings.unfinished_days
         bucket = private_bucket(
             self,
             "Payloads",
@@ -231,7 +234,7 @@ class Storage(Construct):
                 # S3 refuses the marker flag beside `expiration`, and CloudFormation wants
                 # another action in its rule.
                 s3.LifecycleRule(
-                    noncurrent_version_expiration=Duration.days(settings.noncurrent_life_days),
+                    noncurrent_version_expiration=Duration.days(last_resort),
                     expired_object_delete_marker=True,
                 ),
             ],

@@ -9,14 +9,15 @@ from aws_cdk import aws_stepfunctions as sfn
 from constructs import Construct
 
 from claimcheck.bundling.bundles import library_bundle
-from claimcheck.cdk.consumer import Consumer
 from claimcheck.cdk.monitoring import HOUR, PERIOD, Alarms, own_metric, rule_failures
 from claimcheck.cdk.permissions import (
     ANY_KEY,
     ANY_PARAMETER,
     BUCKET_ARN_CHARS,
+    POLLER_ARN_CHARS,
     QUEUE_ARN_CHARS,
     READ_PARAMETERS,
+    TAKE_LETTERS,
     Permission,
     SplitPolicy,
     acknowledge,
@@ -26,21 +27,19 @@ from claimcheck.cdk.permissions import (
     parameter_arns,
     role_for,
 )
-from claimcheck.cdk.pipeline import Function
+from claimcheck.cdk.pipeline import Function, Pipeline
 from claimcheck.cdk.storage import StageResources
 from claimcheck.model.config import SWEEP_SECONDS, service_name
 
-# The sweep renews rows whose version outlives them, and can change nothing else in a row.
-_RENEWING = ["key", "version_id", "expires_at"]
-# IAM counts the attributes in a write's condition too.
-_SEALING = ["sealed_until", "revision"]
+# All that the sweep can write in a row. IAM counts the attributes in a write's condition too.
+_WRITABLE = "key version_id revision expires_at sealed_until reason followed repaired_at"
 
 
 class Sweep(Construct):
     def __init__(self, scope: Construct, *, stage: StageResources, alarms: Alarms) -> None:
         super().__init__(scope, "Sweep")
         settings = stage.settings
-        self._deletes = settings.delete_after_done_hours is not None
+        self._deletes = not stage.existing_bucket
         parameters, payloads = parameter_arns(self, settings), stage.bucket.arn_for_objects("*")
         sweeper = Function(
             self,
@@ -82,7 +81,7 @@ class Sweep(Construct):
             self,
             "Unfinished",
             self.unfinished,
-            trouble="The daily sweep found versions over two hours old with no final state.",
+            trouble="The daily sweep found unfinished versions that it could not repair.",
             run="reconcile",
             missing=cloudwatch.TreatMissingData.IGNORE,  # it stands until the next sweep
         )
@@ -94,6 +93,8 @@ class Sweep(Construct):
             run="logs --since 2d",
             missing=cloudwatch.TreatMissingData.IGNORE,
         )
+        trouble = "No sweep has finished for two days, so nothing is being repaired or deleted."
+        alarms.expect(self, "Overdue", self.unfinished, hours=48, trouble=trouble, run="sweep")
         unchecked = "so nothing has checked for missing claims."
         self.failed = alarms.add(
             self,
@@ -110,21 +111,28 @@ class Sweep(Construct):
             run="reconcile",
         )
 
-    def permissions_for(self, consumer: Consumer) -> list[Permission]:
+    def permissions_for(self, consumer: Pipeline) -> list[Permission]:
         ledger, named = consumer.ledger.table_arn, longest_arn(consumer)
-        dlq = consumer.dead_letter_queue.queue_arn
-        writable = _RENEWING + (_SEALING if self._deletes else [])
-        only = {"ForAllValues:StringEquals": {"dynamodb:Attributes": writable}}
+        queue = min(named, QUEUE_ARN_CHARS)
+        only = {"ForAllValues:StringEquals": {"dynamodb:Attributes": _WRITABLE.split()}}
+        reading = "dynamodb:BatchGetItem dynamodb:Scan dynamodb:DescribeTable"
+        sending = "" if consumer.config.intake else " sqs:SendMessage"
         permissions = [
-            Permission("dynamodb:BatchGetItem", ledger, named),
+            Permission(reading, ledger, named),
+            Permission("dynamodb:Query", consumer.index_arn, named),
             Permission("dynamodb:UpdateItem", ledger, named, conditions=only),
-            Permission("sqs:GetQueueAttributes", dlq, min(named, QUEUE_ARN_CHARS)),
+            Permission(f"sqs:GetQueueAttributes{sending}", consumer.queue.queue_arn, queue),
+            Permission(
+                f"{TAKE_LETTERS} sqs:SendMessage", consumer.dead_letter_queue.queue_arn, queue
+            ),
         ]
+        if consumer.poller and sending:
+            poller = consumer.poller.event_source_mapping_arn
+            permissions.append(Permission("lambda:GetEventSourceMapping", poller, POLLER_ARN_CHARS))
         if output := consumer.output_bucket:  # to find outputs of erased rows
-            permissions += [
-                Permission("dynamodb:Scan", ledger, named),
-                Permission("s3:ListBucketVersions", output.bucket_arn, BUCKET_ARN_CHARS),
-            ]
+            permissions.append(
+                Permission("s3:ListBucketVersions", output.bucket_arn, BUCKET_ARN_CHARS)
+            )
         return permissions
 
 

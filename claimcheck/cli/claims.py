@@ -58,7 +58,8 @@ def show_statuses(found: list[statuses.Status]) -> None:
         )
         for each in own:
             result = None if each.result is None else json.dumps(each.result, ensure_ascii=False)
-            notes = {"Result": result, "Why": each.detail}
+            label = "Result" if each.state == State.DONE else "Last committed result"
+            notes = {label: result, "Why": each.detail}
             if each.next_step or any(notes.values()):
                 say()
                 say(f"{each.consumer or 'No consumer'}, version {each.version_id}")
@@ -112,6 +113,7 @@ def get(
     """Download a claim's payload, or a consumer's output, and verify it."""
     if output == "-" and as_json:
         raise UsageError("-o - and --json both need standard output, so give only one")
+    committed = None
     if consumer is None:
         stored = statuses.stored_check(deployment, claim, version_id)
         name = PurePosixPath(stored.key).name
@@ -119,6 +121,9 @@ def get(
         deployed = deployment.consumer(consumer)
         found = downloads.find_output(deployment, deployed, claim, version_id, output_name)
         stored, key = found.stored, PurePosixPath(found.claim_key)
+        committed = found.committed
+        if not committed:
+            notify("No ledger row names this output any more, so it may not have been committed.")
         named = PurePosixPath(found.name)
         name = f"{key.stem}.{named.name}" if named.suffix else key.name
     if output == "-":
@@ -128,7 +133,9 @@ def get(
     path = downloads.destination(output or ".", name)
     integrity = downloads.save(deployment.client("s3"), stored, path)
     if as_json:
-        print_json({"path": str(path), "size": stored.size, "integrity": integrity})
+        print_json(
+            {"path": str(path), "size": stored.size, "integrity": integrity, "committed": committed}
+        )
     else:
         say(f"Saved {path}: {stored.size:,} bytes, verified by {integrity}")
 

@@ -40,11 +40,13 @@ def sweep(
         raise ClaimCheckError(
             f"the sweep ended as {run['status']} ({run.get('error')}). See: {logs}"
         )
-    found = {"deleted": 0, "left_behind": 0} | json.loads(run["output"])
+    found = {"repaired": {}, "deleted": 0, "left_behind": 0} | json.loads(run["output"])
     if as_json:
         print_json(found)
     else:
-        if deployment.operations.delete_after_done_hours is not None:
+        for name, count in found["repaired"].items():
+            say(f"Sent {counted(count, 'lost check')} to {name} again.")
+        if found["deleted"] or deployment.operations.delete_after_done_hours is not None:
             say(f"Deleted {counted(found['deleted'], 'payload')}.")
         for name, count in found["unfinished"].items():
             say(f"{name} has not finished {counted(count, 'version')}.")

@@ -27,6 +27,7 @@ from claimcheck.cli.output import (
     stream_items,
 )
 from claimcheck.model.names import requested_type
+from claimcheck.model.rows import State
 from claimcheck.model.text import age_in_seconds, iso, local
 from claimcheck.ops.overview import overview_of
 from claimcheck.ops.resend import Fixer
@@ -70,6 +71,9 @@ def info(deployment: Deployment, as_json: Json = False) -> None:
         say(f"          {each['dlq_console_url']}")
         say(f"  Logs:   {each['log_group']}")
         say(f"  Output: {each['output_bucket'] or 'none'}")
+    if overview["alarm_problem"]:
+        say()
+        say(overview["alarm_problem"])
     for each in overview["bucket_problems"]:
         say()
         say(f"Bucket {each['setting']}: {each['problem']}")
@@ -96,8 +100,8 @@ def pause(deployment: Deployment, consumer: ConsumerArgument) -> None:
 def resume(deployment: Deployment, consumer: ConsumerArgument) -> None:
     """Start a paused consumer's polling again."""
     set_polling(deployment, deployment.consumer(consumer), enabled=True)
-    say(f"Resumed {consumer}. If it was paused for days, find checks that expired with:")
-    say(f"  {deployment.command('reconcile')}")
+    say(f"Resumed {consumer}. The next sweep sends any checks that expired. To run it now:")
+    say(f"  {deployment.command('sweep')}")
 
 
 @on_deployment
@@ -200,8 +204,7 @@ def _unfinished(
         found = [each for each in page if each.open]
         for each, sent in zip(found, fixer.fix(found) if fixer else repeat(False), strict=False):
             count, check, updated_at = counts[each.consumer.name], each.check, each.row.updated_at
-            count["unfinished"] += each.unfinished or sent
-            count["dead"] += each.lettered and not sent
+            count["dead" if each.state == State.DEAD and not sent else "unfinished"] += 1
             count["sent"] += sent
             count["old"] += each.row_may_have_expired and not sent
             item = {

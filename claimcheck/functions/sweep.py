@@ -1,92 +1,58 @@
-"""The daily sweep: the bucket against every ledger, a page at a time.
+"""The daily sweep: the bucket against the ledgers, then each ledger by itself, then its letters.
 
+It puts what is unfinished on record, sends the checks that were lost, and deletes what is due.
 A state machine calls `handler` again for as long as it returns a cursor.
 """
 
+import functools
 import os
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from aws_lambda_powertools import Logger
 from botocore.exceptions import BotoCoreError, ClientError
 
+from claimcheck.functions.deletion import Listed, Retention, let_expire
+from claimcheck.functions.letters import tend_letters
 from claimcheck.model.checks import Check
-from claimcheck.model.config import SWEEP_SECONDS, Client, service_name
+from claimcheck.model.config import SWEEP_SECONDS, service_name
 from claimcheck.model.errors import describe
-from claimcheck.model.ledger import Ledger, Marker
+from claimcheck.model.ledger import Marker
 from claimcheck.model.names import version_prefix
 from claimcheck.model.rows import FINAL, Row, State
 from claimcheck.runtime.reporting import count
-from claimcheck.s3.versions import Version, versions, whole_keys
-from claimcheck.stage.deployment import DeployedConsumer, Deployment, depth, new_session
-from claimcheck.stage.standings import (
-    DEFAULT_AGE_SECONDS,
-    Rows,
-    Standing,
-    is_older,
-    of_key,
-    read_rows,
+from claimcheck.s3.versions import Version, versions, versions_of, whole_keys
+from claimcheck.stage.deployment import (
+    DeployedConsumer,
+    Deployment,
+    depth,
+    is_paused,
+    new_session,
+    send_checks,
 )
-
-# A seal outlasts the invocation that set it, and then lapses, so a killed sweep blocks nobody.
-SEAL_SECONDS = 2 * SWEEP_SECONDS
-Standings = Sequence[Standing]  # with each consumer that covers it
-
-
-def delete_finished(s3: Client, newest_first: Sequence[Standings], hours: int) -> Iterator[Check]:
-    """For all the versions of one key. Oldest first, or an old one would become current."""
-    for version in reversed(newest_first):
-        if not (is_due(version, hours) and _seal(version)):
-            return
-        s3.delete_object(**version[0].check.address)
-        yield version[0].check
-
-
-def is_due(version: Standings, hours: int) -> bool:
-    rows = [each.row for each in version if each.row.updated_at is not None]
-    return (
-        # A step with no row may be final too: it is skipped when its upstream is.
-        all(each.state in FINAL and not each.position.behind for each in version)
-        and all(row.state in FINAL and is_older(row.updated_at or 0, hours * 3600) for row in rows)
-        and any(row.state == State.DONE for row in rows)
-        and not any(row.state == State.ERASED for row in rows)  # `erase` has that in hand
-    )
-
-
-def _seal(version: Standings) -> bool:
-    """A `replay` or `tag` that came first fails a seal, and one that comes later is refused."""
-    now = time.time()
-    ours: list[tuple[Ledger, Row]] = []
-    for each in (each for each in version if each.row.updated_at is not None):
-        sealed = each.consumer.ledger.seal(each.row, now + SEAL_SECONDS)
-        if sealed is None:
-            for ledger, row in ours:
-                ledger.seal(row, None)
-            return False
-        if each.row.sealed_until <= now:  # otherwise another sweep may be relying on it
-            ours.append((each.consumer.ledger, sealed))
-    return True
-
+from claimcheck.stage.standings import DEFAULT_AGE_SECONDS, Rows, Standing, is_older, of_key
 
 MAX_LOGGED = 100
+MAX_BACKLOG = 1000  # behind more checks than this, one that seems lost is probably just queued
+RESERVE_SECONDS = 180  # for the step that is under way
 _WEEK = 7 * 86_400
-_COUNTS_LAG_SECONDS = 300
-_DELETING_THREADS = 16
+_THREADS = 16
+BUCKET, LEDGER, LETTERS = "bucket", "ledger", "letters"
 
 
 @dataclass
 class Cursor:
     """Where a sweep is, and what it has found so far. It travels as JSON."""
 
-    letters: dict[str, int]  # each DLQ's count, taken at the start
-    counted_before: float  # a version that died before this has its letter in that count
-    ledger: str | None = None  # the consumer whose ledger is being read; None for the bucket
+    step: tuple[str, str] | None = None  # a part, and its prefix or consumer
     marker: Marker = None
     unfinished: dict[str, int] = field(default_factory=dict)
-    dead: dict[str, int] = field(default_factory=dict)
+    repaired: dict[str, int] = field(default_factory=dict)
+    held_back: dict[str, bool] = field(default_factory=dict)  # as each queue was at the first look
     deleted: int = 0
     left_behind: int = 0
 
@@ -95,115 +61,175 @@ class Sweep:
     def __init__(
         self, deployment: Deployment, logger: Logger, older_than: float, cursor: Cursor | None
     ) -> None:
+        self.cursor = cursor or Cursor()
         self._deployment, self._logger, self._older_than = deployment, logger, older_than
-        self._s3, sqs = deployment.client("s3"), deployment.client("sqs")
+        self._s3, self._sqs = deployment.client("s3"), deployment.client("sqs")
         self._pages: Iterator[list[list[Version]]] | None = None
-        self.cursor = cursor or Cursor(
-            counted_before=time.time() - min(older_than, _COUNTS_LAG_SECONDS),
-            letters={
-                each.name: depth(sqs, each.config.dlq_url).total
-                for each in deployment.consumers
-                if not each.config.intake  # which has no versions to sweep
-            },
-        )
+        self._made_at = functools.cache(lambda name: deployment.consumer(name).ledger.made_at())
 
     def advance(self) -> bool:
         """Does one page, and says whether there is more."""
         cursor, deployment = self.cursor, self._deployment
-        if cursor.ledger:
-            cursor.marker = self._erased_rows(deployment.consumer(cursor.ledger), cursor.marker)
+        # The steps sort in the order that they are taken, so a deploy meanwhile skips none.
+        steps = [(BUCKET, each) for each in deployment.listed_prefixes]
+        steps += [(part, name) for part in (LEDGER, LETTERS) for name in sorted(deployment.configs)]
+        step = tuple(cursor.step or ())
+        if not (cursor.marker and step in steps):
+            cursor.step, cursor.marker = next((x for x in steps if x > step), None), None
+            self._pages = None
+        if cursor.step is None:
+            return False
+        part, name = cursor.step
+        if part == BUCKET:
+            cursor.marker = self._bucket(name, (cursor.marker or {}).get("after", ""))
+        elif part == LEDGER:
+            cursor.marker = self._ledger(deployment.consumer(name), cursor.marker)
         else:
-            cursor.marker = self._versions(cursor.marker or {})
-        if cursor.marker:
-            return True
-        writers = [each.name for each in deployment.consumers if each.config.output_bucket]
-        cursor.ledger = min((x for x in writers if x > (cursor.ledger or "")), default=None)
-        return cursor.ledger is not None
+            consumer = deployment.consumer(name)
+            for row in tend_letters(deployment, consumer, self._logger, self._older_than):
+                self._note(cursor.unfinished, "dead version has no letter", name, row)
+        return True
 
-    def finish(self) -> Cursor:
-        # A DLQ that was purged has no alarm left to speak for its dead versions.
-        for name, dead in self.cursor.dead.items():
-            if (missing := dead - self.cursor.letters.get(name, 0)) > 0:
-                self._logger.warning(
-                    "dead versions have no letter", consumer=name, versions=missing
-                )
-                _add(self.cursor.unfinished, name, missing)
-        return self.cursor
-
-    def _versions(self, marker: dict[str, Any]) -> Marker:
+    def _bucket(self, prefix: str, after: str) -> Marker:
         deployment = self._deployment
-        if deployment.operations.delete_after_done_hours is not None:
-            deployment.refresh()  # a consumer that has just been added must hold deletion off
         if self._pages is None:  # kept from page to page, since it reads ahead
-            listed = versions(self._s3, deployment.bucket, after=marker.get("after", ""))
-            self._pages = whole_keys(listed)
-        keys = next(self._pages, [])
+            self._pages = whole_keys(versions(self._s3, deployment.bucket, prefix, after))
+        if not (keys := next(self._pages, None)):
+            return None
+        retention = Retention(deployment)
+        if due := {own[0].check.key for own in keys if retention.may_delete_from(own)}:
+            deployment.refresh()  # a consumer that has just been added must hold deletion off
         checks = [each.check for own in keys for each in own]
-        rows = read_rows([x for x in deployment.consumers if not x.config.intake], checks)
+        rows = {
+            # A row holds its version whether or not its consumer still covers it.
+            each.name: each.ledger.rows(
+                [x.identity for x in checks if x.key in due or each.config.covers(x.key)]
+            )
+            for each in deployment.consumers
+            if not each.config.intake
+        }
         found = [self._of_key(own, rows) for own in keys]
-        for version in (each for own in found for each in own):
-            self._report(version)
-        if (hours := deployment.operations.delete_after_done_hours) is not None:
-            self._delete(found, hours)
-        return {"after": checks[-1].key} if checks else None
+        self._repair([x for own in found for each in own for x in each.standings if x.covered])
+        for each in (each for own in found for each in own):
+            if any(self._erased_long_ago(x.row) for x in each.standings):
+                self._left_behind("erased claim still has its payload", each.version.check)
+        self._delete(retention, [own for own in found if own[0].version.check.key in due])
+        return {"after": checks[-1].key}
 
-    def _of_key(self, listed: list[Version], rows: Rows) -> list[Standings]:
-        """Newest first. A version that is no consumer's concern is left out."""
-        found: dict[Check, list[Standing]] = {each.check: [] for each in listed}
+    def _of_key(self, listed: list[Version], rows: Rows) -> list[Listed]:
+        found = {each.check: Listed(each) for each in listed}
         for consumer in self._deployment.consumers:
             for each in of_key(self._deployment, consumer, listed, rows):
-                found[each.check].append(each)
-        return [each for each in found.values() if each]
+                found[each.check].standings.append(each)
+                found[each.check].held |= each.holds or self._predates_upgrade(each)
+        return list(found.values())
 
-    def _report(self, version: Standings) -> None:
-        cursor, check = self.cursor, version[0].check
-        for each in version:
-            _keep_row(each)
-        if any(self._erased_long_ago(each.row) for each in version):
-            self._left_behind("erased claim still has its payload", check)
-        if not is_older(check.time.timestamp(), self._older_than):
-            return
-        for each in version:
-            name = each.consumer.name
-            if each.lettered and (each.row.updated_at or 0) <= cursor.counted_before:
-                _add(cursor.dead, name)
-            if each.unfinished and _add(cursor.unfinished, name) <= MAX_LOGGED:
-                where = {"key": check.key, "version_id": check.version_id}
-                self._logger.warning(
-                    "unfinished version", extra={"consumer": name, **where, "state": each.state}
-                )
+    def _predates_upgrade(self, each: Standing) -> bool:
+        """An earlier release dated no coverage, so a version that it left with no row may have
+        been owed. It is kept and put on record, but only `reconcile --fix` sends it."""
+        consumer = each.consumer
+        if not each.open or each.row.exists or each.row_may_have_expired:
+            return False
+        unchanged = consumer.coverage_changes == 0 and not self._deployment.storage.existing_bucket
+        return unchanged and each.check.time.timestamp() > self._made_at(consumer.name)
 
-    def _delete(self, keys: Sequence[Sequence[Standings]], hours: int) -> None:
-        def delete(versions: Sequence[Standings]) -> tuple[list[Check], Exception | None]:
-            deleted: list[Check] = []
+    def _repair(self, found: Sequence[Standing]) -> None:
+        cursor, sending = self.cursor, list[Standing]()
+        for each in found:
+            name, row = each.consumer.name, each.row
+            if row.state in FINAL and row.expires_at and row.expires_at < time.time() + _WEEK:
+                each.consumer.ledger.expire(
+                    row, each.consumer.ledger.expiry()
+                )  # its version lives on
+            if not each.open or each.state == State.DEAD:  # which its letter speaks for
+                continue
+            if not is_older(each.changed_at, self._older_than) or row.lease_until > time.time():
+                continue
+            if each.owed and not each.ahead and not self._holds_back(each.consumer):
+                sending.append(each)
+                continue
+            if each.owed or self._predates_upgrade(each):
+                each.consumer.ledger.keep(row, owed=each.owed)
+            if not each.ahead:  # or the older version speaks for it
+                self._note(cursor.unfinished, "unfinished version", name, row)
+        for name in dict.fromkeys(each.consumer.name for each in sending):
+            own = [each for each in sending if each.consumer.name == name]
+            # Send, then note it: stopping in between sends a spare check, and raises no alarm.
+            send_checks(self._sqs, own[0].consumer, [each.check.to_body() for each in own])
+            for each in own:
+                each.consumer.ledger.keep(each.row, owed=True, repaired=True)
+                if each.row.repaired_at >= each.changed_at:
+                    self._note(cursor.unfinished, "unfinished version", name, each.row)
+                else:
+                    self._note(cursor.repaired, "lost check sent again", name, each.row)
+
+    def _holds_back(self, consumer: DeployedConsumer) -> bool:
+        held = self.cursor.held_back
+        if consumer.name not in held:
+            held[consumer.name] = depth(self._sqs, consumer.config.queue_url).visible > MAX_BACKLOG
+            with suppress(BotoCoreError):  # a VPC may have no way to Lambda's own API
+                held[consumer.name] |= is_paused(self._deployment, consumer)
+        return held[consumer.name]
+
+    def _delete(self, retention: Retention, keys: Sequence[Sequence[Listed]]) -> None:
+        def delete(own: Sequence[Listed]) -> tuple[int, Exception | None]:
+            deleted = 0
             try:
-                for check in delete_finished(self._s3, versions, hours):
+                for check in retention.delete_due(own):
                     self._logger.info("payload deleted", key=check.key, version_id=check.version_id)
-                    deleted.append(check)
+                    deleted += 1
             except (BotoCoreError, ClientError) as error:
                 return deleted, error
             return deleted, None
 
-        with ThreadPoolExecutor(_DELETING_THREADS) as pool:
+        with ThreadPoolExecutor(_THREADS) as pool:
             for own, (deleted, error) in zip(keys, pool.map(delete, keys), strict=True):
-                self.cursor.deleted += len(deleted)
+                self.cursor.deleted += deleted
                 if error:
-                    kept = own[-1 - len(deleted)][0].check
+                    kept = own[max(-len(own), -1 - deleted)].version.check
                     self._left_behind("payload could not be deleted", kept, detail=describe(error))
 
-    def _erased_rows(self, consumer: DeployedConsumer, marker: Marker) -> Marker:
-        """S3 has no fence, so a worker that was frozen during an erasure can write afterwards."""
-        rows, following = consumer.ledger.page(State.ERASED, marker)
-        for row in filter(self._erased_long_ago, rows):
-            found = self._s3.list_object_versions(
-                Bucket=consumer.config.output_bucket, Prefix=version_prefix(*row.identity)
-            )
-            if found.get("Versions"):
-                self._left_behind("erased claim still has an output", row, consumer=consumer.name)
+    def _ledger(self, consumer: DeployedConsumer, marker: Marker) -> Marker:
+        """For the rows that the bucket does not lead to, or no longer does."""
+        config, bucket = consumer.config, self._deployment.bucket
+        rows, following = consumer.ledger.page_of_loose_ends(marker)
+        keys = list({row.key for row in rows if row.state != State.DEAD and not config.intake})
+        with ThreadPoolExecutor(_THREADS) as pool:
+            listed = pool.map(lambda key: versions_of(self._s3, bucket, key), keys)
+            stored = {each.check.identity: each.check for own in listed for each in own}
+        for row in rows:
+            check = stored.get(row.identity)
+            if self._erased_long_ago(row) and config.output_bucket:
+                # S3 has no fence, so a worker that was frozen during an erasure can write later.
+                outputs = versions(self._s3, config.output_bucket, version_prefix(*row.identity))
+                if next(outputs, None):
+                    self._left_behind("erased claim still has an output", row, consumer=config.name)
+                    continue
+            if row.state in FINAL:
+                if not check:
+                    let_expire(consumer, row)
+            elif row.state == State.DEAD:
+                if row.expires_at:  # as an earlier release wrote it
+                    consumer.ledger.keep(row)
+            elif not (check and config.covers(row.key, check.time)) and not (
+                row.sealed_until and row.expires_at
+            ):
+                consumer.ledger.keep(row)
+                if (
+                    is_older(row.updated_at or 0, self._older_than)
+                    and row.lease_until <= time.time()
+                ):
+                    self._note(self.cursor.unfinished, "unfinished version", config.name, row)
         return following
 
     def _erased_long_ago(self, row: Row) -> bool:
         return row.state == State.ERASED and is_older(row.updated_at or 0, self._older_than)
+
+    def _note(self, counts: dict[str, int], message: str, consumer: str, row: Row) -> None:
+        counts[consumer] = counts.get(consumer, 0) + 1
+        if counts[consumer] <= MAX_LOGGED:
+            where = {"consumer": consumer, "key": row.key, "version_id": row.version_id}
+            self._logger.warning(message, extra=where | {"state": row.state})
 
     def _left_behind(self, message: str, version: Check | Row, **more: str) -> None:
         self.cursor.left_behind += 1
@@ -212,23 +238,8 @@ class Sweep:
             self._logger.warning(message, extra=where | more)
 
 
-def _add(counts: dict[str, int], name: str, more: int = 1) -> int:
-    counts[name] = counts.get(name, 0) + more
-    return counts[name]
-
-
-def _keep_row(standing: Standing) -> None:
-    """A version that outlived its row, as after the retention is raised, would look unprocessed."""
-    expires_at, now = standing.row.expires_at, int(time.time())
-    if expires_at and expires_at < now + _WEEK:
-        standing.consumer.ledger.keep_longer(standing.row, now + 4 * _WEEK)
-
-
-RESERVE_SECONDS = 120  # for the page that is under way
-
-
 def handler(event: dict[str, Any], context: Any) -> dict[str, Any]:
-    """It sends no checks. It raises if it cannot go on, so that silence means all is well."""
+    """It raises if it cannot go on, so that silence means all is well."""
     name, stage = os.environ["CLAIMCHECK_NAME"], os.environ["CLAIMCHECK_STAGE"]
     service = service_name(name, stage, "sweep")
     options = {
@@ -238,17 +249,16 @@ def handler(event: dict[str, Any], context: Any) -> dict[str, Any]:
     left = context.get_remaining_time_in_millis() / 1000 - RESERVE_SECONDS
     stop_at = time.monotonic() + min(left, options["time_limit"])
     cursor = Cursor(**event["cursor"]) if "cursor" in event else None
-    deployment = Deployment(name, stage, new_session())
+    deployment = Deployment(name, stage, new_session(), results=False)
     sweep = Sweep(deployment, Logger(service=service), options["older_than"], cursor)
     while sweep.advance():
         if time.monotonic() >= stop_at:
             return options | {"cursor": asdict(sweep.cursor)}
-    found = sweep.finish()
-    count(
-        service,
-        Unfinished=sum(found.unfinished.values()),
-        LeftBehind=found.left_behind,
-        **({"Deleted": found.deleted} if found.deleted else {}),
-    )
-    more = {"deleted": found.deleted, "left_behind": found.left_behind}
+    found = sweep.cursor
+    # One that looked at less than the daily sweep does must not clear its alarms.
+    if options["older_than"] <= DEFAULT_AGE_SECONDS:
+        counts = {"Unfinished": sum(found.unfinished.values()), "LeftBehind": found.left_behind}
+        others = {"Repaired": sum(found.repaired.values()), "Deleted": found.deleted}
+        count(service, **counts, **{name: value for name, value in others.items() if value})
+    more = {"repaired": found.repaired, "deleted": found.deleted, "left_behind": found.left_behind}
     return {"unfinished": found.unfinished} | {k: v for k, v in more.items() if v}

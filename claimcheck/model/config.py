@@ -19,6 +19,7 @@ SWEEP_SECONDS = 900  # the longest that one invocation of the sweep can last
 FOLDER_MARKS = ("/", "_$folder$")  # the console's, and Hadoop's
 SMOKE_MARK = "claimcheck-smoke"  # starts the id of every test claim
 PARAMETER_ROOT = "/claimcheck"
+TROUBLE_INDEX = "by-reason"  # of a ledger
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +47,7 @@ class ConsumerConfig:
     retry_max_seconds: int = 900
     tag_wait_seconds: int = 300
     ledger_ttl_days: int | None = 60  # None keeps rows for ever
+    unfinished_days: int = 0  # by which a version can outlive that, and so must its row
     dlq_retention_days: int = 14
     log_exception_text: bool = False
     # The consumers that it comes after, by name: each one's `table` and `output_bucket`.
@@ -92,6 +94,7 @@ class StorageConfig:
     types: list[str]
     noncurrent_days: int | None = None  # None for a bucket that the stage did not make
     retention_days: int | None = None  # the same
+    unfinished_days: int | None = None  # the same
 
     @property
     def existing_bucket(self) -> bool:
@@ -107,6 +110,7 @@ class OperationsConfig:
     sweep_failed_alarm: str
     sweep_log_group: str
     sweep_machine: str
+    alarm_topic: str | None = None
     delete_after_done_hours: int | None = None
     log_retention_days: int = 90
     point_in_time_recovery: bool = True

@@ -9,11 +9,23 @@ from typing import Any
 from botocore.exceptions import ClientError
 
 from claimcheck.model.checks import Check
-from claimcheck.model.config import Client, ConsumerConfig
-from claimcheck.model.errors import ClaimCheckError, aws_code
-from claimcheck.model.rows import ENDED, FINAL, FORMAT, Basis, Identity, Reason, Row, State
+from claimcheck.model.config import TROUBLE_INDEX, Client, ConsumerConfig
+from claimcheck.model.errors import DENIED, ClaimCheckError, aws_code
+from claimcheck.model.rows import (
+    ENDED,
+    FINAL,
+    FORMAT,
+    SMALL_FIELDS,
+    Basis,
+    Identity,
+    Reason,
+    Row,
+    State,
+)
 
 MAX_BATCH = 100
+_SMALL = ", ".join(f"#{name}" for name in SMALL_FIELDS)
+_NO_TROUBLE = (Reason.SUPERSEDED, Reason.DELETED, Reason.BY_HANDLER, Reason.UNFINISHED)
 _UNLEASED = "(attribute_not_exists(#lease_until) OR #lease_until <= :now)"
 _UNSEALED = "(attribute_not_exists(#sealed_until) OR #sealed_until <= :now)"
 _ERASED = (
@@ -32,19 +44,30 @@ Marker = dict[str, Any] | None
 
 
 class Ledger:
+    """Without `results`, it reads all of a row but its result and its outputs' names."""
+
     def __init__(
-        self, dynamodb: Client, config: ConsumerConfig, clock: Callable[[], float] | None = None
+        self,
+        dynamodb: Client,
+        config: ConsumerConfig,
+        clock: Callable[[], float] | None = None,
+        *,
+        results: bool = True,
     ) -> None:
+        self._results = results
         self._dynamodb = dynamodb
         self._config = config
         self._table = config.table
-        self._ttl_days = config.ledger_ttl_days
         self._renewed = config.lease_seconds is not None
         self._clock = clock or time.time
 
     def upstreams(self) -> dict[str, "Ledger"]:
         return {
-            name: Ledger(self._dynamodb, replace(self._config, table=str(where["table"])))
+            name: Ledger(
+                self._dynamodb,
+                replace(self._config, table=str(where["table"])),
+                results=self._results,
+            )
             for name, where in self._config.after.items()
         }
 
@@ -110,6 +133,7 @@ class Ledger:
     def restart(self, shown: Row) -> None:
         """For a row that ended on other bytes than those that its version id now names."""
         changes = self._afresh() | {"format": FORMAT, "commits": shown.commits}
+        changes |= {"result": None, "integrity": None, "outputs": "{}"}
         self._update(shown, changes, *_unchanged(shown))
 
     def renew(self, check: Check, token: str, until: float) -> Row:
@@ -142,7 +166,7 @@ class Ledger:
         fresh: Changes = {"state": State.PENDING, "reopened": True}
         fresh |= {"reopened_at": self._clock(), "letter_failures": None}
         fresh |= dict.fromkeys(("attempts", "failures", "open_leases"), 0)
-        return fresh | dict.fromkeys(("lease_token", "reason", "detail", "integrity", "result"))
+        return fresh | dict.fromkeys(("lease_token", "reason", "detail"))  # its commit stands
 
     def _count_first_commit(self, check: Check | Row) -> None:
         """The first rows had no count, and only their state shows the commit."""
@@ -175,38 +199,92 @@ class Ledger:
         changes |= {"failures": 0} | dict.fromkeys(("reason", "detail", "letter_failures"))
         self._update(shown, changes, *_unchanged(shown))
 
-    def keep_longer(self, row: Row, until: int) -> None:
-        """Touches nothing but the expiry, and cannot bring back a row that has gone."""
-        self._write(row, {"expires_at": until}, "#expires_at < :new_expires_at", {}, {})
+    def expiry(self) -> int | None:
+        """Of a final row that is written now. It outlasts its version even if no sweep runs."""
+        days = self._config.ledger_ttl_days
+        return days and int(self._clock()) + (days + self._config.unfinished_days) * 86_400
 
-    def scan(self, state: State | None = None) -> Iterator[Row]:
-        """Reads the whole table, whatever the state."""
-        rows, marker = self.page(state, None)
-        yield from rows
-        while marker:
-            rows, marker = self.page(state, marker)
-            yield from rows
+    def expire(self, shown: Row, at: int | None) -> None:
+        """Touches nothing else, and cannot bring back a row that has gone."""
+        condition, operands = _unchanged(shown)
+        self._write(
+            shown, {"expires_at": at}, f"attribute_exists(#key) AND {condition}", operands, {}
+        )
 
-    def page(self, state: State | None, marker: Marker) -> tuple[list[Row], Marker]:
-        """One page of a scan, and the marker for the next."""
-        only = {
-            "FilterExpression": "#state = :state",
-            "ExpressionAttributeNames": {"#state": "state"},
-            "ExpressionAttributeValues": {":state": {"S": state}},
-        }
-        start = {"ExclusiveStartKey": marker} if marker else {}
-        page = self._dynamodb.scan(TableName=self._table, **start, **(only if state else {}))
+    def keep(self, shown: Row, *, owed: bool = False, repaired: bool = False) -> None:
+        """Puts unfinished work on record, for good. It counts as no change, as with `mark`."""
+        changes: Changes = {"repaired_at": self._clock()} if repaired else {}
+        if shown.state not in FINAL and (shown.expires_at or not shown.reason):
+            changes |= {"reason": shown.reason or Reason.UNFINISHED, "expires_at": None}
+        if owed and not shown.exists:
+            changes["followed"] = True
+        if changes:
+            self._write(shown, changes, *_unchanged(shown), {})
+
+    def made_at(self) -> float:
+        table = self._dynamodb.describe_table(TableName=self._table)["Table"]
+        return float(table["CreationDateTime"].timestamp())
+
+    def scan(self) -> Iterator[Row]:
+        return self._read("scan")
+
+    def in_trouble(self, states: Sequence[State]) -> Iterator[Row]:
+        """The rows that are dead or retrying. They all have a reason, which an index goes by."""
+        among = f"#state IN ({', '.join(f':{state}' for state in states)})"
+        operands: dict[str, Any] = {state: state for state in states}
+
+        def indexed(reason: Reason) -> list[Identity]:
+            request = _expressions(
+                {"reason": reason, **operands}, KeyCondition="#reason = :reason", Filter=among
+            )
+            pages = self._dynamodb.get_paginator("query").paginate(
+                TableName=self._table, IndexName=TROUBLE_INDEX, **request
+            )
+            return [Row.from_item(item).identity for page in pages for item in page["Items"]]
+
+        try:
+            found = [
+                identity
+                for reason in Reason
+                if reason not in _NO_TROUBLE
+                for identity in indexed(reason)
+            ]
+        except ClientError as error:
+            # The index is still being built, or the stage is from before there was one.
+            if aws_code(error) not in ("ValidationException", "ResourceNotFoundException", *DENIED):
+                raise
+            yield from self._read("scan", operands, Filter=among)
+            return
+        for start in range(0, len(found), MAX_BATCH):  # the index lags, so ask the table
+            rows = self.rows(found[start : start + MAX_BATCH]).values()
+            yield from (row for row in rows if row.state in states)
+
+    def page_of_loose_ends(self, marker: Marker) -> tuple[list[Row], Marker]:
+        """Rows that are unfinished, erased or past their usual life, and the next marker."""
+        wanted, operands = _not_among([State.DONE, State.SKIPPED, State.DISCARDED])
+        if (days := self._config.ledger_ttl_days) and self._config.unfinished_days:
+            wanted += " OR (#updated_at < :long_ago AND #expires_at > :now)"
+            operands |= {"now": self._clock(), "long_ago": self._clock() - (days - 1) * 86_400}
+        request = self._request(operands, Filter=wanted) | (
+            {"ExclusiveStartKey": marker} if marker else {}
+        )
+        page = self._dynamodb.scan(TableName=self._table, **request)
         return list(map(Row.from_item, page["Items"])), page.get("LastEvaluatedKey")
 
     def rows_for_key(self, key: str) -> Iterator[Row]:
-        pages = self._dynamodb.get_paginator("query").paginate(
-            TableName=self._table,
-            KeyConditionExpression="#key = :key",
-            ExpressionAttributeNames={"#key": "key"},
-            ExpressionAttributeValues={":key": {"S": key}},
-            ConsistentRead=True,
-        )
+        return self._read("query", {"key": key}, KeyCondition="#key = :key")
+
+    def _read(
+        self, call: str, operands: dict[str, Any] | None = None, **texts: str
+    ) -> Iterator[Row]:
+        request = self._request(operands or {}, **texts)
+        pages = self._dynamodb.get_paginator(call).paginate(TableName=self._table, **request)
         return (Row.from_item(item) for page in pages for item in page["Items"])
+
+    def _request(self, operands: dict[str, Any], **texts: str) -> dict[str, Any]:
+        if not self._results:
+            texts["Projection"] = _SMALL
+        return _expressions(operands, **texts) | {"ConsistentRead": True}
 
     def row(self, check: Check) -> Row:
         (row,) = self.rows([check.identity]).values()
@@ -230,7 +308,7 @@ class Ledger:
         return found
 
     def _read_batch(self, keys: list[dict[str, Any]]) -> Iterator[Row]:
-        request = {self._table: {"Keys": keys, "ConsistentRead": True}}
+        request = {self._table: {"Keys": keys, **self._request({})}}
         # A throttled batch answers 200 and hands back the keys that it skipped.
         for attempt in range(10):
             response = self._dynamodb.batch_get_item(RequestItems=request)
@@ -248,9 +326,10 @@ class Ledger:
         operands: dict[str, Any],
         **counters: int,
     ) -> tuple[bool, Row]:
-        now = int(self._clock())
-        changes = changes | {"updated_at": now}
-        changes["expires_at"] = self._ttl_days and now + self._ttl_days * 86_400
+        final = changes.get("state") in FINAL
+        changes = changes | {"updated_at": int(self._clock())}
+        if "state" in changes:  # only a final row expires
+            changes["expires_at"] = self.expiry() if final else None
         return self._write(check, changes, condition, operands, _REVISED | counters)
 
     def _write(
@@ -271,22 +350,16 @@ class Ledger:
         if "updated_at" in changes and "format" not in changes:  # a row keeps its first format
             sets.append("#format = if_not_exists(#format, :format)")
             values["format"] = FORMAT
-        expression = "SET " + ", ".join(sets)
-        if removed := [f"#{name}" for name, value in changes.items() if value is None]:
-            expression += " REMOVE " + ", ".join(removed)
-        names = re.findall(r"#(\w+)", f"{expression} {condition}")
+        removed = [f"#{name}" for name, value in changes.items() if value is None]
+        clauses = {"SET": sets, "REMOVE": removed}
+        update = " ".join(f"{verb} {', '.join(parts)}" for verb, parts in clauses.items() if parts)
         try:
             response = self._dynamodb.update_item(
                 TableName=self._table,
                 Key=_primary_key(check.key, check.version_id),
-                UpdateExpression=expression,
-                ExpressionAttributeNames={f"#{name}": name for name in names},
-                ExpressionAttributeValues={
-                    f":{name}": _attribute(value) for name, value in (values | operands).items()
-                },
                 ReturnValues="ALL_NEW",
                 ReturnValuesOnConditionCheckFailure="ALL_OLD",
-                **({"ConditionExpression": condition} if condition else {}),
+                **_expressions(values | operands, Update=update, Condition=condition or ""),
             )
         except ClientError as error:
             if aws_code(error) != "ConditionalCheckFailedException":
@@ -294,6 +367,15 @@ class Ledger:
             item = error.response.get("Item") or _primary_key(check.key, check.version_id)
             return False, Row.from_item(item)
         return True, Row.from_item(response["Attributes"])
+
+
+def _expressions(operands: dict[str, Any], **texts: str) -> dict[str, Any]:
+    """A request's expressions, by kind, with their names and values. None may be empty."""
+    parts: dict[str, Any] = {f"{kind}Expression": text for kind, text in texts.items()}
+    names = re.findall(r"#(\w+)", " ".join(texts.values()))
+    parts["ExpressionAttributeNames"] = {f"#{name}": name for name in names}
+    parts["ExpressionAttributeValues"] = {f":{k}": _attribute(v) for k, v in operands.items()}
+    return {name: part for name, part in parts.items() if part}
 
 
 def _not_among(states: Sequence[State]) -> tuple[str, dict[str, Any]]:

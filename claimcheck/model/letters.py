@@ -1,11 +1,10 @@
 """What explains a dead letter to someone reading it in the console: its attributes and links."""
 
-import time
 from urllib.parse import quote, urlencode
 
 from claimcheck.model.checks import Check
 from claimcheck.model.config import ConsumerConfig, command
-from claimcheck.model.rows import Reason, Row
+from claimcheck.model.rows import Reason
 from claimcheck.model.text import plain, shell_word
 
 USUAL_CONSOLE = "console.aws.amazon.com"
@@ -36,6 +35,7 @@ def queue_link(region: str, queue_url: str) -> str:
 
 
 MAX_DETAIL_CHARS = 1000
+FIRST_SENT = "first_sent_at"  # on a letter that the sweep has renewed
 
 # A command has a line to itself, so that it can be copied and pasted.
 _REMEDIES: dict[str, str] = {
@@ -81,11 +81,6 @@ def remedy(
         discard=run(f"dlq discard {target} --consumer {config.name}"),
         tag=run(f"tag {target if check else 'CLAIM'} --type TYPE"),
     )
-
-
-def letter_expired(config: ConsumerConfig, row: Row) -> bool:
-    """For a `dead` row, which was last written just after its letter was sent."""
-    return time.time() > (row.updated_at or 0) + config.dlq_retention_days * 86_400
 
 
 def letter_attributes(

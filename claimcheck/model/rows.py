@@ -56,7 +56,8 @@ class Reason(StrEnum):
 
 
 Identity = tuple[str, str]  # key, version id
-Basis = dict[str, int]  # each upstream's count of commits
+Basis = dict[str, int]  # each upstream's count of commits and, under name@, its first's time
+_CLOCK_DOUBT_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,8 @@ class Row:
     reopened_at: float = 0  # when an operator last sent it back; any older letter is out of date
     commits: int = 0
     deaths: int = 0
+    first_commit_at: int = 0  # tells its commits from those of an earlier ledger or row
+    repaired_at: float = 0  # when the sweep last sent its check
     reruns: int = 0
     basis: Basis = field(default_factory=dict)  # its upstreams' commits, as it read them
     died_on: Basis = field(default_factory=dict)  # the same, when it last died
@@ -97,12 +100,16 @@ class Row:
 
     @property
     def exists(self) -> bool:
-        return self.updated_at is not None or self.followed
+        return self.updated_at is not None or self.followed or self.reason is not None
 
     def is_behind(self, basis: Basis) -> bool:
         """Whether it is done or dead, and an upstream has committed since."""
         seen = {State.DONE: self.basis, State.DEAD: self.died_on}.get(self.state)
-        return seen is not None and any(n > seen.get(name, 0) for name, n in basis.items())
+        # A basis from before first commits were dated: only a first commit after it is news.
+        undated = (self.updated_at or 0) + _CLOCK_DOUBT_SECONDS
+        return seen is not None and any(
+            n > seen.get(name, undated if name.endswith("@") else 0) for name, n in basis.items()
+        )
 
     def is_for_other_bytes(self, check: "Check") -> bool:
         """Whether it has ended, and another upload has since taken over the id `null`."""
@@ -120,6 +127,7 @@ class Row:
         return cls(**{k: read(stored[k]) for k, read in _READERS.items() if k in stored})
 
 
+SMALL_FIELDS = [each.name for each in fields(Row) if each.name not in ("result", "outputs")]
 _JSON_FIELDS = ("result", "basis", "died_on", "outputs")
 _READ_AS: dict[Any, Any] = {State: State, bool: bool, int: int, int | None: int, float: float}
 _READERS = {
@@ -129,7 +137,8 @@ _READERS = {
 
 
 def basis_of(upstreams: Mapping[str, Row]) -> Basis:
-    return {name: row.commits for name, row in upstreams.items()}
+    dates = {f"{name}@": x.first_commit_at for name, x in upstreams.items() if x.first_commit_at}
+    return {name: row.commits for name, row in upstreams.items()} | dates
 
 
 def is_owed(
@@ -140,9 +149,10 @@ def is_owed(
     if not config.covers(check.key, check.time):
         return False
     uploaded, days = check.time.timestamp(), config.ledger_ttl_days
-    forgotten = days is not None and now - uploaded > days * 86_400
+    forgotten = days is not None and now - uploaded > (days + config.unfinished_days) * 86_400
+    on_record = row.updated_at is not None or row.followed
     # S3 rounds a version's time down to the second.
-    return row.exists or (not forgotten and uploaded + 1 > covered_since())
+    return on_record or (not forgotten and uploaded + 1 > covered_since())
 
 
 @dataclass(frozen=True)
@@ -165,14 +175,17 @@ def position(name: str, configs: Mapping[str, ConsumerConfig], rows: Mapping[str
     """`rows` holds one version's row for this consumer and for everything before it."""
     row, upstreams = rows[name], {each: rows[each] for each in configs[name].after}
     undone = [each for each, upstream in upstreams.items() if upstream.state != State.DONE]
-    if not undone:
-        behind = row.state == State.DONE and row.is_behind(basis_of(upstreams))
-        return Position(row.state, behind=behind)
-    if row.state in FINAL or (row.state == State.RUNNING and row.lease_until > time.time()):
-        return Position(row.state)
+    # A step that is done runs again after any step before it, however far back, that is reopened.
     roots: dict[str, State] = {}
-    for each in undone:
+    for each in upstreams if row.state == State.DONE else undone:
         earlier = position(each, configs, rows)
-        roots |= earlier.because_of or {each: earlier.state}
+        if row.state != State.DONE or earlier.state not in FINAL:
+            roots |= earlier.because_of or {each: earlier.state}
+    if row.state == State.DONE:
+        behind = not (undone or roots) and row.is_behind(basis_of(upstreams))
+        return Position(State.WAITING if roots else row.state, roots, behind)
+    running = row.state == State.RUNNING and row.lease_until > time.time()
+    if not undone or running or row.state in FINAL:
+        return Position(row.state)
     ended = {each: state for each, state in roots.items() if state in FINAL}
     return Position(State.SKIPPED, ended) if ended else Position(State.WAITING, roots)

@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from claimcheck.model.checks import REDRIVEN, Check, carried_attributes
-from claimcheck.model.letters import letter_expired, remedy
+from claimcheck.model.letters import remedy
 from claimcheck.model.rows import FINAL, Identity, Reason, Row, State
 from claimcheck.model.text import Notify, iso
 from claimcheck.ops.resend import order_of
@@ -178,7 +178,7 @@ class SelectedLetters:
 
     def _entry(self, group: LetterGroup) -> dict[str, Any]:
         """The letter's own attributes stay behind, since a new failure writes new ones."""
-        names = [name for letter in group.letters for name in letter.attribute_names]
+        names = {k: v for letter in group.letters for k, v in letter.attributes.items()}
         carried = carried_attributes(self.consumer.config, group.check, names)
         if self.consumer.config.gets_spare_checks:
             carried[REDRIVEN] = {"DataType": "String", "StringValue": "true"}
@@ -215,7 +215,8 @@ def select(
     with scan(deployment.client("sqs"), consumer.config, notify) as scanned:
         groups = grouped(consumer, scanned.letters.values())
         key = key_of(deployment, selection.claim, groups)
-        if key and not consumer.config.intake:  # only its letter holds an intake's message
+        # Only its letter holds an intake's message, so a row alone can only be discarded.
+        if key and (not consumer.config.intake or State.RETRYING in selection.states):
             rows = _named_rows(deployment, consumer, selection, key)
             groups += list(without_letters(deployment, rows, groups))
         groups = selected(groups, selection, key)
@@ -243,10 +244,11 @@ def list_letters(
     groups = grouped(consumer, letters)
     key = key_of(deployment, selection.claim, groups)
     if not scanned.complete:
-        rows = consumer.ledger.rows_for_key(key) if key else consumer.ledger.scan(State.DEAD)
+        rows = (
+            consumer.ledger.rows_for_key(key) if key else consumer.ledger.in_trouble([State.DEAD])
+        )
         dead = (row for row in rows if row.state == State.DEAD)
-        live = (row for row in dead if not letter_expired(consumer.config, row))
-        groups += list(without_letters(deployment, live, groups))
+        groups += list(without_letters(deployment, dead, groups))
     return explain(deployment, consumer, selected(groups, selection, key)), scanned.complete
 
 
@@ -290,4 +292,11 @@ def _readable_until(deployment: Deployment, version: Version) -> str | None:
     """A current version could be overwritten now, so only the noncurrent rule is certain."""
     if (days := deployment.storage.noncurrent_days) is None:
         return None  # the bucket's owner sets its lifecycle
-    return ((version.replaced_at or datetime.now(UTC)) + timedelta(days)).date().isoformat()
+    return (
+        (
+            (version.replaced_at or datetime.now(UTC))
+            + timedelta(days + (deployment.storage.unfinished_days or 0))
+        )
+        .date()
+        .isoformat()
+    )

@@ -1,4 +1,4 @@
-"""Finding a consumer's output with no help from the ledger, and saving a verified object."""
+"""Finding the output that a consumer committed, and saving a verified object."""
 
 import hashlib
 import os
@@ -13,7 +13,14 @@ from typing import IO
 from claimcheck.model.checks import Check
 from claimcheck.model.config import Client
 from claimcheck.model.errors import ClaimCheckError, UsageError
-from claimcheck.model.names import ORDER_METADATA, extension_of, output_prefix, version_and_name
+from claimcheck.model.names import (
+    ORDER_METADATA,
+    extension_of,
+    output_prefix,
+    version_and_name,
+    version_prefix,
+)
+from claimcheck.model.rows import State
 from claimcheck.model.text import plain
 from claimcheck.s3.downloads import Payload
 from claimcheck.s3.versions import versions, versions_of
@@ -26,6 +33,7 @@ class Output:
     claim_key: str
     name: str
     stored: Check
+    committed: bool | None  # None if no row says: outputs outlive their rows
 
 
 def find_output(
@@ -44,18 +52,29 @@ def find_output(
         if not outputs and not live:
             continue
         chosen = version_id or (live[0] if live else _newest(s3, outputs))
-        if chosen not in outputs:
-            others = f" It has output for: {', '.join(outputs)}" if outputs else ""
+        row = consumer.ledger.rows_of(key, [chosen])[0]
+        named = outputs.get(chosen, {})
+        if row.exists and (not row.commits or row.state == State.ERASED):
+            named = {}
+        elif row.outputs is not None:  # those very versions, whatever was written since
+            prefix = version_prefix(key, chosen)
+            stored = {x.check.identity: x.check for x in versions(s3, bucket, prefix)}
+            named = {
+                k: stored[prefix + k, v]
+                for k, v in row.outputs.items()
+                if (prefix + k, v) in stored
+            }
+        if not named:
+            others = ", ".join(each for each in outputs if each != chosen)
             raise ClaimCheckError(
-                f"{consumer.name} has no output for version {chosen} of {key}; "
-                f"`claimcheck status` says why.{others}"
+                f"{consumer.name} has no output for version {chosen} of {key} that it committed; "
+                f"`claimcheck status` says why.{others and f' It has output for: {others}'}"
             )
-        named = outputs[chosen]
         if name is None and len(named) == 1:
             name = next(iter(named))
         if name not in named:
             raise UsageError(f"pick an output with --output-name: {', '.join(named)}")
-        return Output(key, name, named[name])
+        return Output(key, name, named[name], row.outputs is not None or None)
     raise ClaimCheckError(f"no claim {claim!r}, in the bucket or in the output of {consumer.name}")
 
 

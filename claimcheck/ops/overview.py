@@ -127,11 +127,28 @@ def _check_life_days(deployment: Deployment) -> int:
     return _EVENTBRIDGE_RETRY_DAYS + max(queued, default=0)
 
 
+def alarm_problem(deployment: Deployment) -> str | None:
+    if not (topic := deployment.operations.alarm_topic):
+        return None
+    try:
+        found = deployment.client("sns").get_topic_attributes(TopicArn=topic)["Attributes"]
+    except ClientError as error:
+        if aws_code(error) not in ("AuthorizationError", *DENIED):
+            raise
+        return f"Access to {topic} was denied, so it is unknown whether the alarms reach anybody."
+    if int(found["SubscriptionsConfirmed"]):
+        return None
+    if int(found.get("SubscriptionsPending", 0)):
+        return "The alarms reach nobody until the link in AWS's confirmation email is followed."
+    return f"The alarms reach nobody. Set alarm_email and deploy, or subscribe to {topic}"
+
+
 def overview_of(deployment: Deployment) -> dict[str, Any]:
     return {
         "bucket": deployment.bucket,
         "bucket_console_url": bucket_link(deployment.region, deployment.bucket),
         "bucket_problems": [asdict(each) for each in bucket_problems(deployment)],
+        "alarm_problem": alarm_problem(deployment),
         "types": deployment.types,
         "dashboard_url": deployment.operations.dashboard_url,
         "consumers": {each.name: _describe(deployment, each) for each in deployment.consumers},

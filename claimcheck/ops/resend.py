@@ -54,7 +54,7 @@ class Fixer:
     def _lacks_a_check(self, item: Standing) -> bool:
         if not item.covered:
             return False
-        if not item.lettered:
+        if item.state != State.DEAD:
             return self._include_old or not item.row_may_have_expired
         name = item.consumer.name
         if name not in self._letters:
@@ -74,7 +74,7 @@ MAX_TAGS = 10
 def _put_on_record(each: Standing) -> bool:
     if each.row.state == State.DEAD:
         each.consumer.ledger.mark_redriven(each.row)
-    elif not each.row.exists:
+    elif not (each.row.updated_at or each.row.followed):
         each.consumer.ledger.mark(each.row)
     return True
 

@@ -2,14 +2,16 @@
 
 import random
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 from typing import Any
 
 from claimcheck.model.checks import Check, message_check
 from claimcheck.model.config import Client, ConsumerConfig
 from claimcheck.model.errors import Unprocessable
+from claimcheck.model.letters import FIRST_SENT
 from claimcheck.model.rows import Identity, Reason
 from claimcheck.model.text import Notify
 from claimcheck.stage.deployment import BATCH, depth, in_batches
@@ -26,11 +28,12 @@ class Letter:
     message_id: str
     receipt: str
     body: str
-    sent_at: float
+    sent_at: float  # first, if the sweep has renewed it
+    enqueued_at: float  # from which SQS counts its retention
     check: Check | None
     reason: str
     detail: str
-    attribute_names: tuple[str, ...]
+    attributes: Mapping[str, str] = field(compare=False)
 
     @property
     def identity(self) -> Identity | None:
@@ -60,16 +63,20 @@ def read_letter(message: dict[str, Any], config: ConsumerConfig) -> Letter:
         reason = Reason.UNDELIVERABLE
         cause = f"{said['ERROR_CODE']}: {said.get('ERROR_MESSAGE', '')}"
         detail = f"EventBridge could not reach the queue. {cause}"
-    sent_at = int(system["SentTimestamp"]) / 1000
+    sent_at = enqueued_at = int(system["SentTimestamp"]) / 1000
+    if "DeadLetterQueueSourceArn" not in system:
+        with suppress(KeyError, ValueError):
+            sent_at = datetime.fromisoformat(said[FIRST_SENT]).timestamp()
     return Letter(
         message["MessageId"],
         message["ReceiptHandle"],
         message["Body"],
         sent_at,
+        enqueued_at,
         check,
         reason,
         detail,
-        tuple(said),
+        said,
     )
 
 
@@ -117,14 +124,16 @@ class Scan:
         self._hold = MIN_HOLD_SECONDS + expected // _LETTERS_PER_SECOND
         # Later arrivals are kept too, but do not prolong the scan, or a steady flow would.
         cutoff = time.time() + _CLOCK_SKEW_SECONDS
-        last_news, told = time.monotonic(), False
+        last_news, told, most = time.monotonic(), False, 0
         while True:
-            seen_before = len(self.seen)
+            started = time.monotonic()
             self._receive_all(cutoff)
+            if hold:  # what was let go may since have been deleted
+                self.seen = dict(self.letters)
             if (hidden := min(expected, self._count()) - len(self.seen)) <= 0:
                 return
-            if len(self.seen) > seen_before:
-                last_news = time.monotonic()
+            if len(self.seen) > most:
+                last_news, most = time.monotonic(), len(self.seen)
             elif time.monotonic() - last_news > self._hold + MIN_HOLD_SECONDS:
                 self.complete = False
                 self._notify(f"About {hidden} letters of {self._config.name} stayed hidden.")
@@ -135,9 +144,24 @@ class Scan:
                     f"Waiting for about {hidden} letters of {self._config.name} that are hidden "
                     "by another reader, such as the console or an interrupted command."
                 )
-            if not hold:  # that reader may be waiting for ours
-                self.keep_only([])
-                time.sleep(random.uniform(0.2, 2))
+            # That reader may be waiting for ours. Whichever comes back first then gets them all.
+            took = time.monotonic() - started
+            self.keep_only([])
+            time.sleep(random.uniform(0.2, 2 + (2 * took if hold else 0)))
+
+    def batches(self, seconds: float) -> Iterator[list[Letter]]:
+        """Each letter once, for at most that long, without keeping the bodies in memory."""
+        expected, stop_at, quiet = self._count(), time.monotonic() + seconds, 0
+        self._hold = int(seconds) + MIN_HOLD_SECONDS
+        while expected and quiet < _QUIET_POLLS and time.monotonic() < stop_at:
+            batch = self._receive()
+            yield batch
+            quiet = 0 if batch else quiet + 1
+            for letter in batch:
+                self.seen[letter.message_id] = slim = replace(letter, body="", attributes={})
+                if letter.message_id in self.letters:
+                    self.letters[letter.message_id] = slim
+        self.complete = min(expected, self._count()) <= len(self.letters)
 
     def glance(self, wanted: Collection[Identity]) -> None:
         """Holds those versions' letters if they are among the first few, and hides no more."""
@@ -151,7 +175,7 @@ class Scan:
         quiet = 0
         while quiet < _QUIET_POLLS:
             self.renew()
-            quiet = 0 if any(x.sent_at <= cutoff for x in self._receive()) else quiet + 1
+            quiet = 0 if any(x.enqueued_at <= cutoff for x in self._receive()) else quiet + 1
 
     def _count(self) -> int:
         # A letter that is just being hidden or shown can be missing from one reading.

@@ -24,7 +24,7 @@ from claimcheck.model.names import TYPE_TAG, key_for_path
 from claimcheck.model.rows import Reason, State
 from claimcheck.model.text import Notify
 from claimcheck.ops import dlq
-from claimcheck.ops.overview import bucket_problems
+from claimcheck.ops.overview import alarm_problem, bucket_problems
 from claimcheck.producer import valet
 from claimcheck.s3 import uploads
 from claimcheck.s3.downloads import Payload
@@ -130,6 +130,11 @@ class Smoke:
             yield Point("the bucket's settings", True, "versioning, notifications and lifecycle")
         if not any(each.stops_delivery for each in problems):
             yield from self._deliveries(purged)
+        if self._deployment.operations.alarm_topic:
+            problem = alarm_problem(self._deployment)
+            yield Point(
+                "the alarms reach somebody", not problem, problem or "the topic has a subscriber"
+            )
         if alarm:
             yield self._alarm()
 

@@ -174,7 +174,7 @@ class Delivery:
         started = outcome.started
         if outcome.retry_after is None:
             outcome = self._restore_order(row, outcome)
-        if outcome.ending == Ending.DEAD:
+        if outcome.ending == Ending.DEAD and self._doom(check, row, outcome):
             outcome = self._tell_of_death(check, row, outcome)
         changes = row_changes(row, outcome, basis, self._clock())
         left = self._with_retries(lambda: self._ledger.record(check, self._token, **changes))
@@ -203,6 +203,14 @@ class Delivery:
             return Outcome(Ending.HELD, Reason.OVERTAKEN, detail, retry_after=wait)
         return outcome
 
+    def _doom(self, check: Check, row: Row, outcome: Outcome) -> bool:
+        """Settles the death under the lease before anyone is told of it. A rival can then only
+        finish the telling. If the lease has been lost, the outcome's own write is refused too."""
+        attempts = row_changes(row, outcome, {}, 0)["attempts"]
+        changes = {"reason": outcome.reason, "detail": outcome.detail, "attempts": attempts}
+        changes["letter_failures"] = row.letter_failures or 1
+        return bool(self._with_retries(lambda: self._ledger.record(check, self._token, **changes)))
+
     def _tell_of_death(self, check: Check, row: Row, outcome: Outcome) -> Outcome:
         """Before the row and the acknowledgement, so that stopping anywhere loses nothing."""
         try:
@@ -220,7 +228,7 @@ class Delivery:
         """Tells the next step and the next version. The check stays until both have been told."""
         try:
             if row and row.state == State.DONE:
-                self._with_retries(lambda: self._announcer.done(check, row.commits))
+                self._with_retries(lambda: self._announcer.done(check, row))
             if self._order and (wake or self._order.overtaken):
                 self._with_retries(self._order.wake_next)
         except _AWS_ERRORS as error:

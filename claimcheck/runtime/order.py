@@ -56,7 +56,7 @@ class Order:
         self.overtaken = False  # some listing has shown a newer version
         self._config, self._clients, self._check = config, clients, check
         self._covered_since, self._clock = covered_since, clock or time.time
-        self._ledger = Ledger(clients.dynamodb, config, clock)
+        self._ledger = Ledger(clients.dynamodb, config, clock, results=False)
         self._newer: list[Version] = []  # newest first
         self._older: Iterator[Version] = iter(())
         self._newest: Version | None = None

@@ -124,8 +124,6 @@ def row_changes(row: Row, outcome: Outcome, basis: Basis, now: float) -> Changes
         "lease_until": now + hold if hold else 0,
         "reason": outcome.reason,
         "detail": outcome.detail,
-        "integrity": outcome.integrity,
-        "result": outcome.result,
     }
     # Set from the leased row, and not incremented, so that a repeated write is harmless.
     if ending == Ending.DEAD:
@@ -133,7 +131,10 @@ def row_changes(row: Row, outcome: Outcome, basis: Basis, now: float) -> Changes
     if ending == Ending.DONE:
         outputs = json.dumps(outcome.outputs)
         changes |= {
+            "integrity": outcome.integrity,
+            "result": outcome.result,
             "commits": row.commits + 1,
+            "first_commit_at": (row.first_commit_at or None) if row.commits else int(now),
             "basis": json.dumps(basis) if basis else None,
             "outputs": outputs if len(outputs) <= _MAX_OUTPUT_LIST_BYTES else None,
             "uploaded": outcome.uploaded,

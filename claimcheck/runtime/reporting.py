@@ -76,8 +76,9 @@ class Announcer:
     events: Client
     config: ConsumerConfig
 
-    def done(self, check: Check, commit: int) -> None:
-        self._put(check, State.DONE, None, commit, [commit])
+    def done(self, check: Check, row: Row) -> None:
+        occasion = list(filter(None, [row.commits, row.first_commit_at]))
+        self._put(check, State.DONE, None, row.commits, occasion)
 
     def dead(self, check: Check, leased: Row, reason: str) -> None:
         occasion = [leased.deaths, leased.reopened_at, reason]

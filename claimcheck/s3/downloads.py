@@ -109,7 +109,7 @@ _GONE = (Reason.PAYLOAD_MISSING, "that version no longer exists")
 _CUSTOMER_KEY = "it is encrypted with a key that only its uploader holds (SSE-C)"
 # NoSuchKey is not among them: a newly versioned bucket says that for a while, wrongly.
 # A reply to HEAD has no body, so its code is the bare status.
-_PERMANENT = dict.fromkeys(["NoSuchVersion", "MethodNotAllowed", "404", "405"], _GONE) | {
+_PERMANENT = dict.fromkeys(["NoSuchVersion", "MethodNotAllowed", "405"], _GONE) | {
     "InvalidObjectState": (Reason.PAYLOAD_UNREADABLE, "it is archived, and must be restored"),
     "InvalidRequest": (Reason.PAYLOAD_UNREADABLE, _CUSTOMER_KEY),
     "400": (Reason.PAYLOAD_UNREADABLE, f"most likely {_CUSTOMER_KEY}"),
@@ -148,7 +148,12 @@ class Payload:
     def headers(self) -> dict[str, Any]:
         """Metadata, content type and the like. They cost no call once a fetch has brought them."""
         if self._headers is None:
-            self._headers = self._call(self._s3.head_object)
+            try:
+                self._headers = self._call(self._s3.head_object)
+            except ClientError as error:
+                if aws_code(error) == "404":  # which stands for NoSuchKey too
+                    self.read_tags()  # its error has a body, and says if the version has gone
+                raise
             self.size = self._headers["ContentLength"]
         return self._headers
 

@@ -48,6 +48,7 @@ class DeployedConsumer:
     log_group: str
     poller: str | None
     covered_since: float = math.inf  # when its present coverage began
+    coverage_changes: int | None = None  # since a deploy first dated it
     lineage: tuple[str, ...] = ()  # its name, and those of all the consumers before it
     handler: str | None = None  # module.function
     environment: dict[str, str] = field(default_factory=dict)  # for its workers
@@ -89,8 +90,15 @@ class Deployment:
     """A claim's id stands for a key under `prefix`."""
 
     def __init__(
-        self, name: str, stage: str, session: botocore.session.Session, prefix: str = CLAIMS_PREFIX
+        self,
+        name: str,
+        stage: str,
+        session: botocore.session.Session,
+        prefix: str = CLAIMS_PREFIX,
+        *,
+        results: bool = True,
     ) -> None:
+        self._results = results
         self.prefix = prefix
         self.name = name
         self.stage = stage
@@ -131,7 +139,7 @@ class Deployment:
         start = len(self._path) + 1
         found = {
             each["Name"][start:]: _parsed(each)
-            | {"changed_at": each["LastModifiedDate"].timestamp()}
+            | {"changed_at": each["LastModifiedDate"].timestamp(), "changes": each["Version"] - 1}
             for each in self._parameters(self._path)
         }
         if "operations" not in found:
@@ -162,16 +170,28 @@ class Deployment:
         found = []
         for name, each in sorted(described.items()):
             config = ConsumerConfig.of(each | {"bucket": self.bucket, "known_types": self.types})
-            more = {"config": config, "ledger": Ledger(self.client("dynamodb"), config)}
+            more = {
+                "config": config,
+                "ledger": Ledger(self.client("dynamodb"), config, results=self._results),
+            }
             more["lineage"] = tuple(dict.fromkeys(lineage(name)))
             if coverage := self._description.get(f"coverage/{name}"):
                 more["covered_since"] = coverage["changed_at"]
+                more["coverage_changes"] = coverage["changes"]
             found.append(known_fields(DeployedConsumer, each | more))
         return found
 
     @cached_property
     def configs(self) -> dict[str, ConsumerConfig]:
         return {each.name: each.config for each in self.consumers}
+
+    @property
+    def listed_prefixes(self) -> list[str]:
+        """Sorted, and none within another. The rest of an existing bucket may be vast."""
+        if not self.storage.existing_bucket:
+            return [""]
+        covered = {each.prefix for each in self.configs.values() if not each.intake}
+        return sorted(x for x in covered if not x.startswith(tuple(covered - {x})))
 
     def refresh(self) -> None:
         """Forgets the consumers, since a deploy may have added one."""

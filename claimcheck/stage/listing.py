@@ -1,7 +1,6 @@
 """Every version's status, newest first. A temporary file does the joining and the sorting."""
 
 import math
-import os
 import pickle
 import sqlite3
 from collections import defaultdict
@@ -13,10 +12,12 @@ from itertools import groupby
 
 from claimcheck.model.errors import ClaimCheckError
 from claimcheck.model.rows import State
-from claimcheck.s3.versions import versions, versions_of
+from claimcheck.s3.versions import versions_of
 from claimcheck.stage.deployment import DeployedConsumer, Deployment
-from claimcheck.stage.status import Status, StatusReader
+from claimcheck.stage.standings import all_versions
+from claimcheck.stage.status import Status, StatusReader, status_of_key
 
+_MAX_KEYS_LOOKED_UP = 500
 _BUCKET = ""  # a source that is no consumer's name
 
 
@@ -50,10 +51,8 @@ def list_statuses(
         with closing(sqlite3.connect("")) as database:  # a private file, gone when it is closed
             database.execute("CREATE TABLE facts (key, source, fact)")
             database.execute("CREATE TABLE found (updated_at, status)")
-            database.executemany(
-                "INSERT INTO facts VALUES (?, ?, ?)", _facts(deployment, consumers)
-            )
-            found = filter(wanted.matches, _statuses(deployment, consumers, database))
+            indexed = _in_trouble(deployment, consumers, wanted.states)
+            found = filter(wanted.matches, indexed or _statuses(deployment, consumers, database))
             database.executemany(
                 "INSERT INTO found VALUES (?, ?)", ((x.updated_at, pickle.dumps(x)) for x in found)
             )
@@ -70,27 +69,36 @@ def _facts(
     for consumer in deployment.with_upstreams(consumers):
         for row in consumer.ledger.scan():
             yield row.key, consumer.name, pickle.dumps(row)
-    for each in versions(deployment.client("s3"), deployment.bucket, _listed_prefix(deployment)):
+    for each in all_versions(deployment):
         yield each.check.key, _BUCKET, pickle.dumps(each)
 
 
-def _listed_prefix(deployment: Deployment) -> str:
-    """The rest of an existing bucket is other people's, and may be vast."""
-    prefixes = [each.prefix for each in deployment.configs.values() if not each.intake]
-    return os.path.commonprefix(prefixes) if deployment.storage.existing_bucket else ""  # noqa: RUF071
+def _in_trouble(
+    deployment: Deployment, consumers: Sequence[DeployedConsumer], states: Collection[State]
+) -> Iterator[Status] | None:
+    """From the ledgers' indexes. None for other states, or where a scan would be fewer calls."""
+    if not set(states) <= {State.DEAD, State.RETRYING}:
+        return None
+    keys: set[str] = set()
+    for row in (x for each in consumers for x in each.ledger.in_trouble(list(states))):
+        keys.add(row.key)
+        if len(keys) > _MAX_KEYS_LOOKED_UP:
+            return None
+    return (each for key in sorted(keys) for each in status_of_key(deployment, key, consumers))
 
 
 def _statuses(
     deployment: Deployment, consumers: Sequence[DeployedConsumer], database: sqlite3.Connection
 ) -> Iterator[Status]:
+    database.executemany("INSERT INTO facts VALUES (?, ?, ?)", _facts(deployment, consumers))
     reader = StatusReader(deployment)
     facts = database.execute("SELECT * FROM facts ORDER BY key, rowid")
-    prefix = _listed_prefix(deployment)
+    prefixes = tuple(deployment.listed_prefixes)
     for key, group in groupby(facts, lambda fact: fact[0]):
         known = defaultdict(list)
         for _, source, fact in group:
             known[source].append(pickle.loads(fact))
         listed = known.pop(_BUCKET, [])
-        if not key.startswith(prefix):
+        if not key.startswith(prefixes):
             listed = versions_of(deployment.client("s3"), deployment.bucket, key)
         yield from reader.of_key(consumers, listed, known)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from claimcheck.model.checks import Check
-from claimcheck.model.letters import letter_expired
 from claimcheck.model.rows import ENDED, FINAL, Identity, Position, Row, State, is_owed, position
 from claimcheck.s3.versions import Version, versions, whole_keys
 from claimcheck.stage.deployment import DeployedConsumer, Deployment
@@ -46,22 +45,22 @@ class Standing:
     @property
     def open(self) -> bool:
         """A step that waits for an upstream is not: that upstream is."""
-        return self.position.behind or self.state not in (*FINAL, State.WAITING)
+        due = self.position.behind or self.state not in (*FINAL, State.WAITING)
+        return due and (self.row.state not in FINAL or self.covered)
 
     @property
-    def lettered(self) -> bool:
-        """Dead, with a letter that should still be in the DLQ, whose own alarm speaks for it."""
-        return self.state == State.DEAD and not letter_expired(self.consumer.config, self.row)
-
-    @property
-    def unfinished(self) -> bool:
-        return self.open and not self.lettered
+    def holds(self) -> bool:
+        """Whether its payload must stay. A step's row is moot once its upstream is skipped."""
+        if self.open:
+            return self.row.exists or self.owed
+        moot = self.state in FINAL and self.row.state != State.DEAD
+        return self.row.exists and self.row.state not in FINAL and not moot
 
     @property
     def row_may_have_expired(self) -> bool:
         """It may then be done already. Its row had the life that was set at the time."""
         days = self.consumer.config.ledger_ttl_days
-        if days is None or self.row.exists:
+        if days is None or self.row.exists or self.owed:
             return False
         return time.time() - self.check.time.timestamp() > min(days, _DEFAULT_ROW_DAYS) * 86_400
 
@@ -99,22 +98,20 @@ def of_key(
     return found[::-1]
 
 
-def read_rows(
-    consumers: Sequence[DeployedConsumer], checks: Sequence[Check], *, only_covered: bool = False
-) -> Rows:
-    return {
-        each.name: each.ledger.rows(
-            [x.identity for x in checks if not only_covered or each.config.covers(x.key)]
-        )
-        for each in consumers
-    }
+def read_rows(consumers: Sequence[DeployedConsumer], checks: Sequence[Check]) -> Rows:
+    return {each.name: each.ledger.rows([x.identity for x in checks]) for each in consumers}
+
+
+def all_versions(deployment: Deployment) -> Iterator[Version]:
+    s3, bucket = deployment.client("s3"), deployment.bucket
+    return (x for prefix in deployment.listed_prefixes for x in versions(s3, bucket, prefix))
 
 
 def all_standings(
     deployment: Deployment, consumers: Sequence[DeployedConsumer], older_than: float
 ) -> Iterator[list[Standing]]:
     """A list for each page and consumer, even if it is empty. No key is split between two."""
-    for keys in whole_keys(versions(deployment.client("s3"), deployment.bucket)):
+    for keys in whole_keys(all_versions(deployment)):
         checks = [each.check for listed in keys for each in listed]
         rows = read_rows(deployment.with_upstreams(consumers), checks)
         for consumer in consumers:

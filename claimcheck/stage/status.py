@@ -9,7 +9,7 @@ from typing import Any
 
 from claimcheck.model.checks import Check
 from claimcheck.model.errors import ClaimCheckError
-from claimcheck.model.letters import letter_expired, remedy
+from claimcheck.model.letters import remedy
 from claimcheck.model.rows import Identity, Reason, Row, State
 from claimcheck.model.text import Notify, iso, shell_word
 from claimcheck.s3.versions import Version, versions_of
@@ -90,7 +90,7 @@ class StatusReader:
             state=State.WAITING if each.ahead else where.state,
             reason=None if causes else row.reason,
             detail=causes or row.detail,
-            attempts=row.attempts,
+            attempts=max(row.attempts, row.failures + row.open_leases),
             integrity=row.integrity,
             result=row.result,
             next_step=_next_step(self._deployment, each, self._letters),
@@ -107,7 +107,7 @@ class StatusReader:
 
 def status(deployment: Deployment, claim: str, version_id: str | None = None) -> list[Status]:
     for key in possible_keys(deployment, claim):
-        if found := _status_of_key(deployment, key):
+        if found := status_of_key(deployment, key):
             if chosen := [each for each in found if version_id in (None, each.version_id)]:
                 return chosen
             break
@@ -154,7 +154,7 @@ def wait_for(
     pause, told, found = 0.2, set[str](), []
     for key, version_id in identities:
         while True:
-            own = [x for x in _status_of_key(deployment, key) if x.version_id == version_id]
+            own = [x for x in status_of_key(deployment, key) if x.version_id == version_id]
             if all(each.settled for each in own) or time.monotonic() >= deadline:
                 break
             # Retries can outlast the timeout, so say why the wait goes on.
@@ -168,8 +168,13 @@ def wait_for(
     return found
 
 
-def _status_of_key(deployment: Deployment, key: str) -> list[Status]:
-    s3, consumers = deployment.client("s3"), deployment.consumers
+def status_of_key(
+    deployment: Deployment, key: str, chosen: Sequence[DeployedConsumer] | None = None
+) -> list[Status]:
+    s3, consumers = (
+        deployment.client("s3"),
+        deployment.with_upstreams(chosen or deployment.consumers),
+    )
     with ThreadPoolExecutor(16) as pool:
         listing = pool.submit(versions_of, s3, deployment.bucket, key)
         found = list(pool.map(lambda each: list(each.ledger.rows_for_key(key)), consumers))
@@ -180,7 +185,7 @@ def _status_of_key(deployment: Deployment, key: str) -> list[Status]:
         for each, own in zip(consumers, found, strict=True)
         if not (each.config.intake and listed)
     }
-    return list(StatusReader(deployment).of_key(consumers, listed, rows))
+    return list(StatusReader(deployment).of_key(chosen or consumers, listed, rows))
 
 
 def _next_step(
@@ -200,18 +205,29 @@ def _next_step(
     if not (each.covered or consumer.config.intake):
         widen = f"{consumer.name} no longer covers it. Cover it again and replay it, or:"
         return f"{widen}\n{discard(row.version_id)}"
+    if not (each.stored or consumer.config.intake):
+        gone = "Its payload has gone, so it cannot run. Have it uploaded again, then:"
+        return f"{gone}\n{discard(row.version_id)}"
     if each.ahead:
         return f"It runs by itself after that version. To give that one up:\n{discard(each.ahead)}"
     if each.position.behind:
         return f"An upstream has committed since, so it will run again. If it does not:\n{fix}"
     if each.state == State.DEAD:
-        missing = _why_no_letter(consumer, row, count_letters)
+        lags = "The DLQ counts no letter, though its count can lag by a minute.\n"
+        missing = "" if count_letters(consumer.config.dlq_url) else lags
         return missing + remedy(consumer.config, check, str(row.reason), has_letter=not missing)
-    if row.letter_failures:
+    if row.letter_failures and row.state == State.RETRYING:
         return "Its dead letter cannot be sent, and is being retried. The function's log says why."
     if row.reason == Reason.UNTAGGED:
         return remedy(consumer.config, check, row.reason)
-    if (left := row.lease_until - time.time()) > 0:
+    left = row.lease_until - time.time()
+    if cut_short := row.open_leases - (left > 0 and row.state == State.RUNNING):
+        logs = deployment.command(f"logs {shell_word(check.uri)} --consumer {consumer.name}")
+        return (
+            f"Its handler timed out, ran out of memory or was killed on {cut_short} of its "
+            f"attempts. It is tried again by itself, and the log says why:\n{logs}"
+        )
+    if left > 0:
         if row.state == State.RETRYING:
             return f"Wait: the next attempt is due in {left:.0f} s."
         return f"Wait: a worker holds it for up to {left:.0f} s more."
@@ -228,13 +244,3 @@ def _next_step(
         f"Or AWS may have dead-lettered it:\n{letters}\n"
         f"If it is in neither queue:\n{fix}"
     )
-
-
-def _why_no_letter(
-    consumer: DeployedConsumer, row: Row, count_letters: Callable[[str], int]
-) -> str:
-    if letter_expired(consumer.config, row):
-        return "Its dead letter has expired.\n"
-    if not count_letters(consumer.config.dlq_url):
-        return "The DLQ counts no letter, though its count can lag by a minute.\n"
-    return ""

@@ -5,6 +5,7 @@ import operator
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any, cast
 
@@ -26,6 +27,7 @@ class DynamoDB:
     def __init__(self, page: int = 1000) -> None:
         self.tables: dict[str, dict[tuple[str, str], Item]] = defaultdict(dict)
         self.on_write: Callable[[str, Item, Item], None] = lambda table, old, new: None
+        self.made_at: dict[str, float] = defaultdict(float)
         self._page = page
         self._versions: dict[tuple[str, str], set[str]] = defaultdict(set)  # by table and key
 
@@ -69,7 +71,22 @@ class DynamoDB:
             found[name] = _shown(list(filter(None, items)), asked)
         return {"Responses": found, "UnprocessedKeys": {}}
 
+    def describe_table(self, TableName: str) -> Reply:
+        return {"Table": {"CreationDateTime": datetime.fromtimestamp(self.made_at[TableName], UTC)}}
+
     def query(self, TableName: str, KeyConditionExpression: str, **more: Any) -> Reply:
+        if "IndexName" in more:  # a sparse one, which gives no attribute that is large
+            wanted = " AND ".join(
+                filter(None, [KeyConditionExpression, more.get("FilterExpression")])
+            )
+            index = {
+                "FilterExpression": wanted,
+                "ProjectionExpression": "key version_id state reason",
+            }
+            held = [
+                identity for identity, item in self.tables[TableName].items() if "reason" in item
+            ]
+            return self._read(TableName, held, more | index)
         key = more["ExpressionAttributeValues"][KeyConditionExpression.partition(" = ")[2]]["S"]
         return self._read(TableName, [(key, x) for x in self._versions[TableName, key]], more)
 

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import Counter
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
@@ -53,6 +54,7 @@ class SSM:
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
         self.parameters: dict[str, str] = {}
         self._dates: dict[str, datetime] = {}
+        self._changes: Counter[str] = Counter()
         self._clock = clock
 
     def put_parameter(
@@ -61,12 +63,13 @@ class SSM:
         if Name in self.parameters and not Overwrite:
             raise refusal("ParameterAlreadyExists")
         self.parameters[Name], self._dates[Name] = Value, datetime.fromtimestamp(self._clock(), UTC)
+        self._changes[Name] += 1
         return {}
 
     def get_parameter(self, Name: str) -> Reply:
         if Name not in self.parameters:
             raise refusal("ParameterNotFound")
-        dated = {"LastModifiedDate": self._dates[Name]}
+        dated = {"LastModifiedDate": self._dates[Name], "Version": self._changes[Name]}
         return {"Parameter": {"Name": Name, "Value": self.parameters[Name], **dated}}
 
     def get_parameters_by_path(

@@ -105,9 +105,9 @@ class SQS:
         for each in self.queues[QueueUrl].values():
             hidden_as = "NotVisible" if each.receives else "Delayed"
             counts[hidden_as if each.visible_at > now else ""] += 1
-        return {
-            "Attributes": {f"ApproximateNumberOfMessages{k}": str(n) for k, n in counts.items()}
-        }
+        numbers = {f"ApproximateNumberOfMessages{k}": str(n) for k, n in counts.items()}
+        arn = f"arn:aws:sqs:us-east-1:123456789012:{QueueUrl.rpartition('/')[2]}"
+        return {"Attributes": numbers | {"QueueArn": arn}}
 
 
 def _shown(message: Message, names: list[str]) -> Reply:
