@@ -71,7 +71,6 @@ class Episode:
     def __init__(self, world: World) -> None:
         self._world, self._referee = world, Referee(world)
         self._operators = Operators(world, self._referee)
-        self._letters_expired = False
         self._effects = Effects(world, self._referee)
         Consumers(world, self._referee, self._effects)
 
@@ -93,6 +92,7 @@ class Episode:
         at(START + STORM_SECONDS, lambda: setattr(world.faults, "active", False))
         self._settle()
         world.trace("the faults have stopped")
+        self._audit_the_checks()  # before a sweep makes up for any that vanished
         self._do("sweep")
         self._audit()
         if rng.random() < 0.2:
@@ -123,7 +123,6 @@ class Episode:
             world.excused.update(product([name, *world.next_steps(name)], self._lettered(name)))
             world.unwoken.update(product([name], self._moved(name)))
             world.sqs.queues[f"{name}-dlq"].clear()
-        self._letters_expired = True
 
     def _lettered(self, consumer: str) -> set[str]:
         return {version_in(x.body) for x in self._world.sqs.queues[f"{consumer}-dlq"].values()}
@@ -149,10 +148,40 @@ class Episode:
                 return True
         return False
 
+    def _unfinished(self) -> Iterator[tuple[str, str]]:
+        """All but the dead, which must have a letter."""
+        world, referee = self._world, self._referee
+        for version in filter(world.is_stored, world.uploads):
+            if any(world.state(name, version) == "erased" for name in world.configs):
+                continue
+            for name in world.configs:
+                if referee.is_finished(name, version) or referee.is_blocked(name, version):
+                    continue
+                if world.state(name, version) != "dead":
+                    yield name, version
+                elif version not in self._lettered(name):
+                    world.fail(f"a version is dead for {name}, and has no letter", version)
+
+    def _audit_the_checks(self) -> None:
+        """Whatever is unfinished has a letter, or lost its check through no fault of ours."""
+        world = self._world
+        for name, version in self._unfinished():
+            lettered = any(version in self._lettered(x) for x in (name, *world.configs[name].after))
+            if not (
+                (name, version) in world.excused or self._is_held_up(name, version) or lettered
+            ):
+                world.fail(f"a version is unfinished for {name}, and its check vanished", version)
+
     def _audit(self) -> None:
-        """Whatever is unfinished has a letter, or lost a check and is reported by the sweep."""
-        world, referee, warnings = self._world, self._referee, self._operators.report.warnings
-        letters = {name: self._lettered(name) for name in world.configs}
+        """Whatever a sweep leaves unfinished has a letter, or it or the one ahead is reported."""
+        world, warnings = self._world, self._operators.report.warnings
+        self._audit_the_checks()
+        reported = {(name, id) for what, name, id in warnings if not what.startswith("erased")}
+        for name, version in self._unfinished():
+            ahead = world.around(version)[0] if self._is_held_up(name, version) else []
+            told = {x for who, x in reported if who == name} | self._moved(name)
+            if told.isdisjoint([version, *ahead]):
+                world.fail(f"a version is unfinished for {name}, and is not reported", version)
         for version, upload in world.uploads.items():
             stored = upload.check.identity in world.s3.buckets[BUCKET]
             erased = [name for name in world.configs if world.state(name, version) == "erased"]
@@ -165,24 +194,6 @@ class Episode:
                     left.append(("erased claim still has an output", name, version))
             if not warnings.issuperset(left):
                 world.fail("something of an erased claim is left, and is not reported", version)
-            for name in world.configs if stored and not erased else []:
-                if referee.is_finished(name, version) or referee.is_blocked(name, version):
-                    continue
-                if world.state(name, version) == "dead" and not self._letters_expired:
-                    if version not in letters[name]:
-                        world.fail(f"a version is dead for {name}, and has no letter", version)
-                elif ("unfinished version", name, version) not in warnings:
-                    world.fail(f"a version is unfinished for {name}, and is not reported", version)
-                elif (
-                    (name, version) not in world.excused
-                    and not self._is_held_up(name, version)
-                    and not any(
-                        version in letters[each] for each in (name, *world.configs[name].after)
-                    )
-                ):
-                    world.fail(
-                        f"a version is unfinished for {name}, and its check vanished", version
-                    )
 
     def _repair(self) -> bool:
         """Whether there was anything to repair."""

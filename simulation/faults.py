@@ -29,7 +29,7 @@ class Faults:
     ) -> None:
         self.active = True
         self.provoke: Callable[[Actor], None] = lambda actor: None
-        self.aim: Callable[[str, str], None] = lambda command, version: None
+        self.aim: Callable[[str, str], bool] = lambda command, version: False
         self._rng, self._scheduler, self._trace = rng, scheduler, trace
         self._rate = rng.choice([0.02, 0.05, 0.1, 0.15, 0.25])
         self._weights = [rng.choice([0.05, 1, 3]) for _ in FATES]
@@ -38,6 +38,7 @@ class Faults:
         self._duplicates, self._losses = rng.choice([0.1, 0.3, 0.5]), rng.choice([0, 0, 0.1])
         self._outage_rate = rng.choice([0.002, 0.002, 0.002, 0.05])
         self._outage: tuple[object, float] = (None, 0)
+        self._gap = rng.choice(["renewal", "lease", "output", None])  # one that it aims at often
 
     def skew(self) -> float:
         return self._rng.uniform(-MAX_SKEW, MAX_SKEW) if self.active else 0
@@ -103,7 +104,21 @@ class Faults:
             return "dies after"
         elif name == "put_events" and rng.random() < 0.03:
             self._outage = service, self._scheduler.now + 15
+        elif self._gap and self._gap == _gap_before(actor, name, request) and rng.random() < 0.3:
+            self._fill_gap(actor)
         return None
+
+    def _fill_gap(self, actor: Actor) -> None:
+        sleep = self._scheduler.sleep
+        if self._gap == "renewal":  # it arrives when a rival has the lease
+            sleep(35)
+            self.aim("duplicate", actor.version)
+            sleep(4 * self._rng.random())
+        elif self.aim("tag" if self._gap == "lease" else "erase", actor.version):
+            sleep(20)
+        else:
+            return
+        actor.faults += 1
 
     def _fate(self, actor: Actor, service: object) -> str | None:
         rng, now = self._rng, self._scheduler.now
@@ -118,6 +133,17 @@ class Faults:
         if rng.random() < self._outage_rate:
             self._outage = service, now + rng.choice([15, 15, 60, 400])
         return rng.choices(FATES, self._weights)[0]
+
+
+def _gap_before(actor: Actor, name: str, request: dict[str, Any]) -> str | None:
+    if actor.role == "supervisor":
+        return "renewal" if name == "update_item" else None
+    if actor.role != "delivery":
+        return None
+    if name == "put_object":
+        return "output"
+    leases = ":new_lease_token" in request.get("ExpressionAttributeValues", ())
+    return "lease" if leases else None
 
 
 def _with_failed_entry(operation: Callable[..., Any], name: str, request: dict[str, Any]) -> Any:

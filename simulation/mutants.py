@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 LEDGER, DELIVERY = "claimcheck.model.ledger", "claimcheck.runtime.delivery"
-OUTCOMES, DELETION = "claimcheck.runtime.outcomes", "claimcheck.functions.sweep"
+OUTCOMES, DELETION = "claimcheck.runtime.outcomes", "claimcheck.functions.deletion"
 ORDER = "claimcheck.runtime.order"
 
 # A module, text that it holds exactly once, and what replaces that text.
@@ -87,13 +87,13 @@ MUTANTS = {
         "        scanned.delete(list(scanned.letters.values()))\n        stale = []\n",
     ),
     "reread-tags": (DELIVERY, "if row.reopened else", "if False else"),
-    "seal": (DELETION, " and _seal(version))", ")"),
+    "seal": (DELETION, " and _seal(each.standings):", ":"),
     "seal-refuses-replay": (
         LEDGER,
         "#sealed_until <= :now)",
         "#sealed_until <= :now OR #sealed_until > :now)",
     ),
-    "oldest-first": (DELETION, "reversed(newest_first)", "newest_first"),
+    "oldest-first": (DELETION, "in reversed(newest_first):", "in newest_first:"),
     "erasure-fence": (LEDGER, '_ERASED = (\n    "lease_token",', "_ERASED = ("),
     "erasure-waits": ("claimcheck.ops.erasure", "time.sleep(seconds)", "pass"),
     "wait-for-older": (DELIVERY, "if order.must_wait(own):", "if order.must_wait(own) and False:"),

@@ -16,6 +16,7 @@ from claimcheck.ops import resend as reopen
 from claimcheck.ops.dlq import LetterGroup
 from claimcheck.ops.erasure import Erasure
 from claimcheck.ops.resend import Fixer
+from claimcheck.stage.deployment import Deployment
 from claimcheck.stage.standings import all_standings
 from claimcheck.stage.status import stored_check
 from simulation.referee import Referee
@@ -25,7 +26,7 @@ from simulation.world import BUCKET, World, version_in
 COMMANDS = {"replay": 5, "tag": 3, "redrive": 3, "discard": 2, "fix": 1, "sweep": 3, "erase": 0.5}
 COMMANDS |= {"console": 2, "period": 0.5, "stop": 1}
 _ROLES = {"period": "replay", "stop": "discard"}
-_REFUSALS = (ClaimCheckError, Unprocessable, BotoCoreError, ClientError, KeyboardInterrupt)
+REFUSALS = (ClaimCheckError, Unprocessable, BotoCoreError, ClientError, KeyboardInterrupt)
 
 
 class SweepLog:
@@ -40,6 +41,15 @@ class SweepLog:
         pass
 
 
+def sweep(world: World, deployment: Deployment, older_than: float) -> SweepLog:
+    log, cursor, more = SweepLog(), None, True
+    while more:  # an invocation for each page
+        current().deadline = world.scheduler.now + SWEEP_SECONDS
+        page = Sweep(deployment, log, older_than, cursor and Cursor(**json.loads(cursor)))
+        more, cursor = page.advance(), json.dumps(vars(page.cursor))
+    return log
+
+
 class Operators:
     def __init__(self, world: World, referee: Referee) -> None:
         self._world, self._referee, self._deployment = world, referee, world.deployment
@@ -50,10 +60,24 @@ class Operators:
         self.report = SweepLog()  # of the last sweep to finish
         world.faults.provoke, world.faults.aim = self.provoke, self._aim
 
-    def _aim(self, command: str, version: str) -> None:
-        if version in self._world.uploads:
-            consumer = current().consumer or self._world.rng.choice(list(self._world.configs))
+    def _aim(self, command: str, version: str) -> bool:
+        """Whether it was worth starting."""
+        world = self._world
+        if version not in world.uploads:
+            return False
+        consumer = current().consumer or world.rng.choice(list(world.configs))
+        stored = world.s3.buckets[BUCKET].get(world.uploads[version].check.identity)
+        if command == "tag" and (not stored or stored.tags.get("claim-type") == "auto"):
+            return False
+        if command == "duplicate":
+            self._duplicate(consumer, version)
+        else:
             self.start(command, consumer, version)
+        return True
+
+    def _duplicate(self, consumer: str, version: str) -> None:
+        world, body = self._world, self._world.uploads[version].check.to_body()
+        world.scheduler.call_at(world.scheduler.now, lambda: world.sqs.send_message(consumer, body))
 
     def provoke(self, stalled: Actor | None = None) -> None:
         """Aims a command or a duplicate at whatever the stalled actor is in the middle of."""
@@ -64,10 +88,7 @@ class Operators:
         consumer = (stalled is not None and stalled.consumer) or rng.choice(list(world.configs))
         if rng.random() < 0.5 and self._duplicates:
             self._duplicates -= 1
-            body = world.uploads[version].check.to_body()
-            world.scheduler.call_at(
-                world.scheduler.now, lambda: world.sqs.send_message(consumer, body)
-            )
+            self._duplicate(consumer, version)
         elif world.counts["commands"] < 30:
             world.counts["commands"] += 1
             if rng.random() < 0.2:
@@ -81,7 +102,7 @@ class Operators:
             try:
                 getattr(self, f"_{command}")(consumer, version, **options)
                 finished = True
-            except _REFUSALS as error:
+            except REFUSALS as error:
                 world.trace(f"stops: {error!r}")
             finally:
                 if not finished and command in ("replay", "tag"):  # it may not have sent its check
@@ -171,13 +192,7 @@ class Operators:
             fixer.fix([each for each in page if each.open])
 
     def _sweep(self, consumer: str, version: str) -> None:
-        log, cursor, more = SweepLog(), None, True
-        while more:  # an invocation for each page
-            current().deadline = self._world.scheduler.now + SWEEP_SECONDS
-            sweep = Sweep(self._deployment, log, 0, cursor and Cursor(**json.loads(cursor)))
-            more, cursor = sweep.advance(), json.dumps(vars(sweep.cursor))
-        sweep.finish()
-        self.report = log
+        self.report = sweep(self._world, self._deployment, 0)
 
     def _erase(self, consumer: str, version: str, **options: bool) -> None:
         world = self._world

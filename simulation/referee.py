@@ -29,6 +29,7 @@ class Facts:
     ran: bool = False
     raised: bool = False
     sent_letter: bool = False
+    doomed: bool = False  # it wrote the death, under its lease
     recorded: bool = False
     ending: str | None = None
 
@@ -107,6 +108,10 @@ class Referee:
             self._require(
                 detail["commit"] <= len(commits), "a commit was announced before it was made"
             )
+        elif event["detail-type"] == "Claim Dead":
+            self._world.trace("announces the death")
+            self._world.counts["deaths announced"] += 1
+            self._require(current().facts.doomed, "a death was announced without the lease")
 
     # A delivery's handler and its telemetry.
 
@@ -175,6 +180,11 @@ class Referee:
         world.trace(f"{consumer} {version}: {before} -> {after} {_text(new, 'reason') or ''}")
         if (before == "erased" != after) or (after == "erased" and "result" in new):
             world.fail("an erased row did not stay so", version)
+        commits = actor.role == "delivery" and after == "done"
+        if not commits and after != "erased" and history.commits:
+            kept = json.loads(_text(new, "result") or "null") == history.commits[-1]
+            if not kept or new.get("outputs") != old.get("outputs"):
+                world.fail("a commit was lost before the next replaced it", version)
         if version in self._swept and before in FINAL and after not in FINAL:
             world.fail("a row was reopened after its payload was deleted", version)
         if actor.role in ("delivery", "discard") and after == "pending":
@@ -184,6 +194,8 @@ class Referee:
                 self._require(before == "dead", "a delivery reset a row that was not dead")
         elif actor.role == "delivery" and version != actor.version:
             self._superseded(history, consumer, version, before, after)
+        elif actor.role == "delivery" and after == "running" and _is_doom(old, new):
+            self._doomed(history, actor, new)
         elif actor.role == "delivery" and after == "running":
             self._leased(history, actor.facts, old, new)
         elif actor.role == "delivery":
@@ -243,13 +255,14 @@ class Referee:
         facts.leased_at, facts.lease_until = now, float(new["lease_until"]["N"])
         facts.owes_letter, facts.retagged = "letter_failures" in old, history.retagged
 
-    def _recorded(self, history: History, actor: Actor, new: Item) -> None:
-        facts, state, reason = actor.facts, _text(new, "state"), _text(new, "reason")
-        self._require(history.holder is facts, "an outcome was recorded without the lease")
-        if facts.recorded or self._world.violation:  # the same write again, after a lost reply
-            return
-        facts.recorded = True
-        self._require(state != "dead" or facts.sent_letter, "a row was marked dead with no letter")
+    def _doomed(self, history: History, actor: Actor, new: Item) -> None:
+        self._require(history.holder is actor.facts, "a death was written without the lease")
+        if not actor.facts.doomed:  # or it is the same write again, after a lost reply
+            actor.facts.doomed = True
+            self._judge(history, actor, "dead", _text(new, "reason"))
+
+    def _judge(self, history: History, actor: Actor, state: str | None, reason: str | None) -> None:
+        facts = actor.facts
         if reason in ("failed", "retries_exhausted") and (facts.raised or actor.faults):
             history.failures += 1
         if not facts.owes_letter:
@@ -266,6 +279,17 @@ class Referee:
                 "a version ran out of attempts that it had not used",
             )
         history.open_leases = 0
+
+    def _recorded(self, history: History, actor: Actor, new: Item) -> None:
+        facts, state, reason = actor.facts, _text(new, "state"), _text(new, "reason")
+        self._require(history.holder is facts, "an outcome was recorded without the lease")
+        if facts.recorded or self._world.violation:  # the same write again, after a lost reply
+            return
+        facts.recorded = True
+        self._require(state != "dead" or facts.sent_letter, "a row was marked dead with no letter")
+        if not facts.doomed:
+            self._require(state != "dead", "a row was marked dead before its death was settled")
+            self._judge(history, actor, state, reason)
         history.not_before = facts.leased_at + RETRY_SECONDS if reason == "failed" else 0
         if state == "dead":
             history.failures = 0
@@ -283,6 +307,11 @@ class Referee:
     def _require(self, holds: object, otherwise: str) -> None:
         if not holds and not current().killed:
             self._world.fail(otherwise, current().version)
+
+
+def _is_doom(old: Item, new: Item) -> bool:
+    """A write that leaves the row running, and takes no new lease."""
+    return old.get("lease_token") == new.get("lease_token")
 
 
 def _text(item: Item, name: str) -> str | None:

@@ -34,7 +34,7 @@ CALM_KINDS = [*["healthy"] * 7, "skipped", "rejected"]  # none of them is tried 
 KINDS = [*CALM_KINDS, "flaky", "flaky", "failing", "crashing", "corrupt"]
 CALM_TYPES = [*["auto"] * 7, "home", "home"]
 TYPES = [*CALM_TYPES, "atuo", None]
-RETENTION_DAYS = 30
+RETENTION_DAYS, UNFINISHED_DAYS = 30, 90
 
 
 @dataclass
@@ -171,6 +171,7 @@ class World:
         config = ConsumerConfig(
             versions=self.rng.choice(MODES),
             retention_days=RETENTION_DAYS,
+            unfinished_days=UNFINISHED_DAYS,
             app="app",
             stage="simulated",
             name=name,
@@ -190,7 +191,6 @@ class World:
             after={each: {"table": each, "output_bucket": each} for each in after},
             announce=any(name in upstreams for upstreams in shape.values()),
         )
-        self.ssm.put_parameter(config.coverage_parameter, "everything")
         self.trace(f"{name} is {config.versions}, after {after}")
         return config
 
@@ -200,6 +200,7 @@ class World:
         operations = dict.fromkeys(["dashboard_url", *(f"sweep_{x}" for x in names)], "")
         description = {f"consumers/{k}": asdict(x) | unused for k, x in self.configs.items()}
         description["operations"] = operations | {"delete_after_done_hours": 0 if deletes else None}
+        description |= {f"coverage/{x}": {"changed_at": START, "changes": 0} for x in self.configs}
         deployment = Deployment("app", "simulated", None)
         vars(deployment).update(
             _clients=self.clients,
@@ -209,6 +210,7 @@ class World:
                 types=["auto", "home"],
                 noncurrent_days=19,
                 retention_days=RETENTION_DAYS,
+                unfinished_days=UNFINISHED_DAYS,
             ),
             refresh=lambda: None,  # its consumers never change
         )
