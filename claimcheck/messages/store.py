@@ -195,7 +195,7 @@ _BY_REASON = {
     each.reason: each for each in (ChecksumMismatch, PayloadMissing, PayloadUnreadable, TooLarge)
 }
 # The last two are S3's answers to a version id and a key that it could never have stored.
-_MISSING = {"NoSuchKey", "NoSuchBucket", "InvalidArgument", "InvalidURI"}
+_MISSING = {"NoSuchKey", "404", "NoSuchBucket", "InvalidArgument", "InvalidURI"}
 
 
 class _MaybeUnversioned(Check):

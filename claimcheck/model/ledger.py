@@ -329,7 +329,7 @@ class Ledger:
         final = changes.get("state") in FINAL
         changes = changes | {"updated_at": int(self._clock())}
         if "state" in changes:  # only a final row expires
-            changes["expires_at"] = self.expiry() if final else None
+            changes |= {"expires_at": self.expiry() if final else None, "repaired_at": None}
         return self._write(check, changes, condition, operands, _REVISED | counters)
 
     def _write(

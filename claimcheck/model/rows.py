@@ -80,7 +80,7 @@ class Row:
     commits: int = 0
     deaths: int = 0
     first_commit_at: int = 0  # tells its commits from those of an earlier ledger or row
-    repaired_at: float = 0  # when the sweep last sent its check
+    repaired_at: float = 0  # when the sweep last sent its check, if nothing has come of that
     reruns: int = 0
     basis: Basis = field(default_factory=dict)  # its upstreams' commits, as it read them
     died_on: Basis = field(default_factory=dict)  # the same, when it last died

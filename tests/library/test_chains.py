@@ -92,7 +92,7 @@ def test_a_step_that_missed_an_announcement_is_reported_and_mended(rig, diamond)
     diamond.upload()
     for expected in ("d1(c1(a1(),b1()))", "d2(c2(a2(),b1()))"):  # with no row, then behind
         diamond.unread.clear()
-        assert swept() == {"c": 1}
+        assert (swept(), swept()) == ({}, {"c": 1})  # sent again at first, and then reported
         fixed = rig.cli("reconcile", "--older-than=0", "--fix", "--json").items
         assert [each["consumer"] for each in fixed] == ["c"]
         diamond.flow()

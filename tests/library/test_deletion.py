@@ -177,7 +177,7 @@ def test_versions_go_oldest_first_however_the_listing_is_paged(rig, chain, page)
 
     newest, held, *_ = kept(rig)
     with mock.patch.object(BaseClient, "_make_api_call", paged):
-        assert swept() == {"unfinished": {"first": 1}, "deleted": 2}
+        assert swept() == {"unfinished": {}, "repaired": {"first": 1}, "deleted": 2}
     assert kept(rig) == [newest, held]
     chain.deliver("first", unfinished)
     chain.flow()

@@ -56,7 +56,6 @@ def test_a_fetch_that_runs_out_of_time_says_so(rig, reader):
         ("GetObject", "InvalidObjectState", "payload_unreadable", "archived"),
         ("GetObject", "InvalidRequest", "payload_unreadable", "SSE-C"),
         ("HeadObject", "400", "payload_unreadable", "SSE-C"),
-        ("HeadObject", "404", "payload_missing", "no longer exists"),
         ("HeadObject", "405", "payload_missing", "no longer exists"),
     ],
 )

@@ -12,7 +12,7 @@ from botocore.client import BaseClient
 from claimcheck import Reject
 from claimcheck.cli import dlq as commands
 from claimcheck.functions import sweep
-from claimcheck.model import letters
+from claimcheck.model import ledger
 from claimcheck.model.checks import Check
 from claimcheck.model.ledger import Ledger
 from claimcheck.ops import dlq, scan
@@ -58,17 +58,13 @@ def impatient(monkeypatch):
     monkeypatch.setattr(scan, "time", clock)
 
 
-def test_a_known_letter_is_not_unfinished_until_it_has_gone(rig, monkeypatch):
+def test_a_dead_version_is_not_unfinished_since_its_letter_speaks_for_it(rig):
     kill(rig)
     assert swept() == {}
     assert "or a dead letter" in rig.cli("reconcile", "--older-than=0").out
-    with monkeypatch.context() as patch:
-        days_later(patch, letters, 15)
-        assert swept() == {"reader": 1}
-    rig.put(key="claims/lost.zip")
-    assert swept() == {"reader": 1}
     rig.sqs.purge_queue(QueueUrl=rig.config.dlq_url)
-    assert swept() == {"reader": 2}
+    rig.cli("reconcile", "--older-than=0", expect=1)
+    assert (swept(), rig.reasons()) == ({}, ["rejected"])
 
 
 def test_status_advises_a_redrive_only_while_there_is_a_letter(rig, monkeypatch):
@@ -80,9 +76,6 @@ def test_status_advises_a_redrive_only_while_there_is_a_letter(rig, monkeypatch)
     assert advice("a") == ("dead", True, False)
     rig.cli("dlq", "redrive", "a")
     assert advice("a") == ("pending", False, False)
-    with monkeypatch.context() as patch:
-        days_later(patch, letters, 15)
-        assert advice("b") == ("dead", False, True)
     rig.sqs.purge_queue(QueueUrl=rig.config.dlq_url)
     assert advice("b") == ("dead", False, True)
     rig.cli("dlq", "discard", "b", "--yes")  # with no letter left
@@ -200,7 +193,8 @@ def test_the_sweep_keeps_the_row_of_a_version_that_outlives_it(rig, reader, monk
     before = rig.row(event)
     swept()
     assert rig.row(event) == before
-    days_later(monkeypatch, sweep, 55)
+    for module in (sweep, ledger):
+        days_later(monkeypatch, module, 55)
     swept()
     assert rig.row(event).expires_at > before.expires_at + 20 * 86_400
 

@@ -82,6 +82,7 @@ def test_the_sweep_counts_unfinished_versions_and_not_folder_markers(
     rig.put(key="lost")
     rig.put(key="folder/")
     assert sweep.handler({}, lambda_context(900)) == {"unfinished": {}}
+    assert sweep.handler({"older_than": 0}, lambda_context(900))["repaired"] == {"reader": 1}
     assert sweep.handler({"older_than": 0}, lambda_context(900)) == {"unfinished": {"reader": 1}}
     metric = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert (metric["Unfinished"], metric["service"]) == ([1], "app-test-sweep")
@@ -94,7 +95,7 @@ def test_a_sweep_that_is_short_of_time_hands_on_a_cursor_and_reports_nothing_yet
     first = sweep.handler({"older_than": 0}, lambda_context(5))
     assert "cursor" in first
     assert '"Unfinished"' not in capsys.readouterr().out
-    assert sweep.handler(first, lambda_context(900)) == {"unfinished": {"reader": 1}}
+    assert sweep.handler(first, lambda_context(900))["repaired"] == {"reader": 1}
 
 
 @pytest.mark.parametrize(
@@ -160,7 +161,7 @@ class SlowQueue:
 @pytest.mark.parametrize("hidden", [0, 5])
 def test_a_slow_scan_sees_every_letter_or_says_that_it_did_not(rig, monkeypatch, hidden, letters):
     queue = SlowQueue(letters, hidden)
-    clock = SimpleNamespace(time=time.time, monotonic=lambda: queue.now)
+    clock = SimpleNamespace(time=time.time, monotonic=lambda: queue.now, sleep=lambda _: None)
     monkeypatch.setattr(scan, "time", clock)
     with scan.scan(queue, rig.config, print) as scanned:
         assert (len(scanned.letters), scanned.complete) == (letters, not hidden)
