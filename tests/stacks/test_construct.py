@@ -162,7 +162,7 @@ def test_a_worker_in_another_stack_can_use_the_stages_identities(mixed):
 
 def test_only_a_quota_that_is_passed_is_warned_of(host, mixed):
     assert mixed.warnings == []
-    cdk, claims = host.cdk, host.add()
+    cdk, claims = host.cdk, host.add(alarm_email="ops@example.com")
     service = cdk.aws_iam.ServicePrincipal("lambda.amazonaws.com")
     role = cdk.aws_iam.Role(host.stack, "Role", assumed_by=service)
     for number in range(10):
@@ -179,6 +179,26 @@ def test_only_a_quota_that_is_passed_is_warned_of(host, mixed):
     ]
     assert [x for x in expected if not any(x in each for each in warnings)] == []
     assert len(warnings) == len(expected)
+
+
+@pytest.mark.parametrize("told", ["nobody", "another topic", "email", "subscriber", "own topic"])
+def test_alarms_that_reach_nobody_are_warned_of(host, told):
+    sns = host.cdk.aws_sns
+    theirs = sns.Topic(host.stack, "Pager", enforce_ssl=True)
+    given = {"email": {"alarm_email": "ops@example.com"}, "own topic": {"alarm_topic": theirs}}
+    claims = host.add(**given.get(told, {}))
+    if topic := {"subscriber": claims.alarm_topic, "another topic": theirs}.get(told):
+        email = {"protocol": sns.SubscriptionProtocol.EMAIL, "endpoint": "ops@example.com"}
+        sns.Subscription(host.cdk.Stack(host.app, "OnCall"), "Email", topic=topic, **email)
+    warned = [x for x in warnings_of(host.app.synth()) if "The alarms reach nobody" in x]
+    assert len(warned) == (told in ("nobody", "another topic"))
+
+
+def test_a_short_noncurrent_days_needs_only_enough_unfinished_days_to_outlast_a_check(host):
+    host.add(noncurrent_days=1, unfinished_days=18)
+    (template,) = host.synth()
+    _, rule, _ = template["ClaimsStoragePayloads"]["LifecycleConfiguration"]["Rules"]
+    assert rule["NoncurrentVersionExpiration"] == {"NoncurrentDays": 19}
 
 
 def test_a_full_stack_names_the_way_out(host):
@@ -235,6 +255,7 @@ def test_forty_consumers_with_long_names_stay_within_iams_quotas(host):
         ({"retention_day": 3}, "did you mean 'retention_days'"),
         ({"model_id": "a.b"}, "a setting is 'model_id'"),
         ({"bucket": object(), "retention_days": 9}, "never changed"),
+        ({"bucket": object(), "unfinished_days": 90}, "unfinished_days is 90.*never changed"),
     ],
 )
 def test_a_wrong_setting_is_refused_by_name(host, given, says):

@@ -50,7 +50,9 @@ def services_called(template):
             if any({"Ref": id} in policy.get("Roles", []) for id in roles):
                 policies.append(policy)
     statements = [x for each in policies for x in each["PolicyDocument"]["Statement"]]
-    prefixes = {action.split(":")[0] for each in statements for action in listed(each["Action"])}
+    actions = {action for each in statements for action in listed(each["Action"])}
+    # The sweep asks whether a consumer is paused, and does without the answer.
+    prefixes = {action.split(":")[0] for action in actions - {"lambda:GetEventSourceMapping"}}
     return {ENDPOINT_OF.get(each, each) for each in prefixes - CALLED_FOR_A_FUNCTION}
 
 

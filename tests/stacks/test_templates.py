@@ -51,8 +51,10 @@ def test_the_payload_bucket_is_versioned_and_sends_its_events(synth):
     assert not storage.of_type("Lambda::Function")
 
 
-@pytest.mark.parametrize(("settings", "days"), [({}, 19), (OTHER_APP, 21)])
-def test_a_replaced_version_lives_as_long_as_any_check(synth, settings, days):
+@pytest.mark.parametrize(("settings", "days"), [({}, 19 + 365), (OTHER_APP, 21 + 365)])
+def test_the_lifecycle_hides_a_version_after_a_month_and_spares_it_for_a_year(
+    synth, settings, days
+):
     assert synth(**settings).storage["Payloads"]["LifecycleConfiguration"]["Rules"] == [
         {"ExpirationInDays": 30, "Status": "Enabled"},
         {
@@ -155,23 +157,32 @@ def test_a_role_has_these_actions_and_no_others(synth, name):
     }
 
 
-def test_the_sweep_runs_daily_and_can_change_only_a_rows_expiry(synth):
+@pytest.mark.parametrize("name", CONSUMERS)
+def test_a_ledger_has_one_index_by_reason_that_holds_no_result(synth, name):
+    assert synth().consumers[f"{name}Ledger"]["GlobalSecondaryIndexes"] == [
+        {
+            "IndexName": "by-reason",
+            "KeySchema": [
+                {"AttributeName": "reason", "KeyType": "HASH"},
+                {"AttributeName": "key", "KeyType": "RANGE"},
+            ],
+            "Projection": {"ProjectionType": "INCLUDE", "NonKeyAttributes": ["state"]},
+        }
+    ]
+
+
+def test_the_sweep_runs_daily_and_two_days_without_its_metric_reach_the_topic(synth):
     template = synth().consumers
     assert template["SweepDaily"]["ScheduleExpression"] == "cron(0 6 * * ? *)"
-    assert template["SharedSweep"]["Roles"] == [{"Ref": template.id("SweepFunctionRole")}]
-    assert actions(template["SweepFunctionRole"]) | actions(template["SharedSweep"]) == {
-        *("ssm:GetParameter", "ssm:GetParametersByPath"),
-        *("s3:ListBucketVersions", "dynamodb:BatchGetItem", "dynamodb:Scan"),
-        *("dynamodb:UpdateItem", "sqs:GetQueueAttributes"),
-        *("logs:CreateLogStream", "logs:PutLogEvents"),
-    }
-    granted = {each["Action"]: each for each in statements(template["SharedSweep"])}
-    assert granted["dynamodb:UpdateItem"]["Condition"] == {
-        "ForAllValues:StringEquals": {"dynamodb:Attributes": ["key", "version_id", "expires_at"]}
-    }
-    assert "Condition" not in granted["dynamodb:BatchGetItem"]
-    for action, part in (("dynamodb:UpdateItem", "Ledger"), ("sqs:GetQueueAttributes", "Dlq")):
-        assert all(template.arn(x + part) in granted[action]["Resource"] for x in CONSUMERS)
+    alarm, unfinished = template["SweepOverdue"], template["SweepUnfinished"]
+    for part in ("Namespace", "MetricName", "Dimensions"):
+        assert alarm[part] == unfinished[part]
+    assert alarm["Period"] * alarm["EvaluationPeriods"] == 2 * 86_400
+    assert alarm["TreatMissingData"] == "missing"
+    assert alarm["InsufficientDataActions"] == [{"Ref": template.id("SharedAlarmsTopic")}]
+    # A sweep that finishes is no breach, whatever it found.
+    breach = (alarm["Statistic"], alarm["ComparisonOperator"], alarm["Threshold"])
+    assert breach == ("SampleCount", "LessThanThreshold", 1)
 
 
 def test_the_operator_can_scan_the_ledgers_and_find_and_read_the_sweeps_log(synth):
@@ -225,6 +236,7 @@ def test_every_alarm_can_reach_the_topic_and_names_a_command(synth):
             for name, metric in each.items()
         },
         "SweepUnfinished": "Unfinished",
+        "SweepOverdue": "Unfinished",
         "SweepLeftBehind": "LeftBehind",
         "SweepFailed": "ExecutionsFailed",
         "SweepNotStarted": "FailedInvocations",

@@ -1,9 +1,9 @@
 """What each row of "Who can do what" in docs/security.md allows and denies."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from claimcheck.model.config import EVENT_SOURCE, SMOKE_MARK
-from tests.stacks.policies.ledger_writes import ROW, writes
+from claimcheck.model.config import EVENT_SOURCE, SMOKE_MARK, TROUBLE_INDEX
+from tests.stacks.policies.ledger_writes import NO_ROW, ROW, writes
 from tests.stacks.policies.simulator import calls
 
 
@@ -12,7 +12,6 @@ class Rights:
     can: list
     cannot: list
     uses_key: bool = True
-    only_if_deleting: list = field(default_factory=list)
 
 
 def every(kind, names="plain first chained work intake"):
@@ -26,6 +25,7 @@ OUTPUT_BUCKETS = every("output", "plain first work")
 OUTPUTS = " ".join(f"{bucket}/a.json" for bucket in OUTPUT_BUCKETS.split())
 BUCKETS = f"{{payloads}} {OUTPUT_BUCKETS}"
 QUEUES, DLQS, LEDGERS = every("queue"), every("dlq"), every("ledger")
+INDEXES = " ".join(f"{ledger}/index/{TROUBLE_INDEX}" for ledger in LEDGERS.split())
 
 READ = "s3:GetObject GetObjectVersion"
 READ_VERSION = "s3:GetObjectVersion GetObjectVersionTagging GetObjectVersionAttributes"
@@ -167,6 +167,8 @@ OPERATOR = Rights(
         *calls("sqs:SendMessage GetQueueAttributes", QUEUES),
         *calls(TAKE, DLQS),
         *calls("dynamodb:Query Scan BatchGetItem UpdateItem", LEDGERS),
+        *calls("dynamodb:Query", INDEXES),
+        *calls("sns:GetTopicAttributes", "{alarm_topic}"),
         *calls("lambda:GetEventSourceMapping UpdateEventSourceMapping", "{plain_poller}"),
         *calls("logs:FilterLogEvents StartQuery GetQueryResults", every("log") + " {sweep_log}"),
         *calls("cloudwatch:SetAlarmState DescribeAlarmHistory", "{sweep_alarm}"),
@@ -179,6 +181,7 @@ OPERATOR = Rights(
         *calls("sqs:ReceiveMessage DeleteMessage", QUEUES),
         *calls("lambda:InvokeFunction UpdateFunctionCode", "{plain_function} {sweep_function}"),
         *calls("states:UpdateStateMachine", "{machine}"),
+        *calls("sns:Subscribe SetTopicAttributes", "{alarm_topic}"),
     ],
 )
 ERASER = Rights(
@@ -234,20 +237,28 @@ SWEEP = Rights(
         *FIND_STAGE,
         *logging("sweep"),
         *calls("s3:ListBucketVersions", BUCKETS),
-        *calls("dynamodb:BatchGetItem", every("ledger", "plain first chained work")),
-        *calls("dynamodb:Scan", every("ledger", "plain first work")),
-        *calls("sqs:GetQueueAttributes", every("dlq", "plain first chained work")),
-        *writes(lambda ledger: ledger.keep_longer(ROW, 1), "{plain_ledger} {chained_ledger}"),
-    ],
-    only_if_deleting=[
         *calls("s3:DeleteObjectVersion", PAYLOADS),
+        *calls("dynamodb:BatchGetItem Scan DescribeTable", LEDGERS),
+        *calls("dynamodb:Query", INDEXES),
+        *calls("sqs:GetQueueAttributes", QUEUES),
+        *calls("sqs:SendMessage", every("queue", "plain first chained work")),
+        *calls(f"{TAKE} SendMessage", DLQS),
+        *calls("lambda:GetEventSourceMapping", "{plain_poller}"),
+        *writes(lambda ledger: ledger.keep(NO_ROW, owed=True, repaired=True), LEDGERS),
+        *writes(lambda ledger: ledger.keep(ROW, repaired=True), "{plain_ledger}"),
+        *writes(lambda ledger: ledger.expire(ROW, 1), "{plain_ledger}"),
+        *writes(lambda ledger: ledger.expire(ROW, None), "{plain_ledger}"),
         *writes(lambda ledger: ledger.seal(ROW, 1), "{plain_ledger} {chained_ledger}"),
         *writes(lambda ledger: ledger.seal(ROW, None), "{plain_ledger}"),
     ],
     cannot=[
         *calls(f"{READ} PutObject DeleteObject", f"{EU} {OUTPUTS}"),
         *calls("s3:DeleteObjectVersion", OUTPUTS),
-        *calls("sqs:ReceiveMessage DeleteMessage SendMessage", "{plain_queue} {plain_dlq}"),
+        *calls("sqs:ReceiveMessage DeleteMessage", QUEUES),
+        *calls("sqs:SendMessage", "{intake_queue}"),
+        *calls("lambda:UpdateEventSourceMapping", "{plain_poller}"),
+        *writes(lambda ledger: ledger.discard(ROW, "why"), "{plain_ledger}"),
+        *writes(lambda ledger: ledger.mark_redriven(ROW), "{plain_ledger}"),
         *writes(lambda ledger: ledger.erase(ROW), "{plain_ledger}"),
         *writes(lambda ledger: ledger.record(ROW, "t", result="{}"), "{plain_ledger}"),
     ],

@@ -8,6 +8,7 @@ from claimcheck.model.rows import Row, State
 from tests.stacks.policies.simulator import Call
 
 ROW = Row("claims/a.zip", "v1", state=State.DONE, updated_at=1, revision=1, lease_token="t")
+NO_ROW = Row(ROW.key, ROW.version_id)
 
 
 def writes(act, tables):
@@ -21,7 +22,9 @@ def writes(act, tables):
         named.append(sorted({*request["Key"], *words}))
         return {"Attributes": request["Key"]}
 
-    config = SimpleNamespace(table="ledger", ledger_ttl_days=60, lease_seconds=None)
+    config = SimpleNamespace(
+        table="ledger", ledger_ttl_days=60, unfinished_days=365, lease_seconds=None
+    )
     act(Ledger(SimpleNamespace(update_item=update_item), config))
     assert named
     return [

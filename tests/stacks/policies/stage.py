@@ -8,7 +8,7 @@ HERE = f"{REGION}:{ACCOUNT}"
 _PEOPLE = "producer policy_producer relay operator eraser worker administrator stranger"
 
 
-def deploy(folder, **settings):
+def deploy(folder, *, existing_bucket=False, **settings):
     import aws_cdk as cdk
     from aws_cdk import aws_iam as iam
 
@@ -23,6 +23,8 @@ def deploy(folder, **settings):
     roles["administrator"].add_to_policy(iam.PolicyStatement(actions=["*"], resources=["*"]))
     if settings.get("private_network"):
         settings["outside_principals"] = [roles["operator"].role_arn]
+    if existing_bucket:
+        settings["bucket"] = cdk.aws_s3.Bucket(stack, "Theirs", versioned=True)
     claims = ClaimCheck(stack, "Claims", types=["invoice"], local=True, **settings)
     topic = f"arn:aws:sns:{HERE}:theirs"
     publish = iam.PolicyStatement(actions=["sns:Publish"], resources=[topic])
@@ -55,7 +57,8 @@ def deploy(folder, **settings):
     storage, sweep = claims.node.find_child("Storage"), claims.node.find_child("Sweep")
     names = {name: role.role_arn for name, role in roles.items()} | {
         "payloads": claims.bucket.bucket_arn,
-        "access_logs": storage.node.find_child("AccessLogs").bucket_arn,
+        "access_logs": (logs := storage.node.try_find_child("AccessLogs")) and logs.bucket_arn,
+        "alarm_topic": claims.alarm_topic.topic_arn,
         "key": storage.key and storage.key.key_arn,
         "source": "arn:aws:s3:::source",
         "topic": topic,

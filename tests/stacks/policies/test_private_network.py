@@ -88,7 +88,8 @@ def test_each_service_that_a_function_calls_has_an_endpoint(account):
         call.action.partition(":")[0] for who in (*FUNCTIONS, "sweep") for call in RIGHTS[who].can
     }
     # Lambda itself delivers the logs, and SNS is the host's own grant.
-    assert called - {"logs", "sns"} == set(account.endpoints)
+    # The sweep asks Lambda whether a consumer is paused, and does without the answer.
+    assert called - {"logs", "sns", "lambda"} == set(account.endpoints)
 
 
 def without_each_exemption(account):

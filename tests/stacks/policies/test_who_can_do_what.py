@@ -1,12 +1,15 @@
 """The table in docs/security.md, put to an IAM simulator with the synthesized policies."""
 
 import re
+from dataclasses import fields
 
 import pytest
 
+from claimcheck.model.rows import Row
 from tests.stacks.conftest import ROOT
+from tests.stacks.policies import stage
 from tests.stacks.policies.account import ACCOUNT
-from tests.stacks.policies.cases import EU, NOBODY, RIGHTS, ROWS
+from tests.stacks.policies.cases import DELETE, EU, NOBODY, PAYLOADS, RIGHTS, ROWS
 from tests.stacks.policies.simulator import Call, calls
 
 USE_KEY = calls("kms:Decrypt GenerateDataKey", "{key}")
@@ -22,8 +25,6 @@ def account(request, deployed):
 def expected(account, who):
     rights = RIGHTS[who]
     can, cannot = [*rights.can], [*rights.cannot, *NOBODY]
-    deleting = "delete_after_done_hours" in account.settings
-    (can if deleting else cannot).extend(rights.only_if_deleting)
     if account.settings["kms"]:
         (can if rights.uses_key else cannot).extend(USE_KEY)
         cannot += MANAGE_KEY
@@ -57,6 +58,32 @@ def test_no_role_and_no_granted_action_is_without_a_case(account):
         untried = granted - {call.action for call in expected(account, who)[0]}
         # Lambda's own calls, to join a VPC.
         assert {action for action in untried if not action.startswith("ec2:")} == set(), who
+
+
+def deleters(allows, account):
+    deleting = calls(DELETE, PAYLOADS)
+    return {who for who in RIGHTS if any(allows(account, who, call) for call in deleting)}
+
+
+def test_only_the_sweep_and_an_eraser_can_delete_a_payload_in_our_bucket(allows, deployed):
+    assert deleters(allows, deployed()) == {"sweep", "eraser"}
+
+
+def test_only_an_eraser_can_delete_a_payload_in_an_existing_bucket(allows, deployed, tmp_path):
+    account = stage.deploy(tmp_path, existing_bucket=True)
+    assert deleters(allows, account) == {"eraser"}
+    assert allows(account, "sweep", Call("s3:ListBucketVersions", "{payloads}"))
+
+
+def test_the_sweep_can_write_only_its_own_attributes(allows, deployed):
+    def writable(name):
+        named = {"dynamodb:Attributes": ["key", "version_id", name]}
+        return allows(deployed(), "sweep", Call("dynamodb:UpdateItem", "{plain_ledger}", named))
+
+    assert {each.name for each in fields(Row) if writable(each.name)} == {
+        *("key", "version_id", "revision", "expires_at", "sealed_until"),
+        *("reason", "followed", "repaired_at"),
+    }
 
 
 def test_no_resources_policy_lets_a_stranger_in(allows, account):
