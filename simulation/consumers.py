@@ -4,11 +4,15 @@ import itertools
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 from botocore.exceptions import BotoCoreError, ClientError
 
 from claimcheck import Claim, Reject, Skip
+from claimcheck.functions.intake import IntakeDelivery
+from claimcheck.model.config import ConsumerConfig
 from claimcheck.runtime.attempt import Setup
 from claimcheck.runtime.delivery import Delivery
 from claimcheck.runtime.worker.child import LEASED
@@ -16,9 +20,9 @@ from claimcheck.runtime.worker.supervisor import Job, visibility_for
 from claimcheck.s3.clients import Clients
 from simulation.effects import Effects, Run
 from simulation.referee import Referee
-from simulation.scheduler import START, Actor, Killed, current
+from simulation.scheduler import Actor, Killed, current
 from simulation.stand_ins.sqs import Message
-from simulation.world import World, version_in
+from simulation.world import INTAKE, World, version_in
 
 Record = dict[str, Any]
 
@@ -27,22 +31,36 @@ class Consumers:
     def __init__(self, world: World, referee: Referee, effects: Effects) -> None:
         self._effects = effects
         self._world, self._referee, self._scheduler = world, referee, world.scheduler
-        self._clients = Clients(**{k: x for k, x in world.clients.items() if k != "ssm"})
+        self._clients = Clients(
+            **{x: world.clients[x] for x in ("s3", "sqs", "dynamodb", "events")}
+        )
         self._runs = itertools.count(1)
-        self._workers = {
-            name: Setup(
-                self._handle,
-                config,
-                self._clients,
-                referee,
-                self._clock,
-                self._scheduler.sleep,
-                lambda: START,
-            )
-            for name, config in world.configs.items()
-        }
+        self._intake: Setup | None = None
+        self.deploy()
         world.sqs.on_hide = self._poll_later
         world.sqs.on_send = self._sent
+
+    def deploy(self) -> None:
+        """Starts each consumer as it is now configured."""
+        self._workers = {name: self._setup(x) for name, x in self._world.configs.items()}
+        for name in self._workers:
+            for message in self._world.sqs.queues[name].values():  # sent while it was paused
+                self._poll_later(name, message)
+
+    def add_intake(self, config: ConsumerConfig) -> None:
+        unheard = SimpleNamespace(note=lambda *x, **y: None, finished=lambda *x, **y: None)
+        self._intake = replace(self._setup(config), telemetry=unheard)
+
+    def _setup(self, config: ConsumerConfig) -> Setup:
+        return Setup(
+            self._handle,
+            config,
+            self._clients,
+            self._referee,
+            self._clock,
+            self._scheduler.sleep,
+            lambda: self._world.coverage_date(config.name),
+        )
 
     def _clock(self) -> float:
         return self._scheduler.now + current().skew
@@ -52,11 +70,14 @@ class Consumers:
         self._poll_later(url, message)
 
     def _poll_later(self, url: str, message: Message) -> None:
-        if url in self._workers:
+        if url in self._workers or url == INTAKE:
             self._scheduler.call_at(message.visible_at, lambda: self._poll(url))
 
     def _poll(self, name: str) -> None:
-        world, config = self._world, self._world.configs[name]
+        world = self._world
+        if name in world.paused:
+            return
+        config = (self._intake if name == INTAKE else self._workers[name]).config
         lease = config.lease_seconds
         visibility = visibility_for(lease) if lease else 6 * config.timeout_seconds
         received = world.sqs.receive_message(name, visibility, 100, MessageAttributeNames=["All"])
@@ -73,6 +94,11 @@ class Consumers:
                 "eventSourceARN": "arn:aws:sqs:us-east-1:0:queue",
             }
             world.counts["deliveries"] += 1
+            if name == INTAKE:
+                deadline = self._scheduler.now + config.timeout_seconds
+                names = dict.fromkeys(["name", "role", "consumer"], INTAKE)
+                self._scheduler.spawn(self._invoking(record), deadline=deadline, **names)
+                continue
             traits = {
                 "name": f"{name}/{world.counts['deliveries']}",
                 "consumer": name,
@@ -94,10 +120,12 @@ class Consumers:
         def invoke() -> None:
             actor = current()
             try:
-                worker = self._workers[actor.consumer]
-                self._acknowledge(
-                    Delivery(worker, record, actor.deadline + actor.skew).run(), record
-                )
+                deadline = actor.deadline + actor.skew
+                if actor.role == INTAKE:
+                    delivery: Delivery = IntakeDelivery(self._intake, record, deadline)
+                else:
+                    delivery = Delivery(self._workers[actor.consumer], record, deadline)
+                self._acknowledge(delivery.run(), record)
             finally:
                 self._world.counts["faulted"] += bool(actor.faults)
 

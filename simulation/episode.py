@@ -1,6 +1,7 @@
 """One seed: an hour of faults, then calm, an audit, the runbook's repairs, and a last audit.
 
-Then the same stage runs again with no fault, where order has to be exact.
+Then the same stage runs again with no fault, where order has to be exact. One seed in eight is
+instead a stage's months with no operator.
 """
 
 import traceback
@@ -11,8 +12,10 @@ from itertools import product
 
 from claimcheck.model.names import version_prefix
 from claimcheck.ops.dlq import LetterGroup
+from simulation.aging import AgingWorld
 from simulation.consumers import Consumers
 from simulation.effects import Effects
+from simulation.months import Months
 from simulation.operators import Operators
 from simulation.referee import Referee
 from simulation.scheduler import START
@@ -32,6 +35,8 @@ class Result:
 
 
 def run(seed: int, *, whole_trace: bool = False) -> Result:
+    if seed % 8 == 7:
+        return _play(seed, AgingWorld(seed), whole_trace)
     stormy = _play(seed, World(seed), whole_trace)
     if stormy.violation:
         return stormy
@@ -44,7 +49,7 @@ def run(seed: int, *, whole_trace: bool = False) -> Result:
 def _play(seed: int, world: World, whole_trace: bool) -> Result:
     with virtual(world.scheduler, world.rng):
         try:
-            Episode(world).run()
+            (Months(world) if isinstance(world, AgingWorld) else Episode(world)).run()
         except Exception:
             world.fail(f"an exception escaped:\n{traceback.format_exc()}")
         finally:

@@ -18,6 +18,7 @@ _NEXT_PAGE = {
     "NextKeyMarker": "KeyMarker",
     "NextVersionIdMarker": "VersionIdMarker",
     "LastEvaluatedKey": "ExclusiveStartKey",
+    "NextToken": "NextToken",
 }
 
 
@@ -35,7 +36,7 @@ class Faults:
         self._weights = [rng.choice([0.05, 1, 3]) for _ in FATES]
         self._stall_rate = rng.choice([0.01, 0.03, 0.06])
         self._latency = rng.choice([0.05, 0.5])
-        self._duplicates, self._losses = rng.choice([0.1, 0.3, 0.5]), rng.choice([0, 0, 0.1])
+        self._duplicates, self.losses = rng.choice([0.1, 0.3, 0.5]), rng.choice([0, 0, 0.1])
         self._outage_rate = rng.choice([0.002, 0.002, 0.002, 0.05])
         self._outage: tuple[object, float] = (None, 0)
         self._gap = rng.choice(["renewal", "lease", "output", None])  # one that it aims at often
@@ -48,7 +49,7 @@ class Faults:
         rng = self._rng
         if not self.active:
             return [0.1]
-        if rng.random() < self._losses:
+        if rng.random() < self.losses:
             return []
         delays = [rng.choice([0.1, 1, 1, 30]) * rng.random()]
         while rng.random() < self._duplicates:

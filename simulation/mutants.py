@@ -6,7 +6,8 @@ from pathlib import Path
 
 LEDGER, DELIVERY = "claimcheck.model.ledger", "claimcheck.runtime.delivery"
 OUTCOMES, DELETION = "claimcheck.runtime.outcomes", "claimcheck.functions.deletion"
-ORDER = "claimcheck.runtime.order"
+ORDER, SWEEP = "claimcheck.runtime.order", "claimcheck.functions.sweep"
+LETTERS, STANDINGS = "claimcheck.functions.letters", "claimcheck.stage.standings"
 
 # A module, text that it holds exactly once, and what replaces that text.
 MUTANTS = {
@@ -119,6 +120,39 @@ MUTANTS = {
     "discard-wakes": ("claimcheck.ops.dlq", "order.wake_next()", "pass"),
     "latest-waits": (ORDER, "and not self._make_way()", "and not self._make_way() and False"),
     "latest-that-is-taken": (ORDER, "any(self._takes(each.check) for each in newer)", "any(newer)"),
+    "death-under-lease": (
+        DELIVERY,
+        " and self._doom(check, row, outcome):",
+        " and (self._doom(check, row, outcome) or True):",
+    ),
+    "commit-stands": (LEDGER, '"detail"))  # its commit stands', '"detail", "result"))'),
+    "row-holds": (STANDINGS, "return self.row.exists or self.owed", "return self.owed"),
+    "owed-holds": (
+        SWEEP,
+        "each.holds or self._predates_upgrade(each)",
+        "each.holds and each.row.exists",
+    ),
+    "newest-done-stays": (DELETION, "(each.held or needed)", "each.held"),
+    "delete-when-due": (DELETION, "self._is_out_of_date(each.version) or (", "("),
+    "never-sooner": (DELETION, " + 1 + self._days)", " + self._days)"),
+    "only-final-expires": (LEDGER, "self.expiry() if final else None", "self.expiry()"),
+    "row-outlasts-version": (LEDGER, "(days + self._config.unfinished_days) *", "days *"),
+    "put-on-record": (SWEEP, "each.consumer.ledger.keep(row, owed=each.owed)", "pass"),
+    "read-the-ledger": (SWEEP, "for part in (LEDGER, LETTERS)", "for part in (LETTERS,)"),
+    "resend-lost": (SWEEP, "[each.check.to_body() for each in own])", "[])"),
+    "spare-the-paused": (SWEEP, "|= is_paused(self._deployment, consumer)", "|= False"),
+    "never-backfill": (SWEEP, "if each.owed and not each.ahead and", "if not each.ahead and"),
+    "renew-letters": (
+        LETTERS,
+        "if started - oldest < config.dlq_retention_days * 86_400 / 4:",
+        "if True:",
+    ),
+    "replace-letters": (LETTERS, "possible = not config.intake and", "possible = False and"),
+    "report-lost-message": (
+        LETTERS,
+        "if row.identity in lettered or (",
+        "if config.intake or row.identity in lettered or (",
+    ),
 }
 
 

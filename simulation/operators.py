@@ -30,7 +30,8 @@ REFUSALS = (ClaimCheckError, Unprocessable, BotoCoreError, ClientError, Keyboard
 
 
 class SweepLog:
-    def __init__(self) -> None:
+    def __init__(self, began: float = 0) -> None:
+        self.began = began
         self.warnings: set[tuple[str, str | None, str | None]] = set()
 
     def warning(self, message: str, extra: dict[str, str] | None = None, **fields: Any) -> None:
@@ -42,7 +43,7 @@ class SweepLog:
 
 
 def sweep(world: World, deployment: Deployment, older_than: float) -> SweepLog:
-    log, cursor, more = SweepLog(), None, True
+    log, cursor, more = SweepLog(world.scheduler.now), None, True
     while more:  # an invocation for each page
         current().deadline = world.scheduler.now + SWEEP_SECONDS
         page = Sweep(deployment, log, older_than, cursor and Cursor(**json.loads(cursor)))

@@ -12,7 +12,7 @@ from simulation.scheduler import Actor, current
 from simulation.stand_ins.dynamodb import Item
 from simulation.stand_ins.s3 import Stored
 from simulation.stand_ins.sqs import Message
-from simulation.world import BUCKET, MAX_ATTEMPTS, RETRY_SECONDS, World, rank, version_in
+from simulation.world import BUCKET, INTAKE, MAX_ATTEMPTS, RETRY_SECONDS, World, rank, version_in
 
 FINAL = ("done", "skipped", "discarded", "erased")
 
@@ -169,6 +169,8 @@ class Referee:
     # The ledgers.
 
     def _written(self, consumer: str, old: Item, new: Item) -> None:
+        if consumer == INTAKE:  # judged by what becomes of its messages
+            return
         world, actor, version = self._world, current(), new["version_id"]["S"]
         before, after = _text(old, "state"), _text(new, "state")
         history = self.histories[consumer, version]

@@ -4,6 +4,7 @@ import hashlib
 import json
 import random
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from botocore.exceptions import ClientError
 from greenlet import getcurrent
 
 from claimcheck.model.checks import Check
-from claimcheck.model.config import CLAIM_DONE, ConsumerConfig, StorageConfig
+from claimcheck.model.config import CLAIM_DONE, ConsumerConfig, OperationsConfig, StorageConfig
 from claimcheck.stage.deployment import Deployment
 from simulation.faults import Client, Faults
 from simulation.scheduler import START, Scheduler
@@ -21,7 +22,7 @@ from simulation.stand_ins.s3 import S3
 from simulation.stand_ins.services import SSM, EventBridge
 from simulation.stand_ins.sqs import SQS
 
-BUCKET = "payloads"
+BUCKET, INTAKE = "payloads", "intake"
 MAX_ATTEMPTS, RETRY_SECONDS = 3, 15
 SHAPES = [
     {"a": []},
@@ -48,7 +49,7 @@ class Upload:
 
 
 class World:
-    def __init__(self, seed: int, *, calm: bool = False) -> None:
+    def __init__(self, seed: int, *, calm: bool = False, max_receives: int = 0) -> None:
         self.calm = calm  # the same stage, with no fault and no operator
         self.rng = rng = random.Random(seed)
         self.scheduler = scheduler = Scheduler()
@@ -60,6 +61,10 @@ class World:
         self.excused: set[tuple[str, str]] = set()
         self.unwoken: set[tuple[str, str]] = set()  # each that so lost its wake of the next
         self.deleted: set[str] = set()  # keys that were given a delete marker
+        self.offered: set[tuple[str, str]] = set()  # each whose rule matched an event
+        self.paused: set[str] = set()
+        self.expired: dict[tuple[str, str], str | None] = {}  # the last state of such a row
+        self.on_row_expiry: Callable[[str, str], None] = lambda consumer, version: None
         self.faults = Faults(rng, scheduler, self.trace)
         self.faults.active = not calm
 
@@ -79,8 +84,15 @@ class World:
         }
         self.clients = {k: Client(x, self.faults, scheduler.sleep) for k, x in services.items()}
         shape = rng.choice(SHAPES)
-        self.max_receives = rng.choice([8, 20, 100])
-        self.configs = {name: self._consumer(name, shape) for name in shape}
+        self.max_receives = max_receives or rng.choice([8, 20, 100])
+        self.configs = {name: self.consumer(name, shape) for name in shape}
+        self.operations = OperationsConfig(
+            dashboard_url="",
+            sweep_function="",
+            sweep_failed_alarm="",
+            sweep_log_group="",
+            sweep_machine="",
+        )
         self.deployment = self._deployment(deletes=rng.random() < 0.5)
 
     def trace(self, text: str) -> None:
@@ -99,7 +111,7 @@ class World:
         labels = {"Metadata": {"sha256": digest}, "Tagging": f"claim-type={type}" if type else ""}
         if self.calm or rng.random() < 0.85:
             id = self.s3.put_object(BUCKET, key, body, **labels)["VersionId"]
-            self._uploaded(key, id, body, kind, type)
+            self.uploaded(key, id, body, kind, type)
             return
         # A multipart upload takes its place when it starts, so it can appear behind newer ones.
         upload = {"Bucket": BUCKET, "Key": key}
@@ -110,7 +122,7 @@ class World:
             with suppress(ClientError):  # an erasure has aborted it
                 id = self.s3.complete_multipart_upload(parts, **upload)["VersionId"]
                 self.counts["late uploads"] += id != self.versions_of(key, id)[-1]
-                self._uploaded(key, id, body, kind, type)
+                self.uploaded(key, id, body, kind, type)
 
         self.scheduler.call_at(self.scheduler.now + rng.choice([20, 600]) * rng.random(), complete)
 
@@ -133,7 +145,7 @@ class World:
     def is_stored(self, version: str) -> bool:
         return self.uploads[version].check.identity in self.s3.buckets[BUCKET]
 
-    def _uploaded(self, key: str, id: str, body: bytes, kind: str, type: str | None) -> None:
+    def uploaded(self, key: str, id: str, body: bytes, kind: str, type: str | None) -> None:
         rng, stored = self.rng, self.s3.buckets[BUCKET][key, id]
         check = Check(BUCKET, key, id, len(body), stored.time)
         victim = rng.choice(list(self.configs))
@@ -149,21 +161,30 @@ class World:
 
     def state(self, consumer: str, version: str) -> str | None:
         item = self.dynamodb.tables[consumer].get(self.uploads[version].check.identity)
-        return item["state"]["S"] if item and "state" in item else None
+        if item and "state" in item:
+            return str(item["state"]["S"])
+        return self.expired.get((consumer, version))
 
     def next_steps(self, consumer: str) -> list[str]:
         return [name for name, config in self.configs.items() if consumer in config.after]
 
     def _carry(self, url: str, body: str) -> None:
+        version = version_in(body)
+        if not self.uploads[version].check.key.startswith(self.configs[url].prefix):
+            return
+        self.offered.add((url, version))
         if not (delays := self.faults.delays()):
-            self.excused.add((url, version := version_in(body)))
+            self.excused.add((url, version))
             self.trace(f"an event of {version} for {url} is lost")
         for delay in delays:
             self.scheduler.call_at(
                 self.scheduler.now + delay, lambda: self.sqs.send_message(url, body)
             )
 
-    def _consumer(self, name: str, shape: dict[str, list[str]]) -> ConsumerConfig:
+    def coverage_date(self, consumer: str) -> float:
+        return START
+
+    def consumer(self, name: str, shape: dict[str, list[str]]) -> ConsumerConfig:
         worker, after = self.rng.random() < 0.2, shape[name]
         announced = {"detail-type": [CLAIM_DONE], "detail": {"consumer": after}}
         self.events.rules.append((announced if after else {"source": ["aws.s3"]}, name))
@@ -196,8 +217,7 @@ class World:
 
     def _deployment(self, *, deletes: bool) -> Deployment:
         unused = dict.fromkeys(["function", "log_group", "poller"])
-        names = ["function", "failed_alarm", "log_group", "machine"]
-        operations = dict.fromkeys(["dashboard_url", *(f"sweep_{x}" for x in names)], "")
+        operations = asdict(self.operations)
         description = {f"consumers/{k}": asdict(x) | unused for k, x in self.configs.items()}
         description["operations"] = operations | {"delete_after_done_hours": 0 if deletes else None}
         description |= {f"coverage/{x}": {"changed_at": START, "changes": 0} for x in self.configs}

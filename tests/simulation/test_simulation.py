@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from simulation.episode import run
 from simulation.mutants import MUTANTS, broken_source
 from tests.simulation.seeds import catching_seed, recorded, simulate
 from tests.support.docs import ROOT
@@ -31,14 +32,27 @@ def test_the_promise_holds(deliveries):
         "moved by the console",
         "replayed by period",
         "calm keys checked",
+        "deaths announced",
     } <= set(counts)
     assert counts["keys checked for their last effect"] > 10 * counts.get(
         "keys excused from that", 0
     )
 
 
-def test_one_seed_decides_everything():
-    first, again = (simulate("--seed=3", hash_seed=each).stdout for each in "12")
+def test_months_with_no_operator_meet_every_kind_of_expiry_and_deploy():
+    results = [run(seed) for seed in (7, 15, 23, 31)]
+    assert [each.violation for each in results] == [None] * 4
+    assert {what for each in results for what in +each.counts} >= {
+        *(f"{what} expired" for what in ("checks", "letters", "rows", "payloads")),
+        *("consumers added", "consumers removed", "prefixes narrowed", "prefixes widened"),
+        *("pauses", "days with no sweep", "messages to the intake", "losses reported"),
+        *("repairs that ended done", "payloads deleted on their date"),
+    }
+
+
+@pytest.mark.parametrize("seed", [3, 7])
+def test_one_seed_decides_everything(seed):
+    first, again = (simulate(f"--seed={seed}", hash_seed=each).stdout for each in "12")
     assert first == again != simulate("--seed=4").stdout
     assert "running -> done" in first
 
