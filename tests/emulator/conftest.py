@@ -25,6 +25,7 @@ def stage(tmp_path_factory):
     add_consumer(app, "crasher", PROBE, prefix="crash/", timeout_seconds=3, **small)
     with deployed(app, *QUICK) as emulator:
         stage = Stage(emulator, "tested")
+        stage.subscribe_to_alarms()
         # These two take a while to fail, and do so while other tests run.
         stage.put("crash/always", b"die")
         stage.put("claims/never-tagged.zip", type=None)

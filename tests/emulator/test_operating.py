@@ -5,11 +5,13 @@ import subprocess
 import sys
 from collections import Counter
 from datetime import UTC, datetime, timedelta
+from unittest import mock
 
 import pytest
 
 from claimcheck.local.environment import client_environment
 from claimcheck.model.checks import Check
+from claimcheck.model.ledger import Ledger
 from claimcheck.model.letters import letter_attributes
 from claimcheck.stage.deployment import in_batches
 from tests.support.claims import zipped
@@ -121,14 +123,44 @@ def test_reconcile_recovers_a_purged_queue(stage, probe):
     stage.cli("resume", "probe")
 
     assert unfinished(stage, "probe/lost/") == lost
-    swept = stage.sweep()
-    everything = stage.cli("reconcile", "--older-than=0", "--consumer=probe", "--json", expect=1)
-    assert swept["unfinished"]["probe"] == len(everything.items)  # no dead one has a letter now
-    assert stage.depth(probe.queue_url) == 0  # the sweep only reports
-
     assert unfinished(stage, "probe/lost/", "--fix") == lost
     assert [len(stage.settled(key, "probe", ["done"])) for key in keys] == [2, 2, 1]
     assert unfinished(stage, "probe/lost/") == set()
+
+
+def test_the_sweep_sends_a_lost_check_once_its_consumer_is_resumed(stage, probe):
+    stage.cli("pause", "probe")
+    stage.put(key := "probe/swept", b"fine")
+    eventually(lambda: stage.depth(probe.queue_url))
+    stage.sqs.purge_queue(QueueUrl=probe.queue_url)
+    assert stage.row("probe", key) is None
+
+    swept = stage.sweep()
+    assert swept["unfinished"]["probe"] >= 1
+    assert ("probe" in swept.get("repaired", {}), stage.depth(probe.queue_url)) == (False, 0)
+    kept = stage.row("probe", key)
+    assert (kept.reason, kept.expires_at) == ("unfinished", None)
+
+    stage.cli("resume", "probe")
+    assert stage.sweep()["repaired"]["probe"] >= 1
+    assert stage.settled(key, "probe")[0].state == "done"
+    assert stage.row("probe", key).reason is None
+
+
+def test_the_sweep_makes_a_lost_letter_again_from_a_row_that_the_index_lists(stage, probe):
+    stage.put(key := "probe/unlettered", b"reject")
+    stage.settled(key, "probe")
+    stage.sqs.purge_queue(QueueUrl=probe.dlq_url)
+    stage.sweep()
+    (letter,) = stage.letters(key, "--consumer=probe")
+    assert (letter["reason"], letter["letters"]) == ("rejected", 1)
+
+    # A reader that is refused the index scans instead, which would hide a missing permission.
+    with mock.patch.object(Ledger, "_read", autospec=True, side_effect=Ledger._read) as read:
+        listed = stage.cli("list", "--state=dead", "--consumer=probe", "--json").items
+    assert key in [x["key"] for x in listed]
+    assert "scan" not in [call.args[1] for call in read.call_args_list]
+    stage.cli("dlq", "discard", "--consumer=probe", "--yes")
 
 
 def test_reconcile_leaves_a_dead_version_to_redrive_until_its_letter_is_gone(stage, probe):
@@ -217,7 +249,7 @@ def test_a_shell_that_points_at_a_stopped_emulator_is_told_so(stage):
 
 def test_smoke(stage):
     points = stage.cli("smoke", "--purged", "--json").items
-    assert [point["passed"] for point in points] == [True] * 5
+    assert [point["passed"] for point in points] == [True] * 6
     assert "20 quick versions of one key" in str(points)
     assert not [x for x in stage.letters() if "claimcheck-smoke" in str(x["key"])]
 

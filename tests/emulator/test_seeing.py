@@ -2,7 +2,13 @@
 
 import time
 
-from tests.support.stage import eventually
+from tests.support.stage import Stage, eventually
+
+
+def test_info_says_whether_the_alarms_reach_anybody(stage, host):
+    assert stage.cli("info", "--json").json["alarm_problem"] is None
+    silent = Stage(host, "diamond").cli("info", "--json", expect=None).json
+    assert silent["alarm_problem"].startswith("The alarms reach nobody. Set alarm_email")
 
 
 def test_a_failed_claim_is_listed_and_its_log_is_found(stage):

@@ -11,6 +11,7 @@ import pytest
 
 from claimcheck.messages import Store
 from claimcheck.producer import Producer
+from tests.emulator.conftest import PROBE
 from tests.support import released
 from tests.support.claims import zipped
 from tests.support.stage import Stage, deployed, eventually, local_up, shell
@@ -40,6 +41,15 @@ class Release:
     def python(self, code, *arguments, env):
         command = [sys.executable, "-c", code, *arguments]
         return subprocess.check_output(command, cwd=self.app.parent, env=env | self.path, text=True)
+
+    def add_probe(self):
+        """To the worked case: a consumer that fails on request."""
+        (folder := self.app / "functions" / "probe").mkdir()
+        (folder / "handler.py").write_text(PROBE)
+        source, start = (self.app / "app.py").read_text(), "    return [\n"
+        assert source.count(start) == 1
+        line = "        Consumer('probe', prefix='probe/'),\n"
+        (self.app / "app.py").write_text(source.replace(start, start + line))
 
     def commands(self, emulator):
         return lambda *words: shell(*words, cwd=self.app, env=emulator.environment | self.path)
@@ -105,6 +115,45 @@ def finish_the_worked_case(stage):
     assert stage.letters() == []
 
 
+def leave_one_retrying(stage, cli):
+    stage.put("probe/flaky", b"raise")
+    stage.settled("probe/flaky", "archive")
+    stage.settled("probe/flaky", "probe", ["retrying"])
+    assert cli("pause", "probe").code == 0
+
+
+def stores(stage):
+    """Each bucket and table, with the time when it was made."""
+    tables = stage.client("dynamodb")
+    found = {x["Name"]: x["CreationDate"] for x in stage.s3.list_buckets()["Buckets"]}
+    for name in tables.list_tables()["TableNames"]:
+        found[name] = tables.describe_table(TableName=name)["Table"]["CreationDateTime"]
+    return found
+
+
+def work_on(stage, key, consumers):
+    """What running a handler again would change."""
+    found = []
+    for name in consumers:
+        row, bucket = stage.row(name, key), stage.config(name).output_bucket
+        outputs = stage.s3.list_object_versions(Bucket=bucket, Prefix=key)["Versions"]
+        found.append((row.state, row.commits, row.lease_token, [x["VersionId"] for x in outputs]))
+    return found
+
+
+def assert_kept_and_listed(stage, unfinished):
+    assert stage.sweep() == {"unfinished": {"archive": 1, "probe": 1}}
+    for consumer, key in unfinished:
+        row = stage.row(consumer, key)
+        assert (bool(row.reason), row.expires_at) == (True, None), row
+        table = stage.client("dynamodb").describe_table(TableName=stage.config(consumer).table)
+        assert len(table["Table"]["GlobalSecondaryIndexes"]) == 1
+    for states in (["dead"], ["dead", "retrying"], ["dead", "retrying", "pending"]):
+        listed = stage.cli("list", f"--state={','.join(states)}", "--json").items
+        wanted = {where: state for where, state in unfinished.items() if state in states}
+        assert {(x["consumer"], x["key"]): x["state"] for x in listed} == wanted
+
+
 def test_a_stage_of_0_1_keeps_everything_when_its_app_is_replaced_by_todays(tmp_path):
     old, consumers = Release(released.V0_1, tmp_path, "init"), (ASSESSOR, "archive")
     with deployed(old.app, *KMS, env=old.env) as emulator:
@@ -129,15 +178,29 @@ def test_a_stage_of_0_1_keeps_everything_when_its_app_is_replaced_by_todays(tmp_
 
 def test_an_app_from_the_init_of_0_2_updates_its_stage_and_runs_unchanged(tmp_path):
     old, consumers = Release(released.V0_2, tmp_path, "init"), (ASSESSOR, "archive", "report")
+    old.add_probe()
+    unfinished = {
+        (ASSESSOR, "claims/typo.zip"): "dead",
+        ("probe", "probe/flaky"): "retrying",
+        ("archive", "claims/queued.zip"): "pending",
+    }
     with deployed(old.app, *KMS, env=old.env) as emulator:
+        stage = Stage(emulator, NAME)
+        leave_one_retrying(stage, old.commands(emulator))
         fill_the_worked_case(emulator, old.commands(emulator), consumers)
         before = worked_case(old.commands(emulator), consumers, tmp_path)
-        assert worked_case(todays(Stage(emulator, NAME)), consumers, tmp_path) == before
+        assert worked_case(todays(stage), consumers, tmp_path) == before
+        dead, retrying, queued = (stage.row(*each) for each in unfinished)
+        assert (bool(dead.expires_at), bool(retrying.expires_at), queued) == (True, True, None)
+        stored, finished = stores(stage), work_on(stage, "claims/good.zip", consumers)
 
         local_up(old.app, *KMS)
         stage = Stage(emulator, NAME)
+        assert stores(stage) == stored
+        assert_kept_and_listed(stage, unfinished)
         assert worked_case(todays(stage), consumers, tmp_path) == before
         finish_the_worked_case(stage)
+        assert work_on(stage, "claims/good.zip", consumers) == finished
 
         (tmp_path / "big.zip").write_bytes(bytes(9 * 2**20))  # in parts, under the key
         upload = ["upload", "big.zip", "--type=travel", f"--name={NAME}"]

@@ -139,6 +139,20 @@ class Stage:
         )
         return json.load(reply["Payload"])
 
+    def subscribe_to_alarms(self):
+        url = self.sqs.create_queue(QueueName=f"{self.name}-alarms")["QueueUrl"]
+        queue = self.sqs.get_queue_attributes(QueueUrl=url, AttributeNames=["QueueArn"])
+        self.client("sns").subscribe(
+            TopicArn=self.deployment.operations.alarm_topic,
+            Protocol="sqs",
+            Endpoint=queue["Attributes"]["QueueArn"],
+        )
+
+    def row(self, consumer, key):
+        """The key's only row, as the table holds it. None if it has none."""
+        (row,) = list(self.deployment.consumer(consumer).ledger.rows_for_key(key)) or [None]
+        return row
+
     def lose_letters(self, consumer, key):
         """As if they had expired. Other tests' letters stay."""
         with scan(self.sqs, self.config(consumer), print) as found:
