@@ -19,6 +19,7 @@ GROUPS = (
     "cold_start",
     "scaling",
     "sweeping",
+    "ledger_size",
     "edit_loop",
 )
 

@@ -65,15 +65,16 @@ def drain(emulator: Emulator, deployment: Deployment, claims: int) -> dict[str, 
         "peak": max(map(peak_mib, workers(emulator))),
     }
     pages = all_standings(deployment, [consumer], 0)
-    assert not any(each.unfinished for page in pages for each in page)
+    assert not any(each.open for page in pages for each in page)
     return figures
 
 
-def seed(deployment: Deployment, start: int, stop: int) -> None:
+def seed(deployment: Deployment, start: int, stop: int, *, gaps: bool = True) -> None:
     where = {"bucket": deployment.bucket, "table": deployment.consumers[0].config.table}
     http = urllib3.PoolManager(ca_certs=os.environ["AWS_CA_BUNDLE"])
     url = f"{os.environ['AWS_ENDPOINT_URL']}/_seed"
-    assert http.request("POST", url, json=where | {"start": start, "stop": stop}).status == 204
+    wanted = where | {"start": start, "stop": stop, "gaps": gaps}
+    assert http.request("POST", url, json=wanted).status == 204
 
 
 def reconcile(

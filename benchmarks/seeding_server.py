@@ -14,13 +14,13 @@ FRONT = 20  # more than the benchmark's workers hold at once
 _emulator = app.app
 
 
-def _seed(bucket: str, table: str, start: int, stop: int) -> None:
-    """Versions that send no event. All but one in a hundred are already done."""
+def _seed(bucket: str, table: str, start: int, stop: int, gaps: bool) -> None:
+    """Versions that send no event and are done. With `gaps`, one in a hundred has no row."""
     notifications = s3._bucket_notifications.pop(bucket)
     for number in range(start, stop):
         key = f"seeded/{number:06}"
         version = s3._put_object(bucket, key, b"x", {})[1]["x-amz-version-id"]
-        if number % 100:
+        if number % 100 or not gaps:
             item = {"key": {"S": key}, "version_id": {"S": version}, "state": {"S": "done"}}
             dynamodb._put_item({"TableName": table, "Item": item})
     s3._bucket_notifications[bucket] = notifications

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from benchmarks.measuring import Row
 from benchmarks.scaling import SERVER, WORKER, peak_mib, seed, workers
 from benchmarks.staging import staged
+from claimcheck.stage.deployment import set_polling
 from tests.support.stage import eventually
 
 VERSIONS = 100_000
@@ -16,6 +17,8 @@ VERSIONS = 100_000
 
 def rows(versions: int = VERSIONS) -> Iterator[Row]:
     with staged(WORKER, {}, SERVER) as (emulator, deployment):
+        # Paused, so that the sweep counts each gap and sends no check that would close it.
+        set_polling(deployment, deployment.consumers[0], enabled=False)
         seed(deployment, 0, versions)
         machines, started = deployment.client("stepfunctions"), time.monotonic()
         run = machines.start_execution(
