@@ -9,12 +9,12 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from aws_lambda_powertools import Logger
 from botocore.exceptions import BotoCoreError, ClientError
+from botocore.exceptions import ConnectionError as BotoConnectionError
 
 from claimcheck.functions.deletion import Listed, Retention, let_expire
 from claimcheck.functions.letters import tend_letters
@@ -53,6 +53,7 @@ class Cursor:
     unfinished: dict[str, int] = field(default_factory=dict)
     repaired: dict[str, int] = field(default_factory=dict)
     held_back: dict[str, bool] = field(default_factory=dict)  # as each queue was at the first look
+    reaches_lambda: bool = True
     deleted: int = 0
     left_behind: int = 0
 
@@ -158,7 +159,7 @@ class Sweep:
             send_checks(self._sqs, own[0].consumer, [each.check.to_body() for each in own])
             for each in own:
                 each.consumer.ledger.keep(each.row, owed=True, repaired=True)
-                if each.row.repaired_at >= each.changed_at:
+                if each.row.repaired_at:
                     self._note(cursor.unfinished, "unfinished version", name, each.row)
                 else:
                     self._note(cursor.repaired, "lost check sent again", name, each.row)
@@ -167,8 +168,12 @@ class Sweep:
         held = self.cursor.held_back
         if consumer.name not in held:
             held[consumer.name] = depth(self._sqs, consumer.config.queue_url).visible > MAX_BACKLOG
-            with suppress(BotoCoreError):  # a VPC may have no way to Lambda's own API
-                held[consumer.name] |= is_paused(self._deployment, consumer)
+            try:
+                if self.cursor.reaches_lambda:
+                    held[consumer.name] |= is_paused(self._deployment, consumer)
+            except BotoCoreError as error:
+                # A VPC may have no way to Lambda's own API, and finding that out is slow.
+                self.cursor.reaches_lambda = not isinstance(error, BotoConnectionError)
         return held[consumer.name]
 
     def _delete(self, retention: Retention, keys: Sequence[Sequence[Listed]]) -> None:
