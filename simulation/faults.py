@@ -103,6 +103,8 @@ class Faults:
             self._scheduler.sleep(10)
         elif actor.role == "tag" and name == "delete_message_batch" and rng.random() < 0.5:
             return "dies after"
+        elif actor.role == "tag" and name == "send_message_batch" and self._gap == "lease":
+            self._scheduler.sleep(25)  # so that a delivery that is under way leases the row first
         elif name == "put_events" and rng.random() < 0.03:
             self._outage = service, self._scheduler.now + 15
         elif self._gap and self._gap == _gap_before(actor, name, request) and rng.random() < 0.3:

@@ -63,7 +63,7 @@ MUTANTS = {
         DELIVERY,
         "        changes = row_changes(",
         "        if outcome.ending == Ending.DONE:\n"
-        "            self._announcer.done(check, row.commits + 1)\n"
+        "            self._announcer.done(check, replace(row, commits=row.commits + 1))\n"
         "        changes = row_changes(",
     ),
     "announce-then-acknowledge": (

@@ -182,6 +182,8 @@ class Referee:
         world.trace(f"{consumer} {version}: {before} -> {after} {_text(new, 'reason') or ''}")
         if (before == "erased" != after) or (after == "erased" and "result" in new):
             world.fail("an erased row did not stay so", version)
+        if before != after and after not in FINAL and "expires_at" in new:
+            world.fail("a row that is not final was left to expire", version)
         commits = actor.role == "delivery" and after == "done"
         if not commits and after != "erased" and history.commits:
             kept = json.loads(_text(new, "result") or "null") == history.commits[-1]
@@ -313,7 +315,10 @@ class Referee:
 
 def _is_doom(old: Item, new: Item) -> bool:
     """A write that leaves the row running, and takes no new lease."""
-    return old.get("lease_token") == new.get("lease_token")
+    if old.get("lease_token") != new.get("lease_token"):
+        return False
+    # A lease that had lapsed when it was written is taken again if the client repeats the write.
+    return int(new["open_leases"]["N"]) <= int(old["open_leases"]["N"])
 
 
 def _text(item: Item, name: str) -> str | None:
