@@ -169,7 +169,8 @@ class Consumers:
         if inputs != {name: int(x.open("out").read()) for name, x in claim.upstream.items()}:
             world.fail("a step read an output that its upstream did not commit", actor.version)
         seconds = 3
-        if world.faults.active and world.rng.random() < 0.15:
+        renews = world.faults.gap == "renewal" and world.configs[actor.consumer].lease_seconds
+        if world.faults.active and world.rng.random() < (0.7 if renews else 0.15):
             world.faults.provoke(actor)
             seconds = 70 if world.configs[actor.consumer].lease_seconds else 24
             if world.rng.random() < (0.25 if seconds == 70 else 0.02):

@@ -14,6 +14,7 @@ from simulation.stand_ins.services import refusal
 MAX_SKEW = 3
 FATES = ["error", "reply lost", "retried", "dies before", "dies after", "frozen", "entry fails"]
 _FAILED = {"Code": "InternalError"}
+_UNATTENDED = ("delivery", "supervisor", "sweep", "intake")
 _NEXT_PAGE = {
     "NextKeyMarker": "KeyMarker",
     "NextVersionIdMarker": "VersionIdMarker",
@@ -31,6 +32,7 @@ class Faults:
         self.active = True
         self.provoke: Callable[[Actor], None] = lambda actor: None
         self.aim: Callable[[str, str], bool] = lambda command, version: False
+        self.has_rival: Callable[[Actor], bool] = lambda actor: False
         self._rng, self._scheduler, self._trace = rng, scheduler, trace
         self._rate = rng.choice([0.02, 0.05, 0.1, 0.15, 0.25])
         self._weights = [rng.choice([0.05, 1, 3]) for _ in FATES]
@@ -39,7 +41,7 @@ class Faults:
         self._duplicates, self.losses = rng.choice([0.1, 0.3, 0.5]), rng.choice([0, 0, 0.1])
         self._outage_rate = rng.choice([0.002, 0.002, 0.002, 0.05])
         self._outage: tuple[object, float] = (None, 0)
-        self._gap = rng.choice(["renewal", "lease", "output", None])  # one that it aims at often
+        self.gap = rng.choice(["renewal", "lease", "output", None])  # one that it aims at often
 
     def skew(self) -> float:
         return self._rng.uniform(-MAX_SKEW, MAX_SKEW) if self.active else 0
@@ -87,7 +89,7 @@ class Faults:
             return operation(**request)
         if fate == "reply lost":
             raise ReadTimeoutError(endpoint_url="simulated")
-        if actor.role not in ("delivery", "supervisor", "sweep") and rng.random() < 0.5:
+        if actor.role not in _UNATTENDED and rng.random() < 0.5:
             raise KeyboardInterrupt  # which lets a command tidy up
         actor.killed = True
         raise Killed
@@ -103,21 +105,25 @@ class Faults:
             self._scheduler.sleep(10)
         elif actor.role == "tag" and name == "delete_message_batch" and rng.random() < 0.5:
             return "dies after"
-        elif actor.role == "tag" and name == "send_message_batch" and self._gap == "lease":
+        elif actor.role == "tag" and name == "send_message_batch" and self.gap == "lease":
             self._scheduler.sleep(25)  # so that a delivery that is under way leases the row first
         elif name == "put_events" and rng.random() < 0.03:
             self._outage = service, self._scheduler.now + 15
-        elif self._gap and self._gap == _gap_before(actor, name, request) and rng.random() < 0.3:
-            self._fill_gap(actor)
+        elif self.gap and self.gap == _gap_before(actor, name, request):
+            if self.gap == "lease" or rng.random() < 0.3:  # few versions have a tag to correct
+                self._fill_gap(actor)
         return None
 
     def _fill_gap(self, actor: Actor) -> None:
         sleep = self._scheduler.sleep
-        if self._gap == "renewal":  # it arrives when a rival has the lease
-            sleep(35)
+        if self.gap == "renewal":  # it arrives when a rival has the lease
+            sleep(30)
             self.aim("duplicate", actor.version)
-            sleep(4 * self._rng.random())
-        elif self.aim("tag" if self._gap == "lease" else "erase", actor.version):
+            for _ in range(200):
+                if self.has_rival(actor):
+                    break
+                sleep(0.3)
+        elif self.aim("tag" if self.gap == "lease" else "erase", actor.version):
             sleep(20)
         else:
             return

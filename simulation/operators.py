@@ -68,7 +68,8 @@ class Operators:
             return False
         consumer = current().consumer or world.rng.choice(list(world.configs))
         stored = world.s3.buckets[BUCKET].get(world.uploads[version].check.identity)
-        if command == "tag" and (not stored or stored.tags.get("claim-type") == "auto"):
+        mistyped = stored and stored.tags.get("claim-type", "auto") != "auto"
+        if command == "tag" and not (mistyped and world.configs[consumer].types):
             return False
         if command == "duplicate":
             self._duplicate(consumer, version)

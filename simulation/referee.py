@@ -58,6 +58,10 @@ class Referee:
         self._earlier_receives: dict[str, int] = {}
         world.dynamodb.on_write, world.events.on_event = self._written, self._announced
         world.s3.on_put, world.s3.on_delete = self._stored, self._deleted
+        world.faults.has_rival = self._has_rival
+
+    def _has_rival(self, actor: Actor) -> bool:
+        return self.histories[actor.consumer, actor.version].holder not in (None, actor.facts)
 
     def is_blocked(self, consumer: str, version: str) -> bool:
         after = self._world.configs[consumer].after
