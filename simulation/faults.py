@@ -110,11 +110,12 @@ class Faults:
         elif name == "put_events" and rng.random() < 0.03:
             self._outage = service, self._scheduler.now + 15
         elif self.gap and self.gap == _gap_before(actor, name, request):
-            if self.gap == "lease" or rng.random() < 0.3:  # few versions have a tag to correct
-                self._fill_gap(actor)
+            self._fill_gap(actor)
         return None
 
     def _fill_gap(self, actor: Actor) -> None:
+        if self.gap != "lease" and self._rng.random() >= 0.3:  # few have a tag to correct
+            return
         sleep = self._scheduler.sleep
         if self.gap == "renewal":  # it arrives when a rival has the lease
             sleep(30)

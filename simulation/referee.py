@@ -29,6 +29,7 @@ class Facts:
     ran: bool = False
     raised: bool = False
     sent_letter: bool = False
+    announced: bool = False
     doomed: bool = False  # it wrote the death, under its lease
     recorded: bool = False
     ending: str | None = None
@@ -107,6 +108,7 @@ class Referee:
     def _announced(self, event: dict[str, Any]) -> None:
         if event["detail-type"] == "Claim Done":
             detail = event["detail"]
+            current().facts.announced = True
             self._world.trace(f"announces commit {detail['commit']}")
             commits = self.histories[detail["consumer"], detail["version_id"]].commits
             self._require(
@@ -132,6 +134,12 @@ class Referee:
         self._world.counts[f"ended {outcome.ending}"] += 1
         facts = actor.facts
         facts.ending = outcome.ending
+        # Judged here, since a sweep may send the next step's check before any audit misses it.
+        committed_at = self.histories[actor.consumer, actor.version].committed_at
+        done = self._world.state(actor.consumer, actor.version) == "done"
+        repeats = outcome.ending == "duplicate" and done and committed_at < actor.began
+        if self._world.configs[actor.consumer].announce and (outcome.ending == "done" or repeats):
+            self._require(facts.announced, "a commit's check was acknowledged unannounced")
         if outcome.ending == "busy":
             holder = self.histories[actor.consumer, actor.version].holder
             self._require(holder is not facts, "a delivery was locked out of its own lease")
