@@ -170,6 +170,7 @@ class Episode:
     def _audit_the_checks(self) -> None:
         """Whatever is unfinished has a letter, or lost its check through no fault of ours."""
         world = self._world
+        world.excused |= self._referee.unsent
         for name, version in self._unfinished():
             lettered = any(version in self._lettered(x) for x in (name, *world.configs[name].after))
             if not (

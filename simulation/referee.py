@@ -55,6 +55,7 @@ class Referee:
         self.histories: dict[tuple[str, str], History] = defaultdict(History)
         self.erased: set[str] = set()  # versions whose erasure has said that it finished
         self._world = world
+        self.unsent: set[tuple[str, str]] = set()  # reopened by a fenced handler, and not yet woken
         self._swept: set[str] = set()
         self._earlier_receives: dict[str, int] = {}
         world.dynamodb.on_write, world.events.on_event = self._written, self._announced
@@ -99,6 +100,7 @@ class Referee:
             if url == actor.consumer and (other := version_in(message.body)) != actor.version:
                 self._world.counts["wakes"] += 1
                 self._world.trace(f"wakes {other}")
+                self.unsent.discard((url, other))
             elif url == actor.consumer:
                 self._earlier_receives[message.id] = actor.facts.receives
             else:
@@ -247,6 +249,10 @@ class Referee:
             or not world.is_stored(current().version),
             "a version was reopened, though no older one could have run out of turn",
         )
+        actor = current()
+        fenced = self.histories[consumer, actor.version].holder is not actor.facts
+        if actor.role == "delivery" and fenced:  # no check is left to finish this, if it dies now
+            self.unsent.add((consumer, version))
         self._reopened(history)
         history.replayed = True
 
