@@ -23,7 +23,7 @@ from claimcheck.model.config import SWEEP_SECONDS, service_name
 from claimcheck.model.errors import describe
 from claimcheck.model.ledger import Marker
 from claimcheck.model.names import version_prefix
-from claimcheck.model.rows import FINAL, Row, State
+from claimcheck.model.rows import FINAL, Row, State, position
 from claimcheck.runtime.reporting import count
 from claimcheck.s3.versions import Version, versions, versions_of, whole_keys
 from claimcheck.stage.deployment import (
@@ -219,6 +219,11 @@ class Sweep:
             elif not (check and config.covers(row.key, check.time)) and not (
                 row.sealed_until and row.expires_at
             ):
+                if not check and self._is_moot(consumer, row):
+                    # As its deletion would have, had the row been there to seal.
+                    if sealed := consumer.ledger.seal(row, time.time()):
+                        let_expire(consumer, sealed)
+                    continue
                 consumer.ledger.keep(row)
                 if (
                     is_older(row.updated_at or 0, self._older_than)
@@ -226,6 +231,17 @@ class Sweep:
                 ):
                     self._note(self.cursor.unfinished, "unfinished version", config.name, row)
         return following
+
+    def _is_moot(self, consumer: DeployedConsumer, row: Row) -> bool:
+        """Whether it is a step's row, and an upstream has ended without a commit."""
+        deployment, identity = self._deployment, row.identity
+        rows = {
+            name: deployment.consumer(name).ledger.rows([identity])[identity]
+            for name in consumer.lineage[1:]
+        }
+        return (
+            position(consumer.name, deployment.configs, rows | {consumer.name: row}).state in FINAL
+        )
 
     def _erased_long_ago(self, row: Row) -> bool:
         return row.state == State.ERASED and is_older(row.updated_at or 0, self._older_than)
