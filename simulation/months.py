@@ -54,14 +54,12 @@ class Keeper(Referee):
         )
 
     def is_last_done(self, version: str) -> bool:
-        """For a consumer that keeps order, so that it would run again after an older version."""
         world = self._world
         newer = list(filter(world.is_stored, world.around(version)[1]))
         return any(
             world.state(name, version) == "done"
             and all(world.state(name, each) != "done" for each in newer)
-            for name, config in world.configs.items()
-            if config.versions != "unordered"
+            for name in world.configs
         )
 
     def handler_started(self, facts: Facts) -> None:

@@ -147,7 +147,7 @@ MUTANTS = {
         "if started - oldest < config.dlq_retention_days * 86_400 / 4:",
         "if True:",
     ),
-    "replace-letters": (LETTERS, "possible = not config.intake and", "possible = False and"),
+    "replace-letters": (LETTERS, "if config.intake or not all(", "if True or not all("),
     "report-lost-message": (
         LETTERS,
         "if row.identity in lettered or (",

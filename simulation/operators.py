@@ -182,7 +182,30 @@ class Operators:
             # Such a letter may have been the only check for an announcement or a newer run.
             owed = [x.check.version_id for x in selected.groups if x.owed]
             world.excused.update(product([consumer, *world.next_steps(consumer)], owed))
+            before, began = dict(world.dynamodb.tables[consumer]), world.scheduler.now
             selected.discard(100, lambda count: None)
+        if world.configs[consumer].versions == "ordered" and not world.configs[consumer].after:
+            for group in (x for x in selected.finished if not x.stale and not x.owed):
+                self._judge_discard(consumer, group, before, began)
+
+    def _judge_discard(
+        self, consumer: str, group: LetterGroup, before: dict[Any, Any], began: float
+    ) -> None:
+        """At once, since a sweep would later hide it. Only for rows that nobody else touched."""
+        world, version = self._world, group.row.version_id
+        newer = [world.uploads[each] for each in world.around(version)[1]]
+        ids, rows = [each.check.identity for each in newer], world.dynamodb.tables[consumer]
+        quiet = all(x.completed_at < began and world.is_stored(x.check.version_id) for x in newer)
+        if not (newer and quiet and world.is_stored(version)):
+            return
+        if any(before.get(each) != rows.get(each) for each in ids):
+            return
+        states = [world.state(consumer, id) for _, id in ids]
+        if states[0] in (None, "pending") and (consumer, ids[0][1], "woken") not in current().wrote:
+            world.fail("a discard did not wake the next version", version)
+        tried = group.row.state != "dead" and group.row.failures
+        if tried and states[-1] == "done" and "sealed_until" not in rows[ids[-1]]:
+            world.fail("a discard left an older version's effects last", version)
 
     def _letters(self, consumer: str, selection: dlq.Selection | None = None) -> Any:
         chosen = self._deployment.consumer(consumer)

@@ -96,6 +96,8 @@ class Referee:
         return Facts(receives)
 
     def sent(self, url: str, message: Message) -> None:
+        if getattr(current(), "role", "") == "discard":
+            current().wrote += ((url, version_in(message.body), "woken"),)
         if isinstance(actor := current(), Actor) and actor.role == "delivery":
             if url == actor.consumer and (other := version_in(message.body)) != actor.version:
                 self._world.counts["wakes"] += 1

@@ -69,11 +69,11 @@ class Consumer(Pipeline):
         self._allow_reading(stage.bucket, options.prefix)
         coverage = self._cover(upstreams)
         ordered, reading = options.versions != "unordered", "dynamodb:BatchGetItem"
+        reading += " dynamodb:Query" if ordered else ""
+        self._statements.append(allow(reading, self.ledger.table_arn))
         if ordered:
-            reading += " dynamodb:Query"
             parameter = f"{parameter_arns(self, stage.settings)[0]}/coverage/{options.name}"
             self._statements += [
-                allow(reading, self.ledger.table_arn),
                 allow("sqs:SendMessage", self.queue.queue_arn),
                 allow("ssm:GetParameter", parameter),
             ]
@@ -253,8 +253,6 @@ class Consumer(Pipeline):
         bus = Stack.of(self).format_arn(service="events", resource="event-bus/default")
         ours = {"StringEqualsIfExists": {"events:source": EVENT_SOURCE}}
         statements = [allow("events:PutEvents", bus, conditions=ours)]
-        if self._upstreams and self.config.versions == "unordered":
-            statements.append(allow("dynamodb:BatchGetItem", self.ledger.table_arn))
         self._statements += statements
         if self.function and self.role:
             iam.Policy(

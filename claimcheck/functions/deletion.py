@@ -45,10 +45,10 @@ class Retention:
             x.consumer.name: each
             for each in reversed(newest_first)
             for x in each.standings
-            if x.row.state == State.DONE and x.consumer.config.versions != "unordered"
+            if x.row.state == State.DONE
         }
         for each in reversed(newest_first):
-            # If the held version ever runs, this one has to run again after it.
+            # The held version must not become the latest, and this one has to run again after it.
             needed = older_is_held and any(each is last for last in last_done.values())
             # Deleting early must not make an older version current.
             due = self._is_out_of_date(each.version) or (not older_stays and self._is_done(each))

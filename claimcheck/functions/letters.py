@@ -2,7 +2,6 @@
 
 import functools
 import time
-from collections.abc import Iterator
 from contextlib import closing
 
 from aws_lambda_powertools import Logger
@@ -17,15 +16,16 @@ from claimcheck.ops.dlq import LetterGroup, grouped, without_letters
 from claimcheck.ops.scan import Scan
 from claimcheck.stage.deployment import DeployedConsumer, Deployment
 
-_SECONDS = 60  # for reading, and again for writing. What is left over has several more days
+_SECONDS = 60  # for reading, and again for writing
 _COUNTS_LAG_SECONDS = 300
 _BY_AWS = (Reason.UNDELIVERABLE, Reason.RECEIVES_EXHAUSTED)
 
 
 def tend_letters(
     deployment: Deployment, consumer: DeployedConsumer, logger: Logger, older_than: float
-) -> Iterator[Row]:
-    """Yields the dead rows that are left with no letter."""
+) -> tuple[list[Row], bool]:
+    """Returns the dead rows that are left with no letter, and whether to come back for more."""
+    unlettered: list[Row] = []
     config, sqs = consumer.config, deployment.client("sqs")
     started, lettered, ours = time.time(), set[Identity](), set[str]()
 
@@ -75,13 +75,15 @@ def tend_letters(
                 if send(group):
                     scanned.delete(group.letters)
                 else:
-                    yield row or Row("", group.letters[0].message_id)
+                    unlettered.append(row or Row("", group.letters[0].message_id))
     if not scanned.complete:  # a letter that was not seen may well be there
-        return
+        return ([], True) if ours else (unlettered, False)
     stop_at, died_by = time.monotonic() + _SECONDS, started - min(older_than, _COUNTS_LAG_SECONDS)
     for row in consumer.ledger.in_trouble([State.DEAD]):
         if row.identity in lettered or (row.updated_at or 0) > died_by:
             continue
-        possible = not config.intake and time.monotonic() < stop_at
-        if not (possible and all(map(send, without_letters(deployment, [row], [])))):
-            yield row
+        if time.monotonic() > stop_at and ours:
+            return [], True
+        if config.intake or not all(map(send, without_letters(deployment, [row], []))):
+            unlettered.append(row)
+    return unlettered, False

@@ -87,7 +87,9 @@ class Sweep:
             cursor.marker = self._ledger(deployment.consumer(name), cursor.marker)
         else:
             consumer = deployment.consumer(name)
-            for row in tend_letters(deployment, consumer, self._logger, self._older_than):
+            unlettered, more = tend_letters(deployment, consumer, self._logger, self._older_than)
+            cursor.marker = {"again": True} if more else None
+            for row in unlettered:
                 self._note(cursor.unfinished, "dead version has no letter", name, row)
         return True
 

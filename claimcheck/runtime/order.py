@@ -69,7 +69,8 @@ class Order:
         self._newer, self._listed = [], False
         for each in chain(filter(None, [self._newest]), listed):
             if each.check.identity == self._check.identity:
-                self._listed = True
+                # With the upload's own time: a step's check is dated by the step before it.
+                self._listed, self._check = True, each.check
                 break
             self._newer.append(each)
         self.overtaken |= bool(self._newer)

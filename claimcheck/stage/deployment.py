@@ -303,6 +303,11 @@ def send_entries(sqs: Client, to: DeployedConsumer, entries: Sequence[dict[str, 
 def set_polling(deployment: Deployment, consumer: DeployedConsumer, *, enabled: bool) -> None:
     if consumer.poller is None:
         raise ClaimCheckError(f"{consumer.name} has no function: stop or start its workers instead")
+    if consumer.config.intake and not enabled:
+        raise ClaimCheckError(
+            f"{consumer.name} is an intake, whose queue holds the only copy of each message until "
+            "that expires. Pause the consumers instead, which loses nothing"
+        )
     deployment.client("lambda").update_event_source_mapping(UUID=consumer.poller, Enabled=enabled)
 
 

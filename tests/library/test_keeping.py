@@ -4,14 +4,15 @@ import json
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
-from claimcheck import Reject, consumer
+from claimcheck import ClaimCheckError, Reject, consumer
 from claimcheck.functions import sweep
 from claimcheck.ops import dlq, scan
-from claimcheck.stage.deployment import depth
+from claimcheck.stage.deployment import depth, set_polling
 from tests.library.test_failures import Killed, raising
 from tests.support.chain import Chain
 from tests.support.rig import aws_error, lambda_context
@@ -363,3 +364,47 @@ def test_info_says_when_the_alarms_reach_nobody(rig, account, confirmed, pending
     assert says in rig.cli("info").out
     counts["SubscriptionsConfirmed"] = "1"
     assert rig.cli("info", "--json").json["alarm_problem"] is None
+
+
+def test_an_intake_cannot_be_paused_since_its_messages_would_expire(rig, deployment):
+    intake = replace(deployment.consumer("reader"), poller="poller")
+    intake = replace(intake, config=replace(intake.config, intake={"buckets": [], "type": "auto"}))
+    with pytest.raises(ClaimCheckError, match="only copy"):
+        set_polling(deployment, intake, enabled=False)
+
+
+def test_a_held_version_never_becomes_the_latest_of_an_unordered_consumer(rig, reader, calendar):
+    rig.configure(versions="unordered"), rig.publish(**STORAGE)
+    rig.deliver(raising(Reject("bad")), rig.put(b"1"))
+    rig.deliver(reader, rig.put(b"2"))
+    hide(rig), calendar(100), swept()
+    assert kept(rig) == 2
+
+
+def test_a_step_that_is_added_later_is_woken_for_a_version_from_before_it(rig, calendar):
+    older, newer = rig.put(b"1"), rig.put(b"2")
+    calendar(1)
+    chain = Chain(rig, first=[], second=["first"])
+    for event in (older, newer):
+        chain.deliver("first", event)
+    of_older, of_newer = (x | {"time": "2100-01-01T00:00:00Z"} for x in chain.events)
+    assert not chain.deliver("second", of_older, raising(OSError()))
+    assert chain.deliver("second", of_newer)
+    rig.end_lease(older), chain.deliver("second", of_older), rig.drain(chain.handlers["second"])
+    assert rig.row(newer).state == "done"
+
+
+def test_a_dlq_that_is_too_large_for_one_pass_is_renewed_whole(rig, account, calendar, monkeypatch):
+    for number in range(25):
+        rig.deliver(raising(Reject("bad")), rig.put(key=f"claims/{number}"))
+    calendar(10)
+    real = scan.Scan.batches
+
+    def out_of_time(self, seconds):
+        self.complete = False
+        yield next(real(self, seconds))
+
+    monkeypatch.setattr(scan.Scan, "batches", out_of_time)
+    swept()
+    dates = [each.sent_at for each in account.sqs.queues[rig.config.dlq_url].values()]
+    assert (len(dates), min(dates) > time.time() + 9 * DAY) == (25, True)

@@ -55,7 +55,7 @@ def test_only_a_function_that_keeps_order_may_feed_its_own_queue(made):
 
 def test_an_unordered_consumer_has_none_of_the_permissions_that_order_needs(made):
     ordered, unordered = (made.template[f"Claims{x}FunctionRole"] for x in ("Ordered", "Unordered"))
-    needed = {"dynamodb:BatchGetItem", "dynamodb:Query", "ssm:GetParameter"}
+    needed = {"dynamodb:Query", "ssm:GetParameter"}
     assert actions(ordered) - actions(unordered) == needed
     sending = [x["Resource"] for x in statements(unordered) if "sqs:SendMessage" in x["Action"]]
     assert sending == [made.template.arn("ClaimsUnorderedDlq")]

@@ -147,9 +147,10 @@ def test_a_role_has_these_actions_and_no_others(synth, name):
     reads = {"ListBucket", "ListBucketVersions"}
     reads |= {"GetObjectVersion", "GetObjectVersionTagging", "GetObjectVersionAttributes"}
     assert {action for x in on_payloads for action in x["Action"]} == {f"s3:{x}" for x in reads}
-    ordering = ["dynamodb:BatchGetItem", "dynamodb:Query", "ssm:GetParameter"]
+    ordering = ["dynamodb:Query", "ssm:GetParameter"]
     assert actions(role) - {f"s3:{x}" for x in reads} == {
         *([] if name == "Archive" else ordering),
+        "dynamodb:BatchGetItem",
         *("sqs:ReceiveMessage", "sqs:DeleteMessage", "sqs:GetQueueAttributes"),
         *("sqs:ChangeMessageVisibility", "sqs:SendMessage", "dynamodb:UpdateItem"),
         *("s3:GetObject", "s3:PutObject", "s3:PutObjectTagging", "s3:AbortMultipartUpload"),

@@ -68,9 +68,11 @@ def polling(name):
 
 
 def ordering(name):
+    """Every consumer has the first."""
     return [
+        *calls("dynamodb:BatchGetItem", every("ledger", name)),
         *calls("sqs:SendMessage", every("queue", name)),
-        *calls("dynamodb:BatchGetItem Query", every("ledger", name)),
+        *calls("dynamodb:Query", every("ledger", name)),
         *calls("ssm:GetParameter", f"{{parameters}}/coverage/{name}"),
     ]
 
@@ -92,6 +94,7 @@ def consumer(name, *more, cannot=()):
     return Rights(
         can=[
             *polling(name),
+            *calls("dynamodb:BatchGetItem", every("ledger", name)),
             *calls(READ_VERSION, EU),
             *calls(LIST, "{payloads}"),
             *calls(f"{WRITE} GetObject", f"{{{name}_output}}/a.json"),
@@ -290,7 +293,7 @@ ROWS = {
             *ordering("plain"),
             cannot=[*ordering("first"), *FIND_STAGE, *calls("ssm:GetParameter", ALIKE)],
         ),
-        "loose": consumer("loose", *logging("loose"), cannot=ordering("loose")),
+        "loose": consumer("loose", *logging("loose"), cannot=ordering("loose")[1:]),
         "first": UPSTREAM,
         "chained": CHAINED,
     },
