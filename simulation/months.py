@@ -64,7 +64,10 @@ class Keeper(Referee):
 
     def handler_started(self, facts: Facts) -> None:
         super().handler_started(facts)
-        offered = (current().consumer, current().version) in self._world.offered
+        name, version, world = current().consumer, current().version, self._world
+        # A wake can come before the event, for a version that was uploaded under this coverage.
+        covered = world.uploads[version].check.time.timestamp() >= world.covered_since[name]
+        offered = (name, version) in world.offered or (covered and self.covers(name, version))
         self._require(offered, "a handler ran by itself, on a version that it was never sent")
 
     def _row_expired(self, name: str, version: str) -> None:

@@ -111,7 +111,7 @@ class Operators:
                     reopened = world.configs if command == "tag" else [consumer]
                     world.excused.update((name, version) for name in reopened)
                 for name, each, state in () if finished else current().wrote:
-                    if state == "pending" and command in ("period", "discard", "stop"):
+                    if state == "pending" and command in ("period", "discard", "stop", "erase"):
                         world.excused.add((name, each))
                     elif state in ("discarded", "erased"):  # it may not have woken the next
                         world.unwoken.add((name, each))

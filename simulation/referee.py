@@ -207,7 +207,7 @@ class Referee:
                 world.fail("a commit was lost before the next replaced it", version)
         if version in self._swept and before in FINAL and after not in FINAL:
             world.fail("a row was reopened after its payload was deleted", version)
-        if actor.role in ("delivery", "discard") and after == "pending":
+        if actor.role in ("delivery", "discard", "erase") and after == "pending":
             if old.get("reruns") != new.get("reruns"):
                 self._rerun(history, consumer, version)
             else:

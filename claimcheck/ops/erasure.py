@@ -136,6 +136,7 @@ class Erasure:
             for each in deployment.consumers
             if each.config.covers(self.key) or any(x.consumer == each.name for x in self.found)
         ]
+        self._cut_short: set[str] = set()  # whose attempts may have run after a later upload's
         self.deleted: list[Trace] = []
         self.left: dict[Trace, str] = {}  # with why
 
@@ -161,6 +162,8 @@ class Erasure:
         for consumer in self._consumers:  # a later upload may have been waiting for these
             unlisted = Check(self._deployment.bucket, self.key, NO_VERSION, 0, datetime.now(UTC))
             if order := order_of(self._deployment, consumer, unlisted):
+                if consumer.name in self._cut_short:
+                    order.reopen_newest()
                 order.wake_next()
         for each in traces(self._deployment, self.key):
             if each.kind != "erased_row" and (self._is_ours(each) or not self._only_leftovers):
@@ -184,7 +187,9 @@ class Erasure:
             # An intake's row stands for a message, and not for a version.
             versions = [NO_VERSION] if consumer.config.intake else self._versions - {NO_VERSION}
             for version_id in sorted(versions):
-                rows.append(consumer.ledger.erase(Row(self.key, version_id)))
+                rows.append(row := consumer.ledger.erase(Row(self.key, version_id)))
+                if row.open_leases or (row.failures and not row.commits):
+                    self._cut_short.add(consumer.name)
                 self.deleted += [x for x in own if (x.kind, x.version_id) == ("row", version_id)]
         return rows
 
