@@ -16,7 +16,7 @@ from claimcheck.cli.handlers import locate
 from claimcheck.cli.options import Code, ConsumerArgument, Yes, on_deployment
 from claimcheck.cli.output import confirm, notify
 from claimcheck.cli.problems import EXPECTED, one_line
-from claimcheck.model.config import CONFIG_VARIABLE, DEFAULT_LEASE_SECONDS
+from claimcheck.model.config import DEFAULT_LEASE_SECONDS
 from claimcheck.model.errors import UsageError
 from claimcheck.runtime.reporting import Telemetry
 from claimcheck.runtime.worker.child import Program, TerminalTelemetry
@@ -60,7 +60,7 @@ def dev(
 
     deployed = deployment.consumer(consumer)
     # Bytecode is dated to the second, so it could hide an edit made within one.
-    variables = _variables(deployment, deployed) | {"PYTHONDONTWRITEBYTECODE": "1"}
+    variables = deployment.environment_of(deployed) | {"PYTHONDONTWRITEBYTECODE": "1"}
     program = replace(_program(deployment, deployed, code, variables), for_terminal=True)
     if not yes and urlsplit(deployment.client("sqs").meta.endpoint_url).hostname != "127.0.0.1":
         _confirm(deployment, deployed)
@@ -136,15 +136,6 @@ def _paused(deployment: Deployment, deployed: DeployedConsumer) -> Iterator[None
     finally:
         set_polling(deployment, deployed, enabled=True)
         notify(f"Resumed {deployed.name}.")
-
-
-def _variables(deployment: Deployment, deployed: DeployedConsumer) -> dict[str, str]:
-    if deployed.function is None:
-        return deployed.environment
-    described = deployment.client("lambda").get_function_configuration(
-        FunctionName=deployed.function
-    )
-    return {k: v for k, v in described["Environment"]["Variables"].items() if k != CONFIG_VARIABLE}
 
 
 def _program(

@@ -17,6 +17,7 @@ from botocore.config import Config
 from botocore.exceptions import ClientError
 
 from claimcheck.model.config import (
+    CONFIG_VARIABLE,
     PARAMETER_ROOT,
     Client,
     ConsumerConfig,
@@ -212,6 +213,13 @@ class Deployment:
 
     def select(self, name: str | None) -> list[DeployedConsumer]:
         return self.consumers if name is None else [self.consumer(name)]
+
+    def environment_of(self, consumer: DeployedConsumer) -> dict[str, str]:
+        """The variables that its handler is deployed with."""
+        if consumer.function is None:
+            return consumer.environment
+        found = self.client("lambda").get_function_configuration(FunctionName=consumer.function)
+        return {k: v for k, v in found["Environment"]["Variables"].items() if k != CONFIG_VARIABLE}
 
     def _parameters(self, path: str) -> list[dict[str, Any]]:
         paginator = self.client("ssm").get_paginator("get_parameters_by_path")
