@@ -11,7 +11,7 @@ from greenlet import getcurrent, greenlet
 START = 1_800_000_000.0
 
 
-class Killed(BaseException):
+class Killed(KeyboardInterrupt):
     """Raised again at each later call, so that no clean-up takes effect."""
 
 

@@ -114,4 +114,15 @@ def _named(error: BaseException) -> str:
             known = ", ".join(dict.fromkeys(map(_named, inner[:5])))
         case _ if code := aws_code(error):
             known = f"{code} on {getattr(error, 'operation_name', 'a call')}"
+        case _ if status := _http_status(error):
+            known = f"HTTP {status}"
     return type(error).__name__ + (f" ({known})" if known else "")
+
+
+def _http_status(error: BaseException) -> int | None:
+    """urllib and aiohttp put it on the error, and requests and httpx on the error's response."""
+    for holder in (error, getattr(error, "response", None)):
+        for name in ("status", "status_code"):
+            if isinstance(status := getattr(holder, name, None), int) and 100 <= status <= 599:
+                return int(status)
+    return None

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, Self
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from claimcheck.model.checks import Check
 
 FORMAT = 2  # a row of format 1 differs only in its idempotency key
+MAX_DEPTH = 200  # of a result. Copying or printing one takes a few of Python's 1,000 frames a level
 
 
 class State(StrEnum):
@@ -127,13 +129,31 @@ class Row:
         return cls(**{k: read(stored[k]) for k, read in _READERS.items() if k in stored})
 
 
+def is_too_deep(result: object) -> bool:
+    level = [result]
+    for _ in range(MAX_DEPTH + 1):
+        nested = [each for each in level if isinstance(each, dict | list | tuple)]
+        if not nested:
+            return False
+        level = [x for each in nested for x in (each.values() if isinstance(each, dict) else each)]
+    return True
+
+
+def _read_result(text: str) -> Any:
+    """A stored result that is too deep to handle is given whole, as its JSON text."""
+    with suppress(RecursionError):
+        if not is_too_deep(result := json.loads(text)):
+            return result
+    return text
+
+
 SMALL_FIELDS = [each.name for each in fields(Row) if each.name not in ("result", "outputs")]
-_JSON_FIELDS = ("result", "basis", "died_on", "outputs")
+_JSON_FIELDS = ("basis", "died_on", "outputs")
 _READ_AS: dict[Any, Any] = {State: State, bool: bool, int: int, int | None: int, float: float}
 _READERS = {
     each.name: json.loads if each.name in _JSON_FIELDS else _READ_AS.get(each.type, str)
     for each in fields(Row)
-}
+} | {"result": _read_result}
 
 
 def basis_of(upstreams: Mapping[str, Row]) -> Basis:

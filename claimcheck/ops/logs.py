@@ -45,8 +45,9 @@ class Line:
 
 
 def sources(deployment: Deployment, consumer: str | None) -> list[LogSource]:
-    found = [LogSource(x.name, x.log_group, bool(x.function)) for x in deployment.select(consumer)]
-    if consumer is None:
+    chosen = [] if consumer == "sweep" else deployment.select(consumer)
+    found = [LogSource(x.name, x.log_group, bool(x.function)) for x in chosen]
+    if consumer in (None, "sweep"):
         group = deployment.operations.sweep_log_group
         found.append(LogSource("sweep", group, one_claim_at_a_time=False))
     return found

@@ -103,5 +103,7 @@ def outcome_of(work: Callable[[], Outcome], config: ConsumerConfig, row: Row) ->
         return dead(Reason.REJECTED, str(rejection))
     except Skip as skip:
         return Outcome(Ending.SKIPPED, Reason.BY_HANDLER, readable(str(skip)))
-    except (Exception, SystemExit) as error:
+    except KeyboardInterrupt:  # the process is being stopped, which is not the handler's failure
+        raise
+    except BaseException as error:
         return after_failure(config, row.failures + 1, error)

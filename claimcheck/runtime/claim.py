@@ -14,9 +14,9 @@ from typing import IO, Any, Protocol
 
 from claimcheck.model.checks import Check
 from claimcheck.model.errors import NoSuchOutput, Unprocessable
-from claimcheck.model.labels import from_headers
+from claimcheck.model.labels import MESSAGE_METADATA, Message, from_headers
 from claimcheck.model.names import declared_types
-from claimcheck.model.rows import Reason
+from claimcheck.model.rows import MAX_DEPTH, Reason, is_too_deep
 from claimcheck.s3.files import rewind_if_at_end
 
 
@@ -90,7 +90,15 @@ class Claim:
     @property
     def metadata(self) -> dict[str, str]:
         with self._remembering_refusal():
-            return from_headers(self._source.headers()["Metadata"])
+            metadata = from_headers(self._source.headers()["Metadata"])
+        metadata.pop(MESSAGE_METADATA, None)
+        return metadata
+
+    @property
+    def message(self) -> Message | None:
+        """The attributes and fields that an intake received. None for an upload."""
+        with self._remembering_refusal():
+            return Message.unpack(self._source.headers()["Metadata"].get(MESSAGE_METADATA, ""))
 
     @property
     def uploaded_at(self) -> datetime:
@@ -182,19 +190,20 @@ def run_handler(handler: Handler, claim: Claim) -> tuple[str, str | None]:
 
 
 MAX_RESULT_BYTES = 64 * 1024
-_MAX_DEPTH = 50
 
 
 def storable(result: object) -> str:
     try:
         text = json.dumps(result, allow_nan=False, separators=(",", ":"), ensure_ascii=False)
     except (TypeError, ValueError, RecursionError):
-        fault = _first_fault(result, "result", 0) or "it holds a number that is too long"
+        fault = _first_fault(result, "the result", 0) or "it holds a number that is too long"
         raise Unprocessable(
             Reason.REJECTED,
             f"the handler's result is not JSON: {fault}. "
             "Return only dicts, lists, strings, finite numbers, booleans and None",
         ) from None
+    if is_too_deep(result):
+        raise Unprocessable(Reason.REJECTED, _TOO_DEEP)
     encoded = text.encode(errors="backslashreplace")  # which is JSON's own escape for a surrogate
     if len(encoded) > MAX_RESULT_BYTES:
         raise Unprocessable(
@@ -205,23 +214,28 @@ def storable(result: object) -> str:
     return encoded.decode()
 
 
-def _first_fault(value: object, path: str, depth: int) -> str | None:
-    """Names the field and its type, never its value."""
-    if depth > _MAX_DEPTH:
-        return f"{path[:80]}... holds itself, or is nested too deeply"
+_TOO_DEEP = f"the handler's result holds itself, or is nested more than {MAX_DEPTH} deep"
+
+
+def _first_fault(value: object, place: str, depth: int) -> str | None:
+    """Gives a place and a type. A dict's keys, like its values, may come from the payload."""
+    if depth > MAX_DEPTH:
+        raise Unprocessable(Reason.REJECTED, _TOO_DEEP) from None
     if isinstance(value, dict):
         if odd := [key for key in value if not isinstance(key, str | int | float | None)]:
-            return f"{path} has a key of type {type(odd[0]).__name__}"
-        parts = [(repr(key)[:60], each) for key, each in value.items()]
+            return f"{place} has a key of type {type(odd[0]).__name__}"
+        noun, parts = "field", list(value.values())
     elif isinstance(value, list | tuple):
-        parts = [(str(index), each) for index, each in enumerate(value)]
+        noun, parts = "item", list(value)
     elif isinstance(value, float) and not math.isfinite(value):
-        return f"{path} is {value}"
+        return f"{place} is {value}"
     else:
         plain = isinstance(value, str | int | float | None)
-        return None if plain else f"{path} is of type {type(value).__name__}"
-    faults = (_first_fault(each, f"{path}[{name}]", depth + 1) for name, each in parts)
-    return next(filter(None, faults), None)
+        return None if plain else f"{place} is of type {type(value).__name__}"
+    for number, each in enumerate(parts, 1):
+        if fault := _first_fault(each, f"{noun} {number} of {place}", depth + 1):
+            return fault
+    return None
 
 
 @contextmanager

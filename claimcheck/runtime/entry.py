@@ -124,7 +124,7 @@ class _OutsideLambda:
         """As in Lambda, the decorators never see what the handler raises."""
         try:
             self.outcome.set_result(handler(self._claim))
-        except Exception as error:
+        except BaseException as error:
             self.outcome.set_exception(error)
 
 

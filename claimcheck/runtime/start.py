@@ -13,7 +13,7 @@ from claimcheck.runtime.entry import ConsumerFunction, load
 def handler(event: dict[str, Any], context: Any) -> Any:
     try:
         function = load(os.environ[HANDLER_VARIABLE])
-    except (Exception, SystemExit) as error:
+    except BaseException as error:
         cause = error
     else:
         return function(event, context)
@@ -30,5 +30,5 @@ def handler(event: dict[str, Any], context: Any) -> Any:
 
 
 # Lambda's start-up has more CPU than an invocation. A failure is met again there, and recorded.
-with suppress(Exception, SystemExit):
+with suppress(BaseException):
     load(os.environ[HANDLER_VARIABLE])

@@ -174,13 +174,13 @@ def test_a_full_disk_is_named_and_its_file_is_not(rig):
     [
         (
             {"lines": [1, {"due": date(2025, 3, 14)}]},
-            r"result\['lines'\]\[1\]\['due'\] is of type date",
+            "field 1 of item 2 of field 1 of the result is of type date",
         ),
-        ({"total": float("inf")}, r"result\['total'\] is inf"),
+        ({"total": float("inf")}, "field 1 of the result is inf"),
         ({date(2025, 3, 14): 1}, "result has a key of type date"),
     ],
 )
-def test_a_result_that_is_not_json_names_the_field(result, says):
+def test_a_result_that_is_not_json_says_where(result, says):
     with pytest.raises(Reject, match=says):
         run(consumer(lambda claim: result), b"")
 

@@ -12,7 +12,7 @@ from tests.support.rig import QUEUE_ARN, aws_error, s3_event
 MARKER = "SECRET-7731"
 
 
-class Killed(BaseException):
+class Killed(KeyboardInterrupt):
     """Stands for a time-out: nothing after it runs."""
 
 
