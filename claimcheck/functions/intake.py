@@ -1,15 +1,21 @@
 """An intake's function: the delivery loop, with storing the message in place of a handler."""
 
 import io
-from collections.abc import Mapping
 from functools import cached_property
 from typing import IO, Any
 
 from claimcheck.messages import NotACheck, RedeemError
 from claimcheck.messages.store import redeem
-from claimcheck.messages.wire import declared_type, is_test_event
-from claimcheck.model.checks import POINTER_MARKS, Check, message_check
+from claimcheck.messages.wire import declared_type, is_extended, is_test_event, message_of
+from claimcheck.model.checks import (
+    POINTER_MARKS,
+    Check,
+    message_check,
+    record_attributes,
+    senders_attributes,
+)
 from claimcheck.model.errors import Unprocessable
+from claimcheck.model.labels import MAX_METADATA_BYTES, MESSAGE_METADATA, Attributes, Message
 from claimcheck.model.names import listed_type
 from claimcheck.model.rows import Reason, Row
 from claimcheck.runtime.attempt import Setup, outcome_of
@@ -22,9 +28,8 @@ from claimcheck.s3 import uploads
 
 class IntakeDelivery(Delivery):
     @cached_property
-    def _attributes(self) -> Mapping[str, str]:
-        given = self._record.get("messageAttributes") or {}
-        return {name: each.get("stringValue") or "" for name, each in given.items()}
+    def _attributes(self) -> Attributes:
+        return record_attributes(self._record)
 
     def _read_check(self) -> Check:
         return message_check(self._config, self._record["messageId"], self._attributes)
@@ -41,14 +46,22 @@ class IntakeDelivery(Delivery):
         if is_test_event(body):  # S3 sends one when a notification is set up
             return Outcome(Ending.SKIPPED)
         with self._payload(body, config.intake["buckets"]) as payload:
-            declared = (declared_type(body) or config.intake["type"] or "").strip().lower()
-            type = listed_type({declared}, config.known_types) if config.known_types else None
-            target = uploads.Target(check.bucket, check.key, type)
+            message = message_of(body, senders_attributes(self._attributes))
+            type = self._type(body, message, config.intake["type"])
+            target = uploads.Target(check.bucket, check.key, type, packed_message=_packed(message))
+            measured = uploads.measure(payload)  # or the upload would copy the file in /tmp
             # If absent, since an earlier delivery may have stored it and died before its commit.
-            stored = uploads.upload(self._setup.clients.s3, payload, target, if_absent=True)
+            stored = uploads.upload(self._setup.clients.s3, measured, target, if_absent=True)
         return Outcome(
             Ending.DONE, result=storable({"key": stored.key, "version_id": stored.version_id})
         )
+
+    def _type(self, body: str, message: Message, default: str | None) -> str | None:
+        known, declared = self._config.known_types, declared_type(body)
+        if is_extended(body) and isinstance(sent := message.attributes.get("type"), str):
+            # Other senders have their own uses for an attribute of that name.
+            declared = sent if sent.strip().lower() in known or not default else None
+        return listed_type({(declared or default or "").strip().lower()}, known) if known else None
 
     def _payload(self, body: str, buckets: list[str]) -> IO[bytes]:
         try:
@@ -58,6 +71,17 @@ class IntakeDelivery(Delivery):
             if plain is None or self._attributes.keys() & POINTER_MARKS:
                 raise Unprocessable(Reason(error.reason), str(error)) from None
             return io.BytesIO(plain.encode())
+
+
+def _packed(message: Message) -> str:
+    packed, room = message.pack(), MAX_METADATA_BYTES - len(MESSAGE_METADATA)
+    if len(packed) > room:
+        raise Unprocessable(
+            Reason.TOO_LARGE,
+            f"its attributes and fields take {len(packed):,} bytes when compressed, "
+            f"and S3's metadata has room for {room:,}",
+        )
+    return packed
 
 
 class _IntakeFunction(ConsumerFunction):

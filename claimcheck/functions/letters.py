@@ -7,9 +7,9 @@ from contextlib import closing
 from aws_lambda_powertools import Logger
 from botocore.exceptions import ClientError
 
-from claimcheck.model.checks import carried_attributes
+from claimcheck.model.checks import FIRST_SENT, carried_attributes
 from claimcheck.model.errors import describe
-from claimcheck.model.letters import FIRST_SENT, letter_attributes
+from claimcheck.model.letters import letter_attributes
 from claimcheck.model.rows import FINAL, Identity, Reason, Row, State
 from claimcheck.model.text import iso
 from claimcheck.ops.dlq import LetterGroup, grouped, without_letters

@@ -97,8 +97,9 @@ class Store:
                 body = self._check(measured, type, id or measured.sha256, fields)
             else:
                 class_name, mark = EXTENDED[format]
-                # Never the digest: Java's reader deletes the object, under any other message.
-                body = self._extended(measured, type, id or str(uuid.uuid4()), class_name)
+                # A key of its own: the pointer names no version, and Java's reader deletes it.
+                name = f"{id}/{uuid.uuid4()}" if id else str(uuid.uuid4())
+                body = self._extended(measured, type, name, class_name)
                 attributes[mark] = {"DataType": "Number", "StringValue": str(measured.size)}
         return CheckedIn(body, attributes)
 

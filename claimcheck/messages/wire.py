@@ -7,12 +7,14 @@ import base64
 import json
 import posixpath
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 from urllib.parse import unquote_plus
 
 from claimcheck.model.checks import LEGACY_SIZE_MARK, POINTER_MARKS, SIZE_MARK
 from claimcheck.model.errors import ClaimCheckError
+from claimcheck.model.labels import Attributes, Message
 from claimcheck.model.names import MAX_KEY_BYTES
 from claimcheck.model.rows import Reason
 
@@ -117,6 +119,7 @@ EXTENDED = {
     "extended-legacy": ("com.amazon.sqs.javamessaging.MessageS3Pointer", LEGACY_SIZE_MARK),
 }
 _CLASSES = tuple(name for name, _ in EXTENDED.values())
+_WHERE = {"s3BucketName", "s3Key"}
 _OPENING = re.compile(
     rf'\s*(\[\s*"({"|".join(map(re.escape, _CLASSES))})"|\{{\s*"(claimId|s3BucketName|s3Key)")'
 )
@@ -124,7 +127,8 @@ _URI = re.compile(r"s3://([^/\s]+)/(.*)", re.DOTALL)
 
 
 def read(body: str | bytes) -> Inline | Pointer:
-    text, value, marked = _opened(body)
+    text, value, attributes = _opened(body)
+    marked = not POINTER_MARKS.isdisjoint(attributes)
     if _is_check(value):
         return _check(value["payload"])
     if found := _extended_pointer(value) or _s3_event(value):
@@ -143,22 +147,52 @@ def declared_type(body: str) -> str | None:
     return declared if isinstance(declared, str) and declared.strip() else None
 
 
+def is_extended(body: str) -> bool:
+    _, value, _ = _opened(body)
+    return _extended_pointer(value) is not None
+
+
+def message_of(body: str, attributes: Attributes) -> Message:
+    """All that a message says beside its payload, its type and the payload's whereabouts."""
+    _, value, enveloped = _opened(body)
+    fields: dict[str, Any] = {}
+    if _is_check(value):
+        fields = _without(value, "payload", *(["type"] if declared_type(body) else []))
+        if more := _without(value["payload"], "ref", "inline", "versionId", "size", "sha256"):
+            fields["payload"] = more
+    elif isinstance(value, list) and _extended_pointer(value):
+        fields = _without(value[1], *_WHERE)
+    return Message({**attributes, **enveloped}, fields)
+
+
+def _without(pairs: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in pairs.items() if name not in names}
+
+
 def is_test_event(body: str) -> bool:
     _, value, _ = _opened(body)
     return isinstance(value, dict) and value.get("Event") == "s3:TestEvent" and not _is_check(value)
 
 
-def _opened(body: str | bytes) -> tuple[str, Any, bool]:
-    """The text inside any SNS envelope, its JSON value, and whether it is marked as a pointer."""
+def _opened(body: str | bytes) -> tuple[str, Any, Attributes]:
+    """The text inside any SNS envelope, its JSON value, and the envelope's attributes."""
     text = body.decode(errors="surrogateescape") if isinstance(body, bytes) else body
     if not isinstance(text, str):
         raise NotACheck(f"a body is text or bytes, not {type(body).__name__}")
     match value := _parsed(text):
         case {"Type": "Notification", "Message": str(inner)} if not _is_check(value):
-            marks = value.get("MessageAttributes")
-            marked = isinstance(marks, dict) and not POINTER_MARKS.isdisjoint(marks)
-            return inner, _parsed(inner), marked
-    return text, value, False
+            given = value.get("MessageAttributes")
+            pairs = given.items() if isinstance(given, dict) else ()
+            return inner, _parsed(inner), {name: _attribute(each) for name, each in pairs}
+    return text, value, {}
+
+
+def _attribute(given: Any) -> str | bytes:
+    match given:
+        case {"Type": str(kind), "Value": str(text)}:
+            with suppress(ValueError):
+                return base64.b64decode(text, validate=True) if kind.startswith("Binary") else text
+    return json.dumps(given)  # not as SNS writes one, so it is kept whole
 
 
 def _parsed(text: str) -> Any:
@@ -198,7 +232,7 @@ def _extended_pointer(value: Any) -> Pointer | None:
     match value:
         case [str(name), *rest] if name in _CLASSES:
             where = rest[0] if len(rest) == 1 else None
-        case {"s3BucketName": _}:
+        case {"s3BucketName": _} if value.keys() <= _WHERE:  # with more, it is the sender's data
             where = value
         case _:
             return None

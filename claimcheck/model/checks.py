@@ -1,14 +1,16 @@
 """The check: an event that names one version of one object. S3 sends it, or an earlier step."""
 
+import base64
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Self
 
 from claimcheck.model.config import CLAIM_DONE, EVENT_SOURCE, ConsumerConfig
 from claimcheck.model.errors import Unprocessable
+from claimcheck.model.labels import Attributes, Message
 from claimcheck.model.names import MAX_KEY_BYTES, intake_prefix
 from claimcheck.model.rows import Reason
 
@@ -124,10 +126,32 @@ SIZE_MARK, LEGACY_SIZE_MARK = "ExtendedPayloadSize", "SQSLargePayloadSize"
 _WAS_MARKED = "claimcheck_pointer"
 POINTER_MARKS = frozenset({SIZE_MARK, LEGACY_SIZE_MARK, _WAS_MARKED})
 
+# SQS allows ten attributes and a renewed letter uses nine, so the sender's share the last.
+_PACKED = "claimcheck_attributes"
+FIRST_SENT = "first_sent_at"  # on a letter that the sweep has renewed
+_LETTERS_OWN = {"reason", "detail", "remedy", "consumer", "object", "console_url"}
+_LETTERS_OWN |= {FIRST_ID, FIRST_SENT, REDRIVEN, _WAS_MARKED, _PACKED}
 
-def message_check(config: ConsumerConfig, message_id: str, attributes: Mapping[str, str]) -> Check:
+
+def record_attributes(record: Mapping[str, Any]) -> Attributes:
+    """From a record of Lambda's event, which spells bytes in base64."""
+    return {
+        name: each.get("stringValue") or base64.b64decode(each.get("binaryValue") or "")
+        for name, each in (record.get("messageAttributes") or {}).items()
+    }
+
+
+def senders_attributes(attributes: Attributes) -> Attributes:
+    """As they were first sent, even if the message has since been a dead letter."""
+    if FIRST_ID not in attributes:
+        return attributes
+    loose = {name: value for name, value in attributes.items() if name not in _LETTERS_OWN}
+    return {**loose, **(Message.unpack(attributes.get(_PACKED, "")) or Message()).attributes}
+
+
+def message_check(config: ConsumerConfig, message_id: str, attributes: Attributes) -> Check:
     """Its key is where the message's payload is stored."""
-    first = attributes.get(FIRST_ID, "")
+    first = str(attributes.get(FIRST_ID, ""))
     key = intake_prefix(config.name) + (
         first if re.fullmatch(r"[\w-]{1,100}", first, re.ASCII) else message_id
     )
@@ -135,12 +159,14 @@ def message_check(config: ConsumerConfig, message_id: str, attributes: Mapping[s
 
 
 def carried_attributes(
-    config: ConsumerConfig, check: Check | None, names: Collection[str]
+    config: ConsumerConfig, check: Check | None, attributes: Attributes
 ) -> dict[str, dict[str, str]]:
-    """For a letter or a redriven message, given its attributes' names. Only an intake has any."""
+    """For a letter or a redriven message, given its present attributes. Only an intake has any."""
     if not (config.intake and check):
         return {}
     values = {FIRST_ID: check.key.rpartition("/")[2]}
-    if not POINTER_MARKS.isdisjoint(names):  # or a bad pointer would come back as a plain body
+    if sent := senders_attributes(attributes):
+        values[_PACKED] = Message(sent).pack()
+    if not POINTER_MARKS.isdisjoint(attributes):  # or a bad pointer would come back as a plain body
         values[_WAS_MARKED] = "true"
     return {name: {"DataType": "String", "StringValue": text} for name, text in values.items()}

@@ -1,18 +1,55 @@
-"""The tags and user metadata that a producer adds to a payload."""
+"""The tags and user metadata that a producer or an intake adds to a payload."""
 
+import base64
+import json
 import re
 import unicodedata
+import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from email.errors import MessageError
 from email.header import Header, decode_header, make_header
+from typing import Any, Self
 
 from claimcheck.model.errors import UsageError
 from claimcheck.model.names import TYPE_TAG, names_the_type
 
 MAX_TAGS = 9  # S3 takes 10, and the type is one
 MAX_METADATA_BYTES = 2048 - len("sha256") - 64
+# In the payload's own metadata, a message has the payload's readers and is deleted with it.
+MESSAGE_METADATA = "claimcheck-message"
+Attributes = Mapping[str, str | bytes]
+
+
+@dataclass(frozen=True)
+class Message:
+    """What a message to an intake said beside its payload."""
+
+    attributes: Attributes = field(default_factory=dict)
+    fields: Mapping[str, Any] = field(default_factory=dict)
+
+    def pack(self) -> str:
+        """ASCII that a header and a message attribute both carry unchanged."""
+        attributes = {
+            name: value if isinstance(value, str) else {"base64": base64.b64encode(value).decode()}
+            for name, value in self.attributes.items()
+        }
+        text = json.dumps({"attributes": attributes, "fields": self.fields}, separators=(",", ":"))
+        return base64.b64encode(zlib.compress(text.encode(), 9)).decode()
+
+    @classmethod
+    def unpack(cls, packed: str | bytes) -> Self | None:
+        """None for anything that `pack` did not write."""
+        with suppress(zlib.error, ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            # SQS's limit, with room for JSON's escapes. More could only fill the memory.
+            said = json.loads(zlib.decompressobj().decompress(base64.b64decode(packed), 2**23))
+            attributes = {
+                name: value if isinstance(value, str) else base64.b64decode(value["base64"])
+                for name, value in said["attributes"].items()
+            }
+            return cls(attributes, dict(said["fields"]))
+        return None
 
 
 @dataclass(frozen=True)
@@ -66,6 +103,8 @@ def _common_problem(name: object, value: object) -> str | None:
         return "has no name"
     if names_the_type(name):
         return f"would clash with {TYPE_TAG}, which the upload sets from the type"
+    if name.lower() == MESSAGE_METADATA:
+        return "is where an intake keeps a message's attributes"
     if name.lower() == "sha256":
         return "would clash with the SHA-256 that the upload computes"
     if any(unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp") for char in name + value):

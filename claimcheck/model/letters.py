@@ -35,7 +35,6 @@ def queue_link(region: str, queue_url: str) -> str:
 
 
 MAX_DETAIL_CHARS = 1000
-FIRST_SENT = "first_sent_at"  # on a letter that the sweep has renewed
 
 # A command has a line to itself, so that it can be copied and pasted.
 _REMEDIES: dict[str, str] = {
@@ -72,6 +71,8 @@ def remedy(
     steps = _REMEDIES.get(reason, "{redrive}")
     if config.intake and reason == Reason.UNKNOWN_TYPE:  # there is no object to tag
         steps = "Add that type to `types`, deploy, then:\n{redrive}"
+    if config.intake and reason == Reason.TOO_LARGE:
+        steps += "\nIf its attributes and fields are too large, have fewer sent, then:\n{discard}"
     if config.intake and not has_letter:
         steps = "Only its letter held the message, so have it sent again."
     return steps.format(

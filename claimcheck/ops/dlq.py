@@ -178,8 +178,8 @@ class SelectedLetters:
 
     def _entry(self, group: LetterGroup) -> dict[str, Any]:
         """The letter's own attributes stay behind, since a new failure writes new ones."""
-        names = {k: v for letter in group.letters for k, v in letter.attributes.items()}
-        carried = carried_attributes(self.consumer.config, group.check, names)
+        own = {k: v for letter in group.letters for k, v in letter.attributes.items()}
+        carried = carried_attributes(self.consumer.config, group.check, own)
         if self.consumer.config.gets_spare_checks:
             carried[REDRIVEN] = {"DataType": "String", "StringValue": "true"}
         return {"MessageBody": group.body, "MessageAttributes": carried}

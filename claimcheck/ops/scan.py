@@ -2,16 +2,16 @@
 
 import random
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
-from claimcheck.model.checks import Check, message_check
+from claimcheck.model.checks import FIRST_SENT, Check, message_check
 from claimcheck.model.config import Client, ConsumerConfig
 from claimcheck.model.errors import Unprocessable
-from claimcheck.model.letters import FIRST_SENT
+from claimcheck.model.labels import Attributes
 from claimcheck.model.rows import Identity, Reason
 from claimcheck.model.text import Notify
 from claimcheck.stage.deployment import BATCH, depth, in_batches
@@ -33,7 +33,7 @@ class Letter:
     check: Check | None
     reason: str
     detail: str
-    attributes: Mapping[str, str] = field(compare=False)
+    attributes: Attributes = field(compare=False)
 
     @property
     def identity(self) -> Identity | None:
@@ -42,10 +42,8 @@ class Letter:
 
 def read_letter(message: dict[str, Any], config: ConsumerConfig) -> Letter:
     system = message["Attributes"]
-    said = {
-        name: value.get("StringValue", "")
-        for name, value in message.get("MessageAttributes", {}).items()
-    }
+    given = message.get("MessageAttributes", {})
+    said = {name: value.get("StringValue", "") for name, value in given.items()}
     check = None
     if config.intake:
         check = message_check(config, message["MessageId"], said)
@@ -76,7 +74,7 @@ def read_letter(message: dict[str, Any], config: ConsumerConfig) -> Letter:
         check,
         reason,
         detail,
-        said,
+        {name: text or given[name].get("BinaryValue", "") for name, text in said.items()},
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from claimcheck.model.checks import REDRIVE_MARKS, Check, carried_attributes
+from claimcheck.model.checks import REDRIVE_MARKS, Check, carried_attributes, record_attributes
 from claimcheck.model.errors import NotAnnounced, Unprocessable, describe
 from claimcheck.model.ledger import Ledger
 from claimcheck.model.letters import letter_attributes
@@ -244,9 +244,7 @@ class Delivery:
             str(outcome.detail),
             self._record["eventSourceARN"],
         )
-        attributes |= carried_attributes(
-            self._config, check, self._record.get("messageAttributes") or ()
-        )
+        attributes |= carried_attributes(self._config, check, record_attributes(self._record))
         self._with_retries(
             lambda: self._setup.clients.sqs.send_message(
                 QueueUrl=self._config.dlq_url,

@@ -4,9 +4,10 @@ import io
 import os
 import shutil
 import tempfile
+import weakref
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -62,27 +63,44 @@ def zip_folder(folder: Path, into: IO[bytes]) -> None:
                 shutil.copyfileobj(source, target)
 
 
+_spoiled: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()  # pipes that a failed call has read
+
+
+@contextmanager
+def _spooled(stream: IO[bytes]) -> Iterator[IO[bytes]]:
+    """After a failure, a retry reads the same bytes or is refused. It never stores the rest."""
+    if not hasattr(stream, "read") or isinstance(stream, io.TextIOBase):
+        raise UsageError("a payload is bytes, a path or a binary stream, opened with 'rb'")
+    rewind_if_at_end(stream)
+    start = stream.tell() if getattr(stream, "seekable", bool)() else None
+    if isinstance(stream, Hashable) and stream in _spoiled:
+        raise UsageError("a call that failed has already read from this pipe, so open it afresh")
+    with tempfile.TemporaryFile() as spool:
+        try:
+            shutil.copyfileobj(stream, spool)
+            if start is None and not spool.tell():
+                raise UsageError('the pipe is empty or was already read. For no bytes, pass b""')
+            spool.seek(0)
+            yield spool
+        except BaseException:
+            with suppress(OSError, ValueError, TypeError):  # the first error is the one to report
+                _spoiled.add(stream) if start is None else stream.seek(start)
+            raise
+
+
 @contextmanager
 def rereadable(source: Source) -> Iterator[IO[bytes]]:
     """The digest goes in the first request, so every source has to be read twice."""
     if isinstance(source, bytes | bytearray | memoryview):
         yield io.BytesIO(source)
-    elif isinstance(source, str | os.PathLike) and Path(source).is_file():
-        with Path(source).open("rb") as file:
-            yield file
-    else:
+    elif not isinstance(source, str | os.PathLike):
+        with _spooled(source) as spool:
+            yield spool
+    elif Path(source).is_dir():
         with tempfile.TemporaryFile() as spool:
-            if not isinstance(source, str | os.PathLike):
-                if not hasattr(source, "read") or isinstance(source, io.TextIOBase):
-                    raise UsageError(
-                        "a payload is bytes, a path or a binary stream, opened with 'rb'"
-                    )
-                rewind_if_at_end(source)
-                shutil.copyfileobj(source, spool)
-            elif Path(source).is_dir():
-                zip_folder(Path(source), spool)
-            else:  # a named pipe, or nothing at all, which `open` reports
-                with Path(source).open("rb") as pipe:
-                    shutil.copyfileobj(pipe, spool)
+            zip_folder(Path(source), spool)
             spool.seek(0)
             yield spool
+    else:  # a file, a named pipe, or nothing at all, which `open` reports
+        with Path(source).open("rb") as file, ExitStack() as stack:
+            yield file if Path(source).is_file() else stack.enter_context(_spooled(file))

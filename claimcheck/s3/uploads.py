@@ -13,7 +13,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from claimcheck.model.config import Client
 from claimcheck.model.errors import aws_code
-from claimcheck.model.labels import Labels, as_headers
+from claimcheck.model.labels import MESSAGE_METADATA, Labels, as_headers
 from claimcheck.model.names import TYPE_TAG
 from claimcheck.s3.files import Source, rereadable
 
@@ -94,14 +94,16 @@ class Target:
     key: str
     type: str | None
     labels: Labels = field(default_factory=Labels)
+    packed_message: str = ""
 
     def request(self, payload: Measured) -> dict[str, Any]:
         tags = {**({TYPE_TAG: self.type} if self.type else {}), **self.labels.tags}
+        message = {MESSAGE_METADATA: self.packed_message} if self.packed_message else {}
         return {
             "Bucket": self.bucket,
             "Key": self.key,
             **({"Tagging": urlencode(tags, quote_via=quote)} if tags else {}),
-            "Metadata": as_headers(self.labels.metadata) | {"sha256": payload.sha256},
+            "Metadata": as_headers(self.labels.metadata) | message | {"sha256": payload.sha256},
             "ChecksumAlgorithm": "CRC32",
         }
 
