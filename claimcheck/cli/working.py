@@ -1,19 +1,20 @@
 """Commands that work a consumer's queue from this machine: work and dev."""
 
-import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import urlsplit
 
 import typer
+from botocore.config import Config
 
 from claimcheck.cli.handlers import locate
-from claimcheck.cli.options import Code, ConsumerArgument, Yes, on_deployment
+from claimcheck.cli.options import Code, ConsumerArgument, Yes, on_deployment, pairs
 from claimcheck.cli.output import confirm, notify
 from claimcheck.cli.problems import EXPECTED, one_line
 from claimcheck.model.config import DEFAULT_LEASE_SECONDS
@@ -23,6 +24,13 @@ from claimcheck.runtime.worker.child import Program, TerminalTelemetry
 from claimcheck.runtime.worker.supervisor import Supervisor
 from claimcheck.s3.clients import Clients, fitted_config
 from claimcheck.stage.deployment import DeployedConsumer, Deployment, is_paused, set_polling
+
+Env = Annotated[
+    list[str] | None,
+    typer.Option(metavar="K=V", help="Override one of the consumer's variables. Repeatable."),
+]
+# Checks wait while the description is read again, and the next read is only seconds away.
+_ONE_TRY = Config(retries={"total_max_attempts": 1}, connect_timeout=1, read_timeout=2)
 
 
 @on_deployment
@@ -34,10 +42,13 @@ def work(
         float, typer.Option(min=0, help="Seconds that a shutdown waits for them.")
     ] = 25,
     code: Code = None,
+    env: Env = None,
 ) -> None:
     """Run a consumer's handler on its queue, here, until it is stopped."""
     deployed = deployment.consumer(consumer)
-    supervisor = _supervisor(deployment, _program(deployment, deployed, code, deployed.environment))
+    supervisor = _supervisor(
+        deployment, *_programs(deployment, deployed, code, pairs("--env", env))
+    )
 
     def stop(*_: object) -> None:
         supervisor.stop(grace)
@@ -53,6 +64,7 @@ def dev(
     deployment: Deployment,
     consumer: ConsumerArgument,
     code: Code = None,
+    env: Env = None,
     yes: Yes = False,
 ) -> None:
     """Pause a consumer's function, and work its queue from this folder, reloading on each edit."""
@@ -60,8 +72,8 @@ def dev(
 
     deployed = deployment.consumer(consumer)
     # Bytecode is dated to the second, so it could hide an edit made within one.
-    variables = deployment.environment_of(deployed) | {"PYTHONDONTWRITEBYTECODE": "1"}
-    program = replace(_program(deployment, deployed, code, variables), for_terminal=True)
+    overrides = {"PYTHONDONTWRITEBYTECODE": "1"} | pairs("--env", env)
+    program, latest = _programs(deployment, deployed, code, overrides, for_terminal=True)
     if not yes and urlsplit(deployment.client("sqs").meta.endpoint_url).hostname != "127.0.0.1":
         _confirm(deployment, deployed)
     skipped = DefaultFilter(ignore_dirs=[*DefaultFilter.ignore_dirs, "cdk.out", ".claimcheck"])
@@ -78,7 +90,7 @@ def dev(
         # The new child starts while the old supervisor's last poll is still ending.
         for earlier, _ in runs[-1:]:
             earlier.stop(grace=0)
-        supervisor = _supervisor(deployment, program)
+        supervisor = _supervisor(deployment, program, latest)
         runs.append((supervisor, threading.Thread(target=_run_until_edited, args=[supervisor])))
         runs[-1][1].start()
 
@@ -134,31 +146,52 @@ def _paused(deployment: Deployment, deployed: DeployedConsumer) -> Iterator[None
         set_polling(deployment, deployed, enabled=False)
         yield
     finally:
+        notify(f"Resuming {deployed.name}, which can take a minute.")
         set_polling(deployment, deployed, enabled=True)
         notify(f"Resumed {deployed.name}.")
 
 
-def _program(
-    deployment: Deployment, deployed: DeployedConsumer, code: Path | None, variables: dict[str, str]
-) -> Program:
+def _programs(
+    deployment: Deployment,
+    deployed: DeployedConsumer,
+    code: Path | None,
+    overrides: dict[str, str],
+    *,
+    for_terminal: bool = False,
+) -> tuple[Program, Callable[[], Program]]:
+    """What the children run now, and how to read it again after a deploy."""
     if deployed.config.intake:
         raise UsageError(f"{deployed.name} is an intake, and has no handler of yours")
+    if "" in overrides:
+        raise UsageError("--env takes NAME=VALUE, and the name is missing")
     root, handler = locate(deployed.name, code, deployed.handler)
-    lease_seconds = deployed.config.lease_seconds or DEFAULT_LEASE_SECONDS
-    environment = {k: v for k, v in variables.items() if k not in os.environ}  # this shell's win
     # The children must reach what --region and --profile chose.
-    environment |= dict.fromkeys(("AWS_REGION", "AWS_DEFAULT_REGION"), deployment.region)
+    chosen = dict.fromkeys(("AWS_REGION", "AWS_DEFAULT_REGION"), deployment.region)
     if profile := deployment.session.instance_variables().get("profile"):
-        environment |= {"AWS_PROFILE": profile, "AWS_ACCESS_KEY_ID": ""}
-    return Program(
-        replace(deployed.config, lease_seconds=lease_seconds), root, handler, environment
+        chosen |= {"AWS_PROFILE": profile, "AWS_ACCESS_KEY_ID": ""}
+
+    def program(stage: Deployment, now: DeployedConsumer) -> Program:
+        lease_seconds = now.config.lease_seconds or DEFAULT_LEASE_SECONDS
+        config = replace(now.config, lease_seconds=lease_seconds)
+        environment = stage.environment_of(now) | chosen | overrides
+        return Program(config, root, handler, environment, for_terminal, now.covered_since)
+
+    quick = Deployment(
+        deployment.name, deployment.stage, deployment.session, client_config=_ONE_TRY
     )
+    return program(deployment, deployed), lambda: program(quick, quick.reread(deployed))
 
 
-def _supervisor(deployment: Deployment, program: Program) -> Supervisor:
-    within_a_lease = fitted_config(program.config.lease_seconds or 0, longest_read=5)
-    sqs, dynamodb = (
-        deployment.session.create_client(x, config=within_a_lease) for x in ("sqs", "dynamodb")
-    )
+def _supervisor(
+    deployment: Deployment, program: Program, latest: Callable[[], Program]
+) -> Supervisor:
+    @cache
+    def clients(lease_seconds: int) -> Clients:
+        fitted = fitted_config(lease_seconds, longest_read=5)
+        sqs, dynamodb = (
+            deployment.session.create_client(x, config=fitted) for x in ("sqs", "dynamodb")
+        )
+        return Clients(None, sqs, dynamodb)
+
     telemetry = (TerminalTelemetry if program.for_terminal else Telemetry)(program.config)
-    return Supervisor(program, deployment.client("sqs"), Clients(None, sqs, dynamodb), telemetry)
+    return Supervisor(program, latest, deployment.client("sqs"), clients, telemetry)

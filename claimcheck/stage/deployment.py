@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -98,7 +98,9 @@ class Deployment:
         prefix: str = CLAIMS_PREFIX,
         *,
         results: bool = True,
+        client_config: Config = _CONFIG,
     ) -> None:
+        self._client_config = client_config
         self._results = results
         self.prefix = prefix
         self.name = name
@@ -110,9 +112,9 @@ class Deployment:
     def client(self, service: str) -> Client:
         if service not in self._clients:
             self._clients[service] = (
-                s3_client(self.session, _CONFIG)
+                s3_client(self.session, self._client_config)
                 if service == "s3"
-                else self.session.create_client(service, config=_CONFIG)
+                else self.session.create_client(service, config=self._client_config)
             )
         return self._clients[service]
 
@@ -170,7 +172,7 @@ class Deployment:
 
         found = []
         for name, each in sorted(described.items()):
-            config = ConsumerConfig.of(each | {"bucket": self.bucket, "known_types": self.types})
+            config = self._config_of(each)
             more = {
                 "config": config,
                 "ledger": Ledger(self.client("dynamodb"), config, results=self._results),
@@ -198,6 +200,21 @@ class Deployment:
         """Forgets the consumers, since a deploy may have added one."""
         for name in ("_description", "consumers", "configs"):
             vars(self).pop(name, None)
+
+    def reread(self, consumer: DeployedConsumer) -> DeployedConsumer:
+        """What its workers need, as it is now: at most three reads, however large the stage."""
+        read = self.client("ssm").get_parameter
+        vars(self).pop("storage", None)
+        found = _parsed(read(Name=f"{self._path}/consumers/{consumer.name}")["Parameter"])
+        config, since = self._config_of(found), consumer.covered_since
+        if config.versions != "unordered":
+            dated = read(Name=config.coverage_parameter)["Parameter"]
+            since = dated["LastModifiedDate"].timestamp()
+        own = {"function": found["function"], "environment": found.get("environment", {})}
+        return replace(consumer, config=config, covered_since=since, **own)
+
+    def _config_of(self, described: dict[str, Any]) -> ConsumerConfig:
+        return ConsumerConfig.of(described | {"bucket": self.bucket, "known_types": self.types})
 
     def with_upstreams(self, consumers: Sequence[DeployedConsumer]) -> list[DeployedConsumer]:
         """These, and every consumer that one of them comes after, however far back."""
@@ -316,7 +333,18 @@ def set_polling(deployment: Deployment, consumer: DeployedConsumer, *, enabled: 
             f"{consumer.name} is an intake, whose queue holds the only copy of each message until "
             "that expires. Pause the consumers instead, which loses nothing"
         )
-    deployment.client("lambda").update_event_source_mapping(UUID=consumer.poller, Enabled=enabled)
+    update = deployment.client("lambda").update_event_source_mapping
+    for _ in range(150):
+        try:
+            update(UUID=consumer.poller, Enabled=enabled)
+            return
+        except ClientError as error:
+            # Lambda refuses while an earlier change takes effect, and botocore does not retry.
+            if aws_code(error) != "ResourceInUseException":
+                raise
+        time.sleep(2)
+    again = deployment.command(f"{'resume' if enabled else 'pause'} {consumer.name}")
+    raise ClaimCheckError(f"{consumer.name} is still changing state after 5 minutes. Run: {again}")
 
 
 def is_paused(deployment: Deployment, consumer: DeployedConsumer) -> bool:

@@ -33,10 +33,12 @@ class Program:
     handler: str  # module.function
     environment: Mapping[str, str] = field(default_factory=dict)
     for_terminal: bool = False  # readable lines with exception text, in place of JSON
+    covered_since: float = 0  # a child reads this date once, so a new date needs a new child
 
 
 class Child:
     def __init__(self, program: Program) -> None:
+        self.program = program
         self.channel, theirs = Pipe()
         # Its watcher reads this until we close it or die, and then ends its whole group.
         lifeline, self._lifeline = os.pipe()

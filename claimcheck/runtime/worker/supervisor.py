@@ -3,6 +3,7 @@
 import math
 import queue
 import secrets
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,7 +15,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from claimcheck.model.checks import REDRIVE_MARKS, Check
 from claimcheck.model.config import ConsumerConfig
-from claimcheck.model.errors import Unprocessable, describe
+from claimcheck.model.errors import ClaimCheckError, Unprocessable, describe
 from claimcheck.model.ledger import Ledger
 from claimcheck.runtime.reporting import Telemetry
 from claimcheck.runtime.worker.child import LEASED, Child, Program
@@ -137,19 +138,31 @@ class Job:
 
 T = TypeVar("T")
 POLL_SECONDS = 2  # short, since a shutdown waits for the poll in progress
+FRESH_SECONDS = 5  # between reads of the stage's description: SSM allows an account 40 a second
 _BATCH = 10
 
 
 class Supervisor:
-    """`receiving` is an SQS client whose timeout outlasts a poll; `clients` fit within a lease."""
+    """`receiving` is an SQS client whose timeout outlasts a poll; `clients` fit within a lease.
+
+    `latest` reads the program as it is now deployed.
+    """
 
     def __init__(
-        self, program: Program, receiving: Any, clients: Clients, telemetry: Telemetry
+        self,
+        program: Program,
+        latest: Callable[[], Program],
+        receiving: Any,
+        clients: Callable[[int], Clients],
+        telemetry: Telemetry,
     ) -> None:
         self._program = program
-        self._config = program.config
+        self._latest = latest
+        self._read_at = -math.inf
+        self._reading = threading.Lock()
         self._receiving = receiving
-        self._clients = clients
+        self._clients_within = clients
+        self._clients = clients(self._config.lease_seconds or 0)
         self._telemetry = telemetry
         self._idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
         self._finished: queue.SimpleQueue[str] = queue.SimpleQueue()  # receipts
@@ -188,6 +201,23 @@ class Supervisor:
     def _stopping(self) -> bool:
         return self._kill_at < math.inf
 
+    @property
+    def _config(self) -> ConsumerConfig:
+        return self._program.config
+
+    def _current(self) -> Program:
+        """Asked only as a check starts or ends, so that an idle worker reads nothing."""
+        with self._reading:
+            if time.monotonic() >= self._read_at + FRESH_SECONDS:
+                try:
+                    self._program = self._latest()
+                    self._clients = self._clients_within(self._config.lease_seconds or 0)
+                except (BotoCoreError, ClientError, ClaimCheckError) as error:
+                    message = "the configuration cannot be read, so the last one stays in use"
+                    self._telemetry.note(message, None, "warning", detail=describe(error))
+                self._read_at = time.monotonic()
+            return self._program
+
     def _take(self, pool: ThreadPoolExecutor, arn: str) -> None:
         """Receives no more than can start at once, so that nothing waits here unrenewed."""
         try:
@@ -195,11 +225,13 @@ class Supervisor:
         except queue.Empty:
             return
         for record in self._receive(len(children), arn):
-            job = Job(self._config, self._clients, self._telemetry, record)
+            program = self._current()
+            job = Job(program.config, self._clients, self._telemetry, record)
             if self._stopping:
                 job.hand_back()
             else:
-                pool.submit(self._work, children.pop(), job).add_done_callback(self._note_failure)
+                working = pool.submit(self._work, children.pop(), job, program)
+                working.add_done_callback(self._note_failure)
         for child in children:
             self._idle.put(child)
 
@@ -230,14 +262,21 @@ class Supervisor:
             for each in reply.get("Messages", [])
         ]
 
-    def _work(self, child: Child, job: Job) -> None:
+    def _work(self, child: Child, job: Job, program: Program) -> None:
         try:
-            if child.alive:
-                if job.run(child, lambda: time.monotonic() > self._kill_at):
+            # The check waits here: if every worker handed it back, it would use up its receives.
+            if child.program != program:
+                child.kill()
+                child = Child(program)
+                child.wait_until_ready()
+            if not child.alive:  # it died while idle, which is no fault of this claim
+                job.hand_back()
+            elif job.run(child, lambda: time.monotonic() > self._kill_at):
+                if not program.config.announce and self._current().config.announce:
+                    job.hand_back()  # a later step was added meanwhile, and a duplicate tells it
+                else:
                     self._finished.put(job.receipt)
                     self._acknowledging.submit(self._acknowledge)
-            else:  # it died while idle, which is no fault of this claim
-                job.hand_back()
             if not child.alive and not self._stopping:
                 child.kill()
                 child = Child(self._program)
