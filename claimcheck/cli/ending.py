@@ -66,11 +66,16 @@ def erase(
     only_leftovers: Annotated[
         bool, typer.Option("--only-leftovers", help="Keep any version that was not erased before.")
     ] = False,
+    outputs_gone: Annotated[
+        bool, typer.Option("--outputs-gone", help="You deleted the outputs that it cannot reach.")
+    ] = False,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
     """Destroy every version, output, result and letter of a claim. Exit 1 if any is left."""
-    erasure = Erasure(deployment, claim, notify, only_leftovers=only_leftovers)
+    erasure = Erasure(
+        deployment, claim, notify, only_leftovers=only_leftovers, outputs_gone=outputs_gone
+    )
     if dry_run:
         _receipt(deployment, erasure, erasure.plan(), as_json, dry_run=True)
         return
@@ -88,7 +93,7 @@ def erase(
         if not finished:
             uri = shell_word(f"s3://{deployment.bucket}/{erasure.key}")
             again = deployment.command(f"erase {uri}{' --only-leftovers' * only_leftovers}")
-            notify(f"Not finished. To erase all that is left: {again}")
+            notify(f"Not finished. Do what the receipt says, if anything, then run: {again}")
     if not finished:
         raise typer.Exit(1)
 

@@ -178,9 +178,11 @@ class Ledger:
         written, row = self._write(shown, {"sealed_until": until}, *_unchanged(shown), _REVISED)
         return row if written else None
 
-    def erase(self, row: Row) -> Row:
+    def erase(self, row: Row, *, keep_outputs: bool = False) -> Row:
         """Fences any worker, and keeps its lease's end, so that the caller can wait it out."""
         erased: Changes = {"state": State.ERASED} | dict.fromkeys(_ERASED)
+        if keep_outputs:  # the only record of outputs that the eraser cannot reach
+            del erased["outputs"]
         waiting = {"retrying": State.RETRYING}  # for its next attempt, so it has no worker
         written, left = self._update(
             row, erased | {"lease_until": 0}, "#state = :retrying", waiting

@@ -19,6 +19,7 @@ from claimcheck.model.names import (
     intake_prefix,
     output_prefix,
     version_and_name,
+    version_prefix,
 )
 from claimcheck.model.rows import Row, State
 from claimcheck.model.text import Notify, iso
@@ -26,7 +27,14 @@ from claimcheck.ops.resend import order_of
 from claimcheck.ops.scan import scan
 from claimcheck.s3.versions import listing
 from claimcheck.stage.deployment import DeployedConsumer, Deployment
-from claimcheck.stage.names import composed, no_such_claim, possible_keys
+from claimcheck.stage.names import (
+    composed,
+    no_such_claim,
+    open_uploads,
+    possible_keys,
+    similar_keys,
+    told_apart,
+)
 
 Kind = Literal["payload", "output", "delete_marker", "upload", "row", "erased_row", "letter"]
 
@@ -47,7 +55,24 @@ def find_claim(deployment: Deployment, claim: str, notify: Notify) -> tuple[str,
             if not _is_called(deployment, key, claim):
                 raise UsageError(f"no claim is called {claim!r}. To erase {key!r}, name it in full")
             return key, found
-    raise no_such_claim(deployment, claim, None)
+    tickets = _namesakes(deployment, claim, None)  # which no other command can list
+    if len(tickets) > 1:
+        raise UsageError(f"{claim!r} could be any of these, so name one: {told_apart([*tickets])}")
+    if not tickets:
+        raise no_such_claim(deployment, claim, None)
+    return tickets.popitem()
+
+
+def _namesakes(deployment: Deployment, claim: str, but: str | None) -> dict[str, list[Trace]]:
+    """The traces of every other key that the name also means, unless it has been erased."""
+    name = claim.removeprefix(f"s3://{deployment.bucket}/")
+    names = [name, deployment.prefix + name] if name == claim else [name]
+    if deployment.prefix != CLAIMS_PREFIX:  # the rest of the bucket is someone else's
+        names = [each for each in names if each.startswith(deployment.prefix)]
+    keys = {key for each in names for key in similar_keys(deployment, each)} - {but or ""}
+    found = {key: traces(deployment, key) for key in keys if _is_called(deployment, key, claim)}
+    live = {key: [x for x in found[key] if x.kind != "erased_row"] for key in sorted(found)}
+    return {key: own for key, own in live.items() if own}
 
 
 def traces(deployment: Deployment, key: str) -> list[Trace]:
@@ -90,9 +115,8 @@ def _stored(
 ) -> Iterator[Trace]:
     s3 = deployment.client("s3")
     # No operator may list uploads, so that one who tries to erase is refused before any change.
-    for page in s3.get_paginator("list_multipart_uploads").paginate(Bucket=bucket, Prefix=prefix):
-        for each in page.get("Uploads", []):
-            yield Trace("upload", consumer, bucket, each["Key"], each["UploadId"])
+    for key, upload_id in open_uploads(s3, bucket, prefix):
+        yield Trace("upload", consumer, bucket, key, upload_id)
     for page in listing(s3, bucket, prefix):
         for each in page.get("Versions", []):
             kind: Kind = "output" if consumer else "payload"
@@ -119,8 +143,15 @@ class Erasure:
     """It covers the versions that exist when it is made. Any later upload is a new claim."""
 
     def __init__(
-        self, deployment: Deployment, claim: str, notify: Notify, *, only_leftovers: bool = False
+        self,
+        deployment: Deployment,
+        claim: str,
+        notify: Notify,
+        *,
+        only_leftovers: bool = False,
+        outputs_gone: bool = False,
     ) -> None:
+        self._claim, self._outputs_gone = claim, outputs_gone
         self._deployment, self._notify = deployment, notify
         self._s3, self._sqs = deployment.client("s3"), deployment.client("sqs")
         self.key, self.found = find_claim(deployment, claim, notify)
@@ -142,14 +173,17 @@ class Erasure:
 
     def plan(self) -> list[Trace]:
         stored = [each for each in self.found if each.kind not in ("erased_row", "letter")]
+        self._note_stranded()
+        self._note_namesakes()
         return stored + self._letters(delete=False)
 
     def run(self) -> None:
         """The payload goes last, so that the claim's id still finds it after an interruption."""
-        self._wait(self._fence())
+        stranded = self._note_stranded()
+        self._wait(self._fence(stranded))
         if intake_of(self._deployment, self.key):  # which may have stored the message meanwhile
             self._versions |= self._versions_in(traces(self._deployment, self.key))
-            self._wait(self._fence())
+            self._wait(self._fence(stranded))
         self.deleted += self._letters(delete=True)
         now = traces(self._deployment, self.key)
         ours = [each for each in now if self._is_ours(each)]
@@ -157,7 +191,9 @@ class Erasure:
             self._abort(each)
         self._delete([each for each in ours if each.kind == "output"])
         self._delete([each for each in reversed(ours) if each.kind == "payload"])
-        if not self.left:  # or a version that would not go could become current again
+        if all(
+            x.kind == "output" for x in self.left
+        ):  # or a version that would not go could become current again
             self._delete([each for each in ours if each.kind == "delete_marker"])
         for consumer in self._consumers:  # a later upload may have been waiting for these
             unlisted = Check(self._deployment.bucket, self.key, NO_VERSION, 0, datetime.now(UTC))
@@ -170,7 +206,39 @@ class Erasure:
                 late = "it was still there afterwards"
                 new = "it came after this erasure began, so it belongs to a new claim"
                 self.left.setdefault(each, late if self._is_ours(each) else new)
+        self._note_namesakes()
         self.deleted = [each for each in dict.fromkeys(self.deleted) if each not in self.left]
+
+    def _note_stranded(self) -> set[tuple[str, str]]:
+        """Consumers and versions whose rows list outputs in a bucket that the stage gave up."""
+        why = (
+            "it is in a retained bucket that {} no longer uses. Delete every version under {} "
+            "there, then erase with --outputs-gone"
+        )
+        stranded = set()
+        for consumer in [] if self._outputs_gone else self._consumers:
+            name, bucket = consumer.name, consumer.config.output_bucket
+            for row in consumer.ledger.rows_for_key(self.key):
+                if not row.outputs or row.version_id not in self._versions:
+                    continue
+                prefix = version_prefix(*row.identity)
+                stored = _stored(self._deployment, bucket, prefix, name) if bucket else ()
+                if {x.version_id for x in stored}.isdisjoint(row.outputs.values()):
+                    stranded.add((name, row.version_id))
+                    for output, version_id in row.outputs.items():
+                        trace = Trace("output", name, "", prefix + output, version_id)
+                        self.left[trace] = why.format(name, output_prefix(self.key))
+        return stranded
+
+    def _note_namesakes(self) -> None:
+        """They may be someone else's claims, so each is erased only when it is named in full."""
+        if self._only_leftovers:
+            return
+        uri = f"s3://{self._deployment.bucket}/"
+        for key, own in _namesakes(self._deployment, self._claim, self.key).items():
+            both = told_apart([uri + key, uri + self.key])
+            why = f"another claim has that name too. Erase each by its URI: {both}"
+            self.left |= dict.fromkeys(own, why)
 
     def _versions_in(self, found: list[Trace]) -> set[str]:
         return set(filter(None, (payload_version(self.key, each) for each in found)))
@@ -179,7 +247,7 @@ class Erasure:
         version = payload_version(self.key, trace)
         return version in self._versions if version else trace in self.found
 
-    def _fence(self) -> list[Row]:
+    def _fence(self, stranded: set[tuple[str, str]]) -> list[Row]:
         """Makes the rows that are absent too, since a check may still be on its way."""
         rows = []
         for consumer in self._consumers:
@@ -187,7 +255,9 @@ class Erasure:
             # An intake's row stands for a message, and not for a version.
             versions = [NO_VERSION] if consumer.config.intake else self._versions - {NO_VERSION}
             for version_id in sorted(versions):
-                rows.append(row := consumer.ledger.erase(Row(self.key, version_id)))
+                keep = (consumer.name, version_id) in stranded
+                row = consumer.ledger.erase(Row(self.key, version_id), keep_outputs=keep)
+                rows.append(row)
                 if row.open_leases or (row.failures and not row.commits):
                     self._cut_short.add(consumer.name)
                 self.deleted += [x for x in own if (x.kind, x.version_id) == ("row", version_id)]
@@ -257,6 +327,7 @@ class Erasure:
 
 
 _RECOVERY_DAYS = 35
+_LONGEST_QUEUED_DAYS = 14
 
 
 @dataclass(frozen=True)
@@ -287,7 +358,15 @@ def out_of_reach(deployment: Deployment, key: str) -> Iterator[Remainder]:
     if intake := intake_of(deployment, key):
         detail = f"The sender's own copy, if {intake.name} read one from the sender's bucket."
         yield Remainder("intake_source", detail, None)
-    detail = "The retained ledger, outputs and letters of any consumer that was removed or renamed."
+        # SQS cannot delete one message without spending a receive of every other.
+        detail = (
+            f"The message, if it is still in {intake.name}'s queue. Its next delivery drops it."
+        )
+        yield Remainder("intake_queue", detail, after(_LONGEST_QUEUED_DAYS))
+    detail = (
+        "The retained ledger, outputs and messages of any consumer that was removed or renamed, "
+        "and the retained bucket of one that gave up its outputs."
+    )
     yield Remainder("removed_consumer", detail, None)
     detail = "Whatever handlers, or subscribers to their events, stored elsewhere."
     yield Remainder("elsewhere", detail, None)

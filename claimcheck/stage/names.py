@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from unicodedata import normalize
+from urllib.parse import unquote_plus
 
 from claimcheck.model.config import Client
 from claimcheck.model.errors import ClaimCheckError, UsageError
@@ -90,6 +91,29 @@ def possible_keys(
     twins = {twin for key in tried for twin in _twins(deployment, key)} - set(tried)
     near |= {key for key in _short_enough(list(twins)) if is_known(deployment, key, expired)}
     yield from _only(claim, near - set(tried))
+
+
+def similar_keys(deployment: Deployment, name: str) -> set[str]:
+    """Keys that may be this one in any Unicode form, with or without an extension."""
+    keys = {name, *_twins(deployment, name), *_with_extension(deployment, name, True)}
+    keys |= {*forms(f"{name}.zip")}  # of which only a row may be left
+    s3 = deployment.client("s3")
+    for prefix in _short_enough([name, *prefixes(name)]):  # an open ticket has no version yet
+        keys |= {key for key, _ in open_uploads(s3, deployment.bucket, prefix)}
+    return set(_short_enough(list(keys)))
+
+
+def open_uploads(s3: Client, bucket: str, prefix: str) -> Iterator[tuple[str, str]]:
+    """Keys and upload ids. XML cannot hold every key, and botocore decodes only other listings."""
+    request = {"Bucket": bucket, "Prefix": prefix, "EncodingType": "url"}
+    while True:
+        page = s3.list_multipart_uploads(**request)
+        for each in page.get("Uploads", []):
+            yield unquote_plus(each["Key"]), each["UploadId"]
+        if not page.get("IsTruncated"):
+            return
+        request["KeyMarker"] = unquote_plus(page["NextKeyMarker"])
+        request["UploadIdMarker"] = page["NextUploadIdMarker"]
 
 
 def _only(claim: str, keys: set[str]) -> list[str]:

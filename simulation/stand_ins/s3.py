@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import IO, Any
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, quote_plus
 
 from simulation.stand_ins.services import Reply, refusal
 
@@ -146,9 +146,27 @@ class S3:
         del self._uploads[Bucket, Key, UploadId]
         return {}
 
-    def list_multipart_uploads(self, Bucket: str, Prefix: str = "") -> Reply:
-        found = [x for x in sorted(self._uploads) if x[0] == Bucket and x[1].startswith(Prefix)]
-        return _lists(Uploads=[{"Key": key, "UploadId": id} for _, key, id in found])
+    def list_multipart_uploads(
+        self,
+        Bucket: str,
+        Prefix: str = "",
+        KeyMarker: str = "",
+        UploadIdMarker: str = "",
+        MaxUploads: int = 1000,
+        EncodingType: str = "",
+    ) -> Reply:
+        found = [
+            {"Key": quote_plus(key, safe="/") if EncodingType else key, "UploadId": id}
+            for bucket, key, id in sorted(self._uploads)
+            if bucket == Bucket and key.startswith(Prefix)
+            if (key, id) > (KeyMarker, UploadIdMarker)
+        ]
+        reply = _lists(Uploads=found[:MaxUploads])
+        if found[MaxUploads:]:
+            last = found[MaxUploads - 1]
+            reply |= {"NextKeyMarker": last["Key"], "NextUploadIdMarker": last["UploadId"]}
+            reply["IsTruncated"] = True
+        return reply | ({"EncodingType": EncodingType} if EncodingType else {})
 
     def list_objects_v2(self, Bucket: str, Prefix: str = "") -> Reply:
         current = [x for x in map(self._entry, self._from(Bucket, Prefix)) if x["IsLatest"]]

@@ -131,17 +131,19 @@ def _keys_with_control_characters() -> None:
     # XML cannot carry most control characters, so one such key would spoil the whole listing.
     @wrap(s3, "_xml_body")
     def serialise(original: Any, root: Element) -> Any:
-        if root.tag == "ListVersionsResult" and _url_encoding.get():
+        if root.tag in ("ListVersionsResult", "ListMultipartUploadsResult") and _url_encoding.get():
             for element in root.iter():
                 if element.tag in _ENCODED and element.text:
                     element.text = s3._url_encode(element.text)
             SubElement(root, "EncodingType").text = "url"
         return original(root)
 
-    @wrap(s3, "_list_object_versions")
-    def list_versions(original: Any, bucket: str, query: Any) -> Any:
+    def listing(original: Any, bucket: str, query: Any) -> Any:
         _url_encoding.set(s3._qp(query, "encoding-type") == "url")
         return original(bucket, query)
+
+    wrap(s3, "_list_object_versions")(listing)
+    wrap(s3, "_list_multipart_uploads")(listing)
 
     @wrap(iam_evaluator, "_fnmatch_compile")
     def wildcard(original: Any, *args: Any) -> re.Pattern[str]:
