@@ -81,5 +81,6 @@ def _describe(judged: Judged) -> dict[str, Any]:
         "brightness": measures and round(measures.brightness, 1),
         "contrast": measures and round(measures.contrast, 1),
         "taken_at": photo.taken_at and photo.taken_at.isoformat(),
+        "modified_at": photo.modified_at and photo.modified_at.isoformat(),
         "duplicate_of": judged.duplicate_of,
     }

@@ -29,6 +29,7 @@ class Parts:
     pixels: bytes = b""  # a file of that format
     exif: bytes = b""
     xmp: bytes = b""
+    file_dates: tuple[str, ...] = ()  # when a PNG says that it was written
     single_scan: bool = False  # only then can libjpeg shrink as it reads
     open_ended: bool = False  # a JPEG with no end marker, whose last scan may be cut short
 
@@ -113,6 +114,8 @@ def _split_png(data: bytes) -> Parts:
             kept.append(view[at : at + 12 + length])
         elif kind == b"eXIf":
             parts.exif = bytes(body[:_MAX_TEXT_BYTES])
+        elif kind == b"tIME" and len(body) == 7:
+            parts.file_dates = ("{}-{}-{} {}:{:02}:{:02}".format(*struct.unpack(">H5B", body)),)
         elif kind in (b"tEXt", b"zTXt", b"iTXt"):
             keyword, _nul, rest = bytes(body[:_MAX_TEXT_BYTES]).partition(b"\0")
             texts[keyword] = kind, rest
@@ -121,6 +124,8 @@ def _split_png(data: bytes) -> Parts:
         raise ValueError("too many chunks")
     with suppress(KeyError, zlib.error):
         parts.xmp = _text(*texts[b"XML:com.adobe.xmp"])
+    with suppress(KeyError, zlib.error):
+        parts.file_dates += (_text(*texts[b"Creation Time"])[:64].decode(errors="ignore"),)
     with suppress(KeyError, ValueError, zlib.error):  # ImageMagick's way: three lines, then hex
         profile = _text(*texts.get(b"Raw profile type APP1") or texts[b"Raw profile type exif"])
         parts.exif = parts.exif or bytes.fromhex(profile.split(b"\n", 3)[-1].decode())

@@ -44,6 +44,7 @@ class Decoded:
     width: int  # of the original, upright
     height: int
     taken_at: datetime | None
+    modified_at: datetime | None
 
 
 def read_parts(member: Member) -> Parts:
@@ -108,13 +109,13 @@ def decode(parts: Parts, mode: str) -> Decoded:
             image.load()  # verify() would pass a truncated JPEG; this does not
             small = _converted(image, mode)
     small.thumbnail((WORKING_PIXELS, WORKING_PIXELS), Image.Resampling.LANCZOS, reducing_gap=2)
-    orientation, taken_at = read_metadata(exif, xmp)
+    orientation, taken_at, modified_at = read_metadata(exif, xmp, parts.file_dates)
     if orientation in _UPRIGHT and parts.format != "HEIF":  # libheif has turned it already
         small = small.transpose(_UPRIGHT[orientation])
         if orientation >= 5:
             width, height = height, width
     small.info.clear()  # no EXIF, and so no position, travels any further
-    return Decoded(small, width, height, taken_at)
+    return Decoded(small, width, height, taken_at, modified_at)
 
 
 def _ending(parts: Parts) -> bytes:

@@ -29,7 +29,7 @@ def visible_files(entries: list[ZipInfo]) -> _Named:
         for name, entry in named
         if not name.endswith("/")
         and not entry.external_attr & _DOS_HIDDEN
-        and not name.endswith("~")
+        and not _is_backup(name, entry)
         and not posixpath.basename(name).startswith(".")
         and not any(map(_SYSTEM_NAME.fullmatch, name.split("/")))
     ]
@@ -56,6 +56,16 @@ def accept_either_slash(file: IO[bytes], entry: ZipInfo) -> None:
             entry.orig_filename = local
 
 
+def _is_backup(name: str, entry: ZipInfo) -> bool:
+    """A tilde's byte, like a backslash's, can be the second half of a character."""
+    return name.endswith("~") and (name[-2:].isascii() or not _has_legacy_name(entry))
+
+
+def _holds_data(entry: ZipInfo) -> bool:
+    """Such an entry is a file, however its name ends."""
+    return bool(entry.file_size and entry.compress_size)
+
+
 def _wrapper_length(files: _Named) -> int:
     return posixpath.commonprefix([name for name, _ in files]).rfind("/") + 1
 
@@ -66,7 +76,7 @@ def _with_slashes(entries: list[ZipInfo]) -> _Named:
     So in a name of unknown encoding, one that follows a non-ASCII byte ends a folder's name only
     if the zip shows that there is such a folder.
     """
-    folders = {folder for entry in entries for folder in _evident_folders(entry.filename)}
+    folders = {folder for entry in entries for folder in _evident_folders(entry)}
     named = []
     for entry in entries:
         name, legacy = entry.filename, _has_legacy_name(entry)
@@ -75,17 +85,19 @@ def _with_slashes(entries: list[ZipInfo]) -> _Named:
         for at in (found.start() for found in re.finditer(r"\\", name)):
             if not legacy or name[at - 1 : at].isascii() or at + 1 in known:
                 characters[at] = "/"
-        named.append(("".join(characters), entry))
+        name = "".join(characters)
+        named.append((name.rstrip("/") if _holds_data(entry) else name, entry))
     return named
 
 
-def _evident_folders(name: str) -> Iterator[str]:
+def _evident_folders(entry: ZipInfo) -> Iterator[str]:
+    name = entry.filename
     for found in re.finditer(r"\\([^\\/]*)", name):
         inside = found[1].lower()
         if (
             inside in FORM_NAMES
             or _SYSTEM_NAME.fullmatch(inside)
-            or (not inside and found.end() == len(name))
+            or (not inside and found.end() == len(name) and not _holds_data(entry))
         ):
             yield name[: found.start() + 1]
             return

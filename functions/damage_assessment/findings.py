@@ -15,6 +15,7 @@ FOR_REVIEW = frozenset(
         "loss_date_ambiguous",
         "type_mismatch",
         "photo_before_loss",
+        "photo_in_future",
         "model_no_answer",
     }
 )

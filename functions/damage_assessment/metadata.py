@@ -1,5 +1,6 @@
-"""Which way up a photo is, and when it was taken. A bad tag spoils only that tag."""
+"""Which way up a photo is, and when it was taken and saved. A bad tag spoils only that tag."""
 
+import calendar
 import re
 import struct
 from contextlib import suppress
@@ -19,10 +20,12 @@ _CLOCK = re.compile(r"[\sT_:,.日-]*(\d\d?)[-:.h]?(\d\d)(?:[-:.]?(\d\d))?(?:\.\d
 Tags = dict[int, int | str]
 
 
-def read_metadata(exif: bytes, xmp: bytes) -> tuple[int, datetime | None]:
+def read_metadata(
+    exif: bytes, xmp: bytes, file_dates: tuple[str, ...]
+) -> tuple[int, datetime | None, datetime | None]:
+    """The orientation, when the photo was taken, and the earliest record of its being saved."""
     tags = _tags(exif.removeprefix(b"Exif\0\0").removeprefix(b"Exif\0\0"))
     turn = str(tags.get(Base.Orientation) or _property(xmp, b"tiff:Orientation"))
-    # DateTime and ModifyDate are left alone: they are when the file was last edited.
     written = (
         tags.get(Base.DateTimeOriginal, ""),
         _property(xmp, b"exif:DateTimeOriginal"),
@@ -31,8 +34,16 @@ def read_metadata(exif: bytes, xmp: bytes) -> tuple[int, datetime | None]:
         _property(xmp, b"exif:DateTimeDigitized"),
         _property(xmp, b"x[am]p:CreateDate"),
     )
-    moments = (_moment(str(text)) for text in written)
-    return int(turn) if re.fullmatch("[1-8]", turn) else 1, next(filter(None, moments), None)
+    saved = (
+        str(tags.get(Base.DateTime, "")),
+        _property(xmp, b"tiff:DateTime"),
+        _property(xmp, b"x[am]p:ModifyDate"),
+        _property(xmp, b"x[am]p:MetadataDate"),
+        *file_dates,
+    )
+    taken_at = next(filter(None, (_moment(str(text)) for text in written)), None)
+    modified_at = min(filter(None, map(_moment, saved)), default=None)
+    return int(turn) if re.fullmatch("[1-8]", turn) else 1, taken_at, modified_at
 
 
 def _tags(tiff: bytes) -> Tags:
@@ -73,10 +84,12 @@ def _moment(text: str) -> datetime | None:
     if re.fullmatch(r"1\d{9}(\d{3})?", text):  # some Android apps write Unix time
         return datetime.fromtimestamp(int(text[:10]), UTC).replace(tzinfo=None)
     if match := _YEAR_FIRST.match(text):
+        year, month, day = (int(field) for field in match.groups() if field)
+        if (month, day) == (2, 29) and year > 2500 and calendar.isleap(year - 543):
+            year -= 543  # only the Buddhist calendar has this leap day
         with suppress(ValueError):  # such as the zeros of a clock that was never set
-            day = date(*(int(field) for field in match.groups() if field))
-            return datetime.combine(day, _clock(text[match.end() :]))
-    elif re.search(r"(19|20)\d\d", text):
+            return datetime.combine(date(year, month, day), _clock(text[match.end() :]))
+    elif re.search(r"(19|2\d)\d\d", text):
         text = re.sub(r"^(\d\d):(\d\d):(\d{4})", r"\1/\2/\3", text)
         if len(days := readings(text)) == 1:
             clock = re.search(r"\d\d?:\d\d.*", text)

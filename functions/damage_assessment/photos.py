@@ -27,6 +27,7 @@ class Photo:
     width: int = 0
     height: int = 0
     taken_at: datetime | None = None
+    modified_at: datetime | None = None
     measures: Measures | None = None
     preview: bytes | None = None  # a small JPEG with no metadata
 
@@ -88,6 +89,7 @@ def _examine(member: Member, parts: Parts, with_preview: bool) -> Photo:
         width=decoded.width,
         height=decoded.height,
         taken_at=decoded.taken_at,
+        modified_at=decoded.modified_at,
         measures=measure(decoded.image.convert("L")),
         preview=preview.getvalue() or None,
     )

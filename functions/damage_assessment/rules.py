@@ -47,15 +47,22 @@ def judge(photos: Sequence[Photo]) -> list[Judged]:
 
 
 def timing(photo: Photo, loss_date: date | None) -> Iterator[Finding]:
-    if photo.taken_at and loss_date:
-        taken = photo.taken_at.date()
-        days = (taken - loss_date).days
-        # A day's grace, since neither date carries a time zone that can be trusted.
+    # A photo is no newer than its last save, so that date can show it early, but never late.
+    if not (moment := photo.taken_at or photo.modified_at):
+        return
+    day = moment.date()
+    said = f"It was {'taken' if photo.taken_at else 'last saved'} on {day}"
+    # A day's grace each way, since no date carries a time zone that can be trusted.
+    if (day - date.today()).days > 1:
+        message = f"{said} by its own clock, which is in the future."
+        yield Finding("photo_in_future", message, photo.name)
+    elif loss_date:
+        days = (day - loss_date).days
         if days < -1:
-            message = f"It was taken on {taken}, before the loss on {loss_date}."
+            message = f"{said}, before the loss on {loss_date}."
             yield Finding("photo_before_loss", message, photo.name)
-        elif days > LATE_DAYS:
-            message = f"It was taken on {taken}, {days} days after the loss."
+        elif days > LATE_DAYS and photo.taken_at:
+            message = f"{said}, {days} days after the loss."
             yield Finding("photo_long_after_loss", message, photo.name)
 
 

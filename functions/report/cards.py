@@ -44,10 +44,9 @@ def cards(assessment: Json, members: Sequence[Member]) -> list[Card]:
 def _fits(finding: Json, photo: Json) -> bool:
     """A finding gives only a name, so among namesakes the measurements tell whose it is."""
     code = finding["code"]
-    if code in ("photo_before_loss", "photo_long_after_loss"):
-        return (
-            bool(photo["taken_at"]) and f"taken on {photo['taken_at'][:10]}" in finding["message"]
-        )
+    if code in ("photo_before_loss", "photo_in_future", "photo_long_after_loss"):
+        verb = "taken" if photo["taken_at"] else "last saved"
+        return bool(_day(photo)) and f"{verb} on {_day(photo)}" in finding["message"]
     if photo["usable"]:
         return False
     if photo["format"] is None:
@@ -65,6 +64,11 @@ def _fits(finding: Json, photo: Json) -> bool:
     return bool(code == next(filter(failed.get, failed), None))
 
 
+def _day(photo: Json) -> str:
+    """The day that the rules judged, if any. A stored assessment may lack modified_at."""
+    return str(photo["taken_at"] or photo.get("modified_at") or "")[:10]
+
+
 def _detail(finding: Json, photo: Json, assessment: Json) -> str:
     match finding["code"]:
         case "photo_duplicate":
@@ -76,9 +80,12 @@ def _detail(finding: Json, photo: Json, assessment: Json) -> str:
             return f"Photo {twin} is counted in its place."
         case "photo_before_loss" | "photo_long_after_loss":
             loss = date.fromisoformat(assessment["form"]["loss_date"])
-            days = (date.fromisoformat(photo["taken_at"][:10]) - loss).days
+            days = (date.fromisoformat(_day(photo)) - loss).days
             side = "earlier" if days < 0 else "later"
-            return f"The camera's date is {counted(abs(days), 'day')} {side}."
+            subject = "The camera's date is" if photo["taken_at"] else "The file was last saved"
+            return f"{subject} {counted(abs(days), 'day')} {side}."
+        case "photo_in_future":
+            return "Its real date is unknown."
         case "photo_too_dark" | "photo_too_bright" | "photo_blank" | "photo_blurred":
             return ""  # the picture says more than the measurement would
         case _:

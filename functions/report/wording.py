@@ -26,6 +26,7 @@ PHOTO_FINDINGS = {
     "photo_blurred": "Blurred",
     "photo_duplicate": "Nearly the same as another photo",
     "photo_before_loss": "Dated before the loss",
+    "photo_in_future": "Dated in the future",
     "photo_long_after_loss": "Dated long after the loss",
 }
 _STEPS = {
@@ -67,6 +68,10 @@ def next_steps(assessment: Json) -> list[tuple[str, list[str]]]:
     if early := counts["photo_before_loss"]:
         steps[f"Ask the claimant about {counted(early, 'photo')} dated before the loss."] = [
             "The damage may be older, or the camera's clock or the form's date may be wrong."
+        ]
+    if future := counts["photo_in_future"]:
+        steps[f"Ask the claimant about {counted(future, 'photo')} dated in the future."] = [
+            "The camera's clock may be wrong, or use another calendar. The damage may be older."
         ]
     if counts["too_few_photos"]:
         lacking = max(1, MIN_USABLE_PHOTOS - assessment["usable_photos"])

@@ -298,8 +298,9 @@ def test_a_date_that_names_no_one_day_is_unknown(timing, text):
     assert timing(saved(SCENE, exif=tiff(detail=[dated(text)]))) == ([], None)
 
 
-def test_the_time_of_the_last_edit_is_not_used(timing):
-    assert timing(saved(SCENE, exif=tiff([dated(EARLY, ExifTags.Base.DateTime)]))) == ([], None)
+def test_the_time_of_the_last_edit_is_not_the_time_taken(timing):
+    content = saved(SCENE, exif=tiff([dated(EARLY, ExifTags.Base.DateTime)]))
+    assert timing(content) == (["photo_before_loss"], None)
 
 
 DIGITIZED = ExifTags.Base.DateTimeDigitized
