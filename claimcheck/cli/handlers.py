@@ -1,13 +1,20 @@
-"""Finding a consumer's handler in this folder, under the name that its bundle gives it."""
+"""Finding a consumer's handler in this folder, and what surrounds it when it runs here."""
 
 import ast
+import codecs
 import difflib
 import os
-from collections.abc import Iterator
+import re
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
+from typing import TextIO
 
 from claimcheck.bundling.project import import_top, imported_by, is_scratch, project_root
 from claimcheck.model.errors import UsageError
+from claimcheck.model.text import plain
 
 
 def locate(name: str, code: Path | None, deployed: str | None) -> tuple[Path, str]:
@@ -32,6 +39,60 @@ def upstreams_of(name: str) -> list[str] | None:
         except (ValueError, TypeError):
             return None
     return list(dict.fromkeys(names)) if declarations else None
+
+
+@contextmanager
+def only_variables(variables: Mapping[str, str]) -> Iterator[None]:
+    before = dict(os.environ)
+    os.environ.clear()
+    try:
+        os.environ.update(variables)
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+@contextmanager
+def printing_as_text() -> Iterator[None]:
+    """Sends all that this process and its children print to standard error, made inert."""
+    reading, writing = os.pipe()
+    end = os.urandom(16)  # a child that outlives the handler keeps the pipe open
+    sys.stdout.flush()
+    with ExitStack() as undo:
+        undo.callback(os.close, reading)
+        undo.callback(os.close, writing)
+        shown = sys.stderr
+        if shown is sys.__stderr__:
+            shown = undo.enter_context(_text_to(os.dup(2), closefd=True))
+        relay = threading.Thread(target=_relay, args=(reading, end, shown), daemon=True)
+        relay.start()
+        undo.callback(relay.join)
+        undo.callback(os.write, writing, end)
+        for number in (1, 2):
+            undo.callback(os.close, saved := os.dup(number))
+            undo.callback(os.dup2, saved, number)
+            os.dup2(writing, number)
+        undo.callback(sys.stdout.flush)
+        piped = _text_to(2, closefd=False)  # left open, since a handler's logger keeps it
+        undo.callback(lambda: piped.closed or piped.flush())
+        with redirect_stdout(piped), redirect_stderr(piped):
+            yield
+
+
+def _text_to(number: int, *, closefd: bool) -> TextIO:
+    return open(number, "w", 1, "utf-8", "backslashreplace", closefd=closefd)
+
+
+def _relay(reading: int, end: bytes, shown: TextIO) -> None:
+    decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+    ended = b""
+    while not ended:
+        # More than a pipe holds, so that `end` is never cut in two.
+        data, ended, _ = os.read(reading, 2**20).partition(end)
+        text = re.sub(r"[^\n\t]+", lambda x: plain(x[0]), decoder.decode(data, bool(ended)))
+        with suppress(OSError):  # the handler must not block because a reader has left
+            print(text, end="", file=shown, flush=True)
 
 
 def _has_handler(folder: Path) -> bool:

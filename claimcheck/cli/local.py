@@ -19,7 +19,13 @@ import typer
 from claimcheck.bundling.project import cache_folder
 from claimcheck.cli.options import Name, Stage, pairs
 from claimcheck.cli.output import notify, print_table, say
-from claimcheck.local.environment import CDK_CLI_VERSION, client_variables, is_aws_setting
+from claimcheck.local.environment import (
+    CDK_CLI_VERSION,
+    NOWHERE,
+    client_variables,
+    is_aws_setting,
+    pointing_at,
+)
 from claimcheck.model.errors import ClaimCheckError, UsageError
 from claimcheck.model.text import shell_word
 from claimcheck.s3.files import require_readable
@@ -154,9 +160,22 @@ def _running() -> "Emulator | None":
 
 def env(stage: Stage = "dev", name: Name = None) -> None:
     """Print shell lines that point any AWS client at the emulator, whichever stages it holds."""
-    if (emulator := _running()) is None:
-        raise ClaimCheckError("no emulator is running here: start one with `claimcheck local up`")
-    variables = client_variables(emulator.folder, emulator.port)
+    try:
+        if (emulator := _running()) is None:
+            raise ClaimCheckError(
+                "no emulator is running here: start one with `claimcheck local up`. A shell that "
+                "evaluated this reaches no AWS account, so open a new one for that"
+            )
+        variables = client_variables(emulator.folder, emulator.port)
+    except BaseException:
+        # `eval` ignores this command's exit status, and the next command may run either way.
+        _export(pointing_at(NOWHERE))
+        print("false")
+        raise
+    _export(variables)
+
+
+def _export(variables: dict[str, str]) -> None:
     for variable in sorted(filter(is_aws_setting, os.environ.keys() - variables.keys())):
         print(f"unset {shlex.quote(variable)}")
     for variable, value in variables.items():

@@ -1,36 +1,55 @@
-"""The command that runs a handler once on a file, with no stack and no AWS."""
+"""The command that runs a handler once here, on a file or on a copy of a deployed claim."""
 
 import hashlib
 import json
+import os
 import re
 import shutil
 import sys
 import tempfile
 import traceback
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from claimcheck.cli.handlers import locate, upstreams_of
-from claimcheck.cli.options import STDIN, Code, Json, Metadata, Tags, pairs
+from claimcheck.cli.handlers import locate, only_variables, printing_as_text, upstreams_of
+from claimcheck.cli.options import (
+    STDIN,
+    Code,
+    Json,
+    Metadata,
+    Name,
+    Profile,
+    Region,
+    Stage,
+    Tags,
+    VersionId,
+    _locate,
+    pairs,
+)
 from claimcheck.cli.output import counted, notify, print_json, say
+from claimcheck.local.environment import NOWHERE, cut_off
 from claimcheck.model.checks import Check
-from claimcheck.model.errors import Reject, Skip, Unprocessable, UsageError
+from claimcheck.model.errors import ClaimCheckError, Reject, Skip, Unprocessable, UsageError
 from claimcheck.model.labels import Labels
 from claimcheck.model.names import key_for_path
+from claimcheck.model.rows import State
 from claimcheck.model.text import plain
 from claimcheck.runtime.claim import Claim, Upstream, run_handler
 from claimcheck.runtime.entry import handler_in, load
 from claimcheck.s3.files import require_readable, rereadable
 from claimcheck.testing.claims import LocalPayload
 
-Ignored = Annotated[str | None, typer.Option(hidden=True)]  # what other commands take
+if TYPE_CHECKING:
+    from claimcheck.stage.deployment import Deployment
+
+# In a traceback, the marks of a call to AWS. A child process's reason cannot be seen.
+_WANTED_AWS = rf"botocore|[Cc]redentials|CalledProcessError|{re.escape(NOWHERE)}\b"
 
 
 @dataclass
@@ -53,6 +72,7 @@ class Trial:
 
     def __init__(self, payload: LocalPayload, scratch: Path) -> None:
         self.payload = payload
+        self.variables: dict[str, str] = {}  # the consumer's own
         self._scratch = scratch
         self._finished: dict[str, Ran] = {}
         self._started: list[str] = []
@@ -63,10 +83,8 @@ class Trial:
             return self._finished[name]
         if name in self._started:
             raise UsageError(f"{name} is its own upstream: {' -> '.join([*self._started, name])}")
-        top, path = locate(name, code, None)
+        top, path, claim, outputs = self._prepare(name, code)
         self._started.append(name)
-        claim, outputs = self.payload.claim(self._scratch, name)
-        claim.upstream = _Upstreams(self, name, claim)  # type: ignore[assignment]
         ran = Ran(name, outputs)
         try:
             ran.result = json.loads(run_handler(handler_in(load(path, top)), claim)[0])
@@ -74,6 +92,60 @@ class Trial:
             ran.error = error
         self._finished[self._started.pop()] = ran
         return ran
+
+    def _prepare(self, name: str, code: Path | None) -> tuple[Path, str, Claim, dict[str, Path]]:
+        claim, outputs = self.payload.claim(self._scratch, [name])
+        claim.upstream = _Upstreams(self, name, claim)  # type: ignore[assignment]
+        return *locate(name, code, None), claim, outputs
+
+
+class DeployedTrial(Trial):
+    """Copies all that the handler may read, so that the handler needs no AWS."""
+
+    def __init__(
+        self, deployment: "Deployment", name: str, claim: str, version_id: str | None, scratch: Path
+    ) -> None:
+        # These load botocore, which a run on a file does without.
+        from claimcheck.runtime.outputs import committed_outputs
+        from claimcheck.s3.downloads import Payload
+        from claimcheck.stage.status import stored_check
+
+        def copied(source: Payload) -> Path:
+            with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as file:
+                try:
+                    source.fetch(file)
+                except Unprocessable as failure:
+                    raise ClaimCheckError(f"{source.check.key}: {failure.detail}") from None
+            return Path(file.name)
+
+        self._deployed = deployed = deployment.consumer(name)
+        if deployed.config.intake:
+            raise UsageError(f"{deployed.name} is an intake, and has no handler of yours")
+        s3, check = deployment.client("s3"), stored_check(deployment, claim, version_id)
+        self._upstreams = {}
+        for each in map(deployment.consumer, deployed.config.after):
+            (row,) = each.ledger.rows_of(check.key, [check.version_id])
+            if row.state != State.DONE:
+                raise ClaimCheckError(
+                    f"the upstream {each.name} is not done with this version of {check.key}, so "
+                    f"{deployed.name} would not start: `claimcheck status` says why"
+                )
+            written = committed_outputs(s3, each.config.output_bucket, row, lambda: False)
+            self._upstreams[each.name] = row.result, {k: copied(v) for k, v in written.items()}
+        (self._row,) = deployed.ledger.rows_of(check.key, [check.version_id])
+        stored = Payload(s3, check)
+        file, tags = copied(stored), stored.read_tags()
+        super().__init__(LocalPayload(check, file, None, tags, {}, stored.headers()), scratch)
+        self.variables = deployment.environment_of(deployed)
+        self.variables |= dict.fromkeys(("AWS_REGION", "AWS_DEFAULT_REGION"), deployment.region)
+
+    def _prepare(self, name: str, code: Path | None) -> tuple[Path, str, Claim, dict[str, Path]]:
+        deployed, row = self._deployed, self._row
+        scope = [deployed.config.service, self.payload.check.stamp or ""] if row.format > 1 else []
+        claim, outputs = self.payload.claim(self._scratch, scope, row.reruns + 1)
+        for each, committed in self._upstreams.items():
+            claim.upstream[each] = self.payload.upstream(claim, *committed)
+        return *locate(deployed.name, code, deployed.handler), claim, outputs
 
 
 class _Upstreams(Mapping[str, Upstream]):
@@ -111,8 +183,16 @@ def run(
         str, typer.Argument(metavar="CONSUMER", help="The consumer's name, or its folder.")
     ],
     path: Annotated[
-        Path, typer.Argument(metavar="PATH", help="A file, a folder (as a zip), or - for stdin.")
-    ],
+        Path | None,
+        typer.Argument(metavar="[PATH]", help="A file, a folder (as a zip), or - for stdin."),
+    ] = None,
+    claim: Annotated[
+        str | None, typer.Option(help="In place of PATH, a deployed claim: its id, key or URI.")
+    ] = None,
+    version_id: VersionId = None,
+    aws: Annotated[
+        bool, typer.Option("--aws", help="Let the handler reach AWS, with your credentials.")
+    ] = False,
     type: Annotated[str | None, typer.Option("--type", help="The claim type.")] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="DIR", help="Save the outputs here.")
@@ -124,26 +204,39 @@ def run(
     tag: Tags = None,
     metadata: Metadata = None,
     as_json: Json = False,
-    stage: Ignored = None,
-    name: Ignored = None,
+    stage: Stage = "dev",
+    name: Name = None,
+    profile: Profile = None,
+    region: Region = None,
 ) -> None:
-    """Run a consumer's handler once on a file, here, with no stack and no AWS."""
+    """Run a consumer's handler once, here, on a file or a deployed claim, cut off from AWS."""
+    if (path is None) == (claim is None):
+        raise UsageError("give either a PATH, or a deployed claim with --claim")
+    if claim is not None and (type or key or tag or metadata):
+        raise UsageError("--claim brings its own type, key, tags and metadata")
+    if claim is None and version_id:
+        raise UsageError("--version-id needs --claim")
     labels = Labels(pairs("--tag", tag), pairs("--metadata", metadata))
-    if path != STDIN:
-        require_readable(path)
-    key = key or key_for_path(path, "stdin" if path == STDIN else None)
     if output:
         if output.exists() and not output.is_dir():
             raise UsageError(f"-o takes a folder, and {output} is not one")
         output = output.absolute()  # a handler may change the working directory
     with tempfile.TemporaryDirectory(prefix="claimcheck-run-") as scratch:
-        file = _as_file(path, Path(scratch, "payload"))
-        # As in S3, each run is of a new version, and so has its own idempotency key.
-        now = datetime.now(UTC)
-        check = Check("local-bucket", key, f"{now:%Y%m%dT%H%M%S.%f}", file.stat().st_size, now)
-        trial = Trial(LocalPayload(check, file, type, labels.tags, labels.metadata), Path(scratch))
-        with redirect_stdout(sys.stderr):
+        if path is None:
+            deployment = _locate(stage, name, profile, region)
+            trial: Trial = DeployedTrial(
+                deployment, consumer, str(claim), version_id, Path(scratch)
+            )
+        else:
+            trial = Trial(_local_payload(path, key, type, labels, Path(scratch)), Path(scratch))
+        variables = os.environ | trial.variables
+        if region:
+            variables |= dict.fromkeys(("AWS_REGION", "AWS_DEFAULT_REGION"), region)
+        if profile:  # keys in the shell would win over it
+            variables |= {"AWS_PROFILE": profile, "AWS_ACCESS_KEY_ID": ""}
+        with only_variables(variables if aws else cut_off(variables)), printing_as_text():
             ran = trial.run(consumer, code)
+        file = trial.payload.content
         outputs = [
             {
                 "name": each,
@@ -152,10 +245,24 @@ def run(
             }
             for each, written in ran.outputs.items()
         ]
-    report = {"consumer": consumer, "key": key, **_ending(ran), "outputs": outputs}
+    report: dict[str, Any] = {"consumer": consumer, "key": trial.payload.check.key}
+    report |= {**_ending(ran, aws), "outputs": outputs}
     (print_json if as_json else _show)(report)
     if report["outcome"] not in ("done", "skipped"):
         raise typer.Exit(1)
+
+
+def _local_payload(
+    path: Path, key: str | None, type: str | None, labels: Labels, scratch: Path
+) -> LocalPayload:
+    if path != STDIN:
+        require_readable(path)
+    key = key or key_for_path(path, "stdin" if path == STDIN else None)
+    file = _as_file(path, scratch / "payload")
+    # As in S3, each run is of a new version, and so has its own idempotency key.
+    now = datetime.now(UTC)
+    check = Check("local-bucket", key, f"{now:%Y%m%dT%H%M%S.%f}", file.stat().st_size, now)
+    return LocalPayload(check, file, type, labels.tags, labels.metadata)
 
 
 def _as_file(path: Path, spool: Path) -> Path:
@@ -180,15 +287,15 @@ def _place(folder: Path, name: str, names: Collection[str]) -> Path:
     return folder / f"{hashlib.sha256(name.encode()).hexdigest()[:8]}-{flat}"
 
 
-def _save(written: Path, target: Path, payload: Path) -> Path:
-    if target.exists() and target.samefile(payload):
+def _save(written: Path, target: Path, payload: Path | bytes) -> Path:
+    if isinstance(payload, Path) and target.exists() and target.samefile(payload):
         raise UsageError(f"an output would replace the input, {target}: give -o another folder")
     target.parent.mkdir(parents=True, exist_ok=True)
     target.unlink(missing_ok=True)  # a link is replaced, and never followed
     return shutil.copyfile(written, target)
 
 
-def _ending(ran: Ran) -> dict[str, Any]:
+def _ending(ran: Ran, aws: bool) -> dict[str, Any]:
     error, whose, trace = ran.error, "", None
     if isinstance(error, UpstreamFailed):
         whose = f"the upstream {error.ran.consumer}: "
@@ -202,6 +309,8 @@ def _ending(ran: Ran) -> dict[str, Any]:
     else:
         outcome, text = "failed", f"{whose}{type(error).__name__}: {error}"
         trace = "".join(traceback.format_exception(error))
+    if error and not aws and re.search(_WANTED_AWS, "".join(traceback.format_exception(error))):
+        text = f"{text}. The handler is cut off from AWS: if it needs your account, give --aws"
     return {"outcome": outcome, "result": ran.result, "error": text, "traceback": trace}
 
 

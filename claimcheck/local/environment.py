@@ -1,4 +1,4 @@
-"""The variables that point an AWS client at the emulator, and at nothing else."""
+"""The variables that point an AWS client at the emulator, or nowhere, and never at an account."""
 
 import os
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ CDK_CLI_VERSION = "2.1149.0"  # for an app whose package.json pins none
 # The emulator runs functions on this machine's Python.
 BUNDLE_FOR_EMULATOR = {"CLAIMCHECK_BUNDLE_FOR": "this-machine"}
 REGION_FILE = "region"  # in the emulator's folder: where the last deploy went
+NOWHERE = "https://127.0.0.1:1"  # a port that no program is given unasked
 
 
 def is_aws_setting(name: str) -> bool:
@@ -22,6 +23,7 @@ def without_aws(environment: Mapping[str, str]) -> dict[str, str]:
     return kept | {
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "BOTO_CONFIG": os.devnull,
         "AWS_ACCESS_KEY_ID": "test",
         "AWS_SECRET_ACCESS_KEY": "test",
         "AWS_EC2_METADATA_DISABLED": "true",
@@ -32,18 +34,32 @@ def without_aws(environment: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def client_variables(folder: Path, port: int) -> dict[str, str]:
-    endpoint = f"https://127.0.0.1:{port}"
+def pointing_at(endpoint: str) -> dict[str, str]:
+    """With dummy credentials. The caller removes every other AWS setting."""
     unproxied = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     no_proxy = ",".join(dict.fromkeys(filter(None, [*(unproxied or "").split(","), "127.0.0.1"])))
-    recorded = folder / REGION_FILE
-    region = recorded.read_text() if recorded.exists() else REGION
     return without_aws({}) | {
-        **BUNDLE_FOR_EMULATOR,
-        "AWS_REGION": region,
-        "AWS_DEFAULT_REGION": region,
         "AWS_ENDPOINT_URL": endpoint,
         "AWS_ENDPOINT_URL_S3": endpoint,
+        "NO_PROXY": no_proxy,
+        "no_proxy": no_proxy,
+    }
+
+
+def cut_off(environment: Mapping[str, str]) -> dict[str, str]:
+    """With no credentials at all, so that a call fails before it is sent. The region is kept."""
+    closed = without_aws(environment) | pointing_at(NOWHERE) | {"AWS_MAX_ATTEMPTS": "1"}
+    del closed["AWS_ACCESS_KEY_ID"], closed["AWS_SECRET_ACCESS_KEY"]
+    region = environment.get("AWS_REGION") or environment.get("AWS_DEFAULT_REGION") or REGION
+    return closed | {"AWS_REGION": region, "AWS_DEFAULT_REGION": region}
+
+
+def client_variables(folder: Path, port: int) -> dict[str, str]:
+    recorded = folder / REGION_FILE
+    region = recorded.read_text() if recorded.exists() else REGION
+    return pointing_at(f"https://127.0.0.1:{port}") | {
+        "AWS_REGION": region,
+        "AWS_DEFAULT_REGION": region,
         # The emulator's authority alone: a client that strayed to AWS would refuse to talk.
         "AWS_CA_BUNDLE": str(folder / "ca.pem"),
         # These add it to the usual ones, so that pip and npm still work in the same shell.
@@ -51,8 +67,6 @@ def client_variables(folder: Path, port: int) -> dict[str, str]:
         "NODE_EXTRA_CA_CERTS": str(folder / "trusted.pem"),
         "SSL_CERT_FILE": str(folder / "trusted.pem"),
         "CDK_HOME": str(folder / "cdk-home"),  # the CLI caches accounts by access key
-        "NO_PROXY": no_proxy,
-        "no_proxy": no_proxy,
     }
 
 

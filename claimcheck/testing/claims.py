@@ -4,7 +4,7 @@ import hashlib
 import io
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
@@ -22,17 +22,20 @@ class LocalPayload:
     type: str | None = None
     tags: Mapping[str, str] = field(default_factory=dict)
     metadata: Mapping[str, str] = field(default_factory=dict)
+    stored_headers: dict[str, Any] | None = None  # S3's own, for a copy of a deployed claim
     size: int = field(init=False)
 
     def __post_init__(self) -> None:
         content = self.content
         self.size = content.stat().st_size if isinstance(content, Path) else len(content)
 
-    def claim(self, scratch: Path, consumer: str = "") -> tuple[Claim, dict[str, Path]]:
+    def claim(
+        self, scratch: Path, scope: Sequence[str] = ("",), run: int = 1
+    ) -> tuple[Claim, dict[str, Path]]:
         """With its outputs by name, which fill up as the handler writes them into `scratch`."""
         sink = _Sink(self, scratch)
         typed = {TYPE_TAG: self.type.strip().lower()} if self.type else {}
-        return Claim(self, sink, {**self.tags, **typed}, scope=[consumer]), sink.outputs
+        return Claim(self, sink, {**self.tags, **typed}, run, scope), sink.outputs
 
     def upstream(self, claim: Claim, result: Any, outputs: Mapping[str, bytes | Path]) -> Upstream:
         sources = {name: LocalPayload(self.check, each) for name, each in outputs.items()}
@@ -44,6 +47,8 @@ class LocalPayload:
 
     def headers(self) -> dict[str, Any]:
         """As S3 gives them for one of our uploads: names in lower case, and a digest."""
+        if self.stored_headers:
+            return self.stored_headers
         with self.open() as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
         lowered = {name.lower(): value for name, value in as_headers(self.metadata).items()}

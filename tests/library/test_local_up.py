@@ -70,12 +70,11 @@ def test_any_region_is_taken_but_only_the_emulators_account(tmp_path):
         regions("111111111111/eu-west-2")
 
 
-def test_local_env_points_at_the_deployed_region_and_bundles_for_this_machine(tmp_path):
+def test_local_env_points_at_the_deployed_region(tmp_path):
     assert client_variables(tmp_path, 1)["AWS_REGION"] == "us-east-1"
     (tmp_path / REGION_FILE).write_text("eu-west-2")
     variables = client_variables(tmp_path, 1)
     assert variables["AWS_REGION"] == variables["AWS_DEFAULT_REGION"] == "eu-west-2"
-    assert variables["CLAIMCHECK_BUNDLE_FOR"] == "this-machine"
 
 
 def test_only_an_exact_pin_chooses_the_cdk_cli(tmp_path):
