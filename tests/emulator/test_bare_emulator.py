@@ -7,6 +7,7 @@ import boto3
 import pytest
 from botocore.exceptions import ClientError
 
+from claimcheck.stage.names import open_uploads
 from tests.support.claims import zipped
 from tests.support.stage import eventually
 
@@ -149,3 +150,11 @@ def test_a_function_imports_its_bundle_then_the_sdk_and_nothing_else_of_the_host
     assert call(functions, "imports", "jmespath") == 0
     for name in ("pytest", "claimcheck", "on_the_hosts_path"):
         assert call(functions, "imports", name)["errorMessage"] == f"No module named {name!r}"
+
+
+def test_uploads_can_be_listed_under_a_prefix_with_a_control_character(aws):
+    s3 = aws("s3")
+    s3.create_bucket(Bucket="control")
+    upload = s3.create_multipart_upload(Bucket="control", Key="a +%41")["UploadId"]
+    assert list(open_uploads(s3, "control", "a\x01")) == []
+    assert list(open_uploads(s3, "control", "a ")) == [("a +%41", upload)]
