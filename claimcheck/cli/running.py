@@ -88,7 +88,9 @@ class Trial:
         ran = Ran(name, outputs)
         try:
             ran.result = json.loads(run_handler(handler_in(load(path, top)), claim)[0])
-        except (Exception, SystemExit, UpstreamFailed) as error:
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
             ran.error = error
         self._finished[self._started.pop()] = ran
         return ran

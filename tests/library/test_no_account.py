@@ -127,3 +127,9 @@ def test_it_takes_a_file_or_a_claim(words):
     ran = run("a", *words.split())
     assert ran.code == 2
     assert "--claim" in ran.err
+
+
+def test_any_exception_of_a_handler_is_a_failure_shown_as_text():
+    write("functions/a", r"raise BaseException('\x1b[1m')")
+    ran = run_apart("a", "in.txt")
+    assert (ran.code, ran.err.splitlines()[-1]) == (1, r"Failed: BaseException: \x1b[1m")
