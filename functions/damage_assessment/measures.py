@@ -14,12 +14,15 @@ class Measures:
     sharpness: float
     brightness: float
     contrast: float
-    fingerprint: int
+    fingerprints: tuple[int, ...]  # as it stands, then turned and mirrored in every way
 
 
 def measure(grey: Image.Image) -> Measures:
     levels = ImageStat.Stat(grey)
-    return Measures(_sharpness(grey), levels.mean[0], levels.stddev[0], _fingerprint(grey))
+    small = grey.resize((72, 72), Image.Resampling.BOX)  # divides into the hash's cells both ways
+    views = (small, *map(small.transpose, Image.Transpose))
+    fingerprints = tuple(map(_fingerprint, views))
+    return Measures(_sharpness(grey), levels.mean[0], levels.stddev[0], fingerprints)
 
 
 def _sharpness(grey: Image.Image) -> float:

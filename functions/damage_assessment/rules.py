@@ -35,10 +35,14 @@ def judge(photos: Sequence[Photo]) -> list[Judged]:
     kept: list[tuple[str, int]] = []
     for each in sorted(judged, key=lambda x: (-x.quality, -x.photo.width * x.photo.height)):
         if each.photo.measures and each.usable:
-            own = each.photo.measures.fingerprint
-            twins = (name for name, other in kept if (own ^ other).bit_count() <= DUPLICATE_BITS)
+            own = each.photo.measures.fingerprints
+            twins = (
+                name
+                for name, other in kept
+                if any((view ^ other).bit_count() <= DUPLICATE_BITS for view in own)
+            )
             if (twin := next(twins, None)) is None:
-                kept.append((each.photo.name, own))
+                kept.append((each.photo.name, own[0]))
             else:
                 each.duplicate_of = twin
                 message = f"It is nearly the same as {twin}."

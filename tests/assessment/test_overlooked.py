@@ -116,3 +116,9 @@ def test_a_photo_is_kept_whatever_byte_ends_its_name(assess, raw):
         del files[stand_in + ".jpg"]
     document = assess(zipped(files).replace(stand_in.encode(), raw))
     assert (document["usable_photos"], document["findings"]) == (len(files) - 1, [])
+
+
+@pytest.mark.parametrize("turn", Image.Transpose)
+def test_a_turned_or_mirrored_copy_is_a_duplicate(assess, turn):
+    files = clean_files() | {"3.jpg": saved(SCENE), "4.jpg": saved(SCENE.transpose(turn))}
+    assert codes(assess(files)) == ["photo_duplicate"]
