@@ -36,7 +36,7 @@ from claimcheck.cdk.staff import (
 )
 from claimcheck.cdk.storage import StageResources, Storage, access_log_bucket, log_by_bucket_policy
 from claimcheck.cdk.sweep import Sweep
-from claimcheck.cdk.validation import build, one_of, require
+from claimcheck.cdk.validation import build, one_of, require, require_beside
 from claimcheck.model.config import OperationsConfig
 from claimcheck.model.errors import SettingsError
 
@@ -142,7 +142,7 @@ class ClaimCheck(Construct):
             alarm_topic=self.alarm_topic.topic_arn,
             delete_after_done_hours=stage.settings.delete_after_done_hours,
             log_retention_days=stage.settings.log_retention_days,
-            point_in_time_recovery=stage.settings.point_in_time_recovery,
+            point_in_time_recovery=stage.settings.backs_up_ledgers,
         )
         describe(home, stage.settings, "operations", lambda: asdict(operations))
         CfnOutput(self, "AlarmTopicArn", value=self.alarm_topic.topic_arn)
@@ -252,8 +252,13 @@ class ClaimCheck(Construct):
     def _warn_of_quotas(self) -> None:
         sweeping = self._sweep.ledger_access.policies
         parameters.warn_of_managed_policies(self._sweep, "The sweep's role", sweeping)
-        parameters.warn_of_managed_policies(self, "An operator", self._operators.policies)
-        parameters.warn_of_managed_policies(self, "An eraser", self._erasers.policies)
+        for who, staff in (("An operator", self._operators), ("An eraser", self._erasers)):
+            parameters.warn_of_managed_policies(self, who, staff.policies, staff.quota)
+        for user in dict.fromkeys(x for each in self.consumers.values() for x in each.users):
+            held = [each for each in self.consumers.values() if user in each.users]
+            parameters.warn_of_managed_policies(
+                self, user.node.path, held, parameters.USER_POLICIES
+            )
         for role, consumers in self._given_roles.items():
             parameters.warn_of_inline_policies(role, consumers)
 
@@ -279,5 +284,6 @@ class ClaimCheck(Construct):
         scope, settings = scope or self, self._stage.settings
         if (stack := Stack.of(scope).node.path) not in self._shares:
             own = Construct(scope, f"{settings.name}-{settings.stage}")
+            require_beside(own, self.bucket)
             self._shares[stack] = StackShare(own, settings)
         return self._shares[stack]

@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any, Self, cast
 
 import jsii
-from aws_cdk import Duration, Stack
+from aws_cdk import Aws, Duration, Stack
 from aws_cdk import aws_events as events
 from aws_cdk import aws_iam as iam
 from aws_cdk import aws_s3 as s3
@@ -19,10 +19,12 @@ from claimcheck.cdk.permissions import (
     LIST_VERSIONS,
     READ_PARAMETERS,
     READ_VERSIONS,
+    USE_KEY,
     WRITE_OBJECTS,
     acknowledge_wildcards,
     allow,
     attach,
+    give,
     is_upstream,
     parameter_arns,
     unique_name,
@@ -66,6 +68,7 @@ class Consumer(Pipeline):
         further = (x for each in upstreams for x in each._earlier)
         self._earlier: list[Construct] = list(dict.fromkeys([*stage.earlier, *upstreams, *further]))
         self._workers: list[Callable[[iam.PolicyStatement], object]] = []  # each adds a grant
+        self.users: list[iam.IIdentity] = []  # and groups, that were given `grant_work`
         self._allow_reading(stage.bucket, options.prefix)
         coverage = self._cover(upstreams)
         ordered, reading = options.versions != "unordered", "dynamodb:BatchGetItem"
@@ -121,7 +124,16 @@ class Consumer(Pipeline):
         identity = cast(iam.IIdentity, principal)
         holder: Construct = cast(Construct, principal)
         add: Callable[[iam.PolicyStatement], object] = principal.add_to_principal_policy
-        if hasattr(identity, "add_managed_policy") and is_upstream(identity, self, self._earlier):
+        if hasattr(identity, "user_name") or hasattr(identity, "group_name"):
+            # A user's inline policies may total only 2,048 characters.
+            made = cast(iam.ManagedPolicy | None, self.node.try_find_child("Work"))
+            holder = policy = made or iam.ManagedPolicy(self, "Work")
+            give(policy, identity, self._earlier)
+            self.users.append(identity)
+            if made:
+                return
+            add = policy.add_statements
+        elif hasattr(identity, "role_name") and is_upstream(identity, self, self._earlier):
             holder = self._policy_for(identity)
             add = holder.add_statements
         self._workers.append(add)
@@ -138,6 +150,14 @@ class Consumer(Pipeline):
         if Construct.is_construct(holder):
             self._acknowledge(holder)
             acknowledge_wildcards(holder, parameters[1:], ANY_PARAMETER)
+
+    def grant_logging(self, grantee: iam.IGrantable) -> None:
+        """Lets whatever ships a worker's output, such as ECS's execution role, write its log."""
+        self.log_group.grant_write(grantee)
+        if key := self._stage.key:
+            for_logs = {"StringEquals": {"kms:ViaService": f"logs.{Aws.REGION}.amazonaws.com"}}
+            statement = allow(f"{USE_KEY} kms:Encrypt", key.key_arn, conditions=for_logs)
+            grantee.grant_principal.add_to_principal_policy(statement)
 
     @property
     def grant_principal(self) -> iam.IPrincipal:
@@ -251,7 +271,7 @@ class Consumer(Pipeline):
         if self._stage.network:
             self._stage.network.add_endpoint("events")
         bus = Stack.of(self).format_arn(service="events", resource="event-bus/default")
-        ours = {"StringEqualsIfExists": {"events:source": EVENT_SOURCE}}
+        ours = {"ForAllValues:StringEquals": {"events:source": EVENT_SOURCE}}
         statements = [allow("events:PutEvents", bus, conditions=ours)]
         self._statements += statements
         if self.function and self.role:

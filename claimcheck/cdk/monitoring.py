@@ -210,8 +210,12 @@ class Alarms(Construct):
             consumer,
             "NoWorkers",
             cloudwatch.MathExpression(
-                expression="IF(FILL(idle, 0) + FILL(taken, 0) + FILL(held, 0) > 0, 0, 1)",
+                expression="IF(FILL(waiting, 0) > 0 AND "
+                "FILL(idle, 0) + FILL(taken, 0) + FILL(held, 0) == 0, 1, 0)",
                 using_metrics={
+                    "waiting": queue.metric_approximate_number_of_messages_visible(
+                        statistic="Minimum"
+                    ),
                     "idle": queue.metric_number_of_empty_receives(),
                     "taken": queue.metric_number_of_messages_received(),
                     "held": queue.metric_approximate_number_of_messages_not_visible(),
@@ -219,8 +223,8 @@ class Alarms(Construct):
                 label="No worker",
                 period=Duration.minutes(15),
             ),
-            missing=cloudwatch.TreatMissingData.BREACHING,  # an untouched queue reports nothing
-            trouble=f"No worker has polled the queue of {consumer.options.name} for 15 minutes.",
+            trouble=f"Checks wait for {consumer.options.name}, and no worker has polled its queue "
+            "for 15 minutes.",
             run="info",
         )
 

@@ -6,21 +6,31 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import jsii
-from aws_cdk import Annotations, IStableStringProducer, Lazy, Stack
+from aws_cdk import (
+    Annotations,
+    CfnParameter,
+    IAnyProducer,
+    IResolveContext,
+    IStableStringProducer,
+    Lazy,
+    Stack,
+    Token,
+)
 from aws_cdk import aws_iam as iam
 from aws_cdk import aws_ssm as ssm
 from constructs import Construct
 
-from claimcheck.cdk.permissions import once_at_synthesis
+from claimcheck.cdk.permissions import at_synthesis, once_at_synthesis
 from claimcheck.cdk.settings import StageSettings
 from claimcheck.model.config import parameter_path
 from claimcheck.model.errors import SettingsError
 
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 _BRACES = re.compile(r"\{(?=\{(?!resolve:))")
+_SECRET = re.compile(r"\{\{resolve:(?!ssm:)")
 MAX_SETTING_BYTES = 4096  # of a function's environment, and of a standard SSM parameter
 MAX_INLINE_CHARS = 10_240
-DEFAULT_MANAGED_POLICIES = 10
+ROLE_POLICIES, USER_POLICIES = 20, 10  # managed ones, by default; a group's are as a user's
 _REFERENCE_CHARS = 90  # a typical ARN or URL: the real one is known only once it is deployed
 
 
@@ -33,6 +43,17 @@ class _Producer:
         return self._text()
 
 
+@jsii.implements(IAnyProducer)
+class _EscapingBraces:
+    """SSM takes {{ for a nested parameter. A token may hold one too, so it is resolved first."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def produce(self, context: IResolveContext) -> Any:
+        return json.loads(_BRACES.sub(r"\\\\u007b", json.dumps(context.resolve(self._text))))
+
+
 def late(text: Callable[[], str]) -> str:
     """Read at synthesis, since a consumer that is added later can change it."""
     return Lazy.string(_Producer(text))
@@ -42,7 +63,7 @@ def late_json(scope: Construct, values: Callable[[], Mapping[str, Any]]) -> str:
     def escaped(string: re.Match[str]) -> str:
         if "${Token[" in string[0]:  # what it stands for may hold quotes, which CDK can escape
             return Stack.of(scope).to_json_string(json.loads(string[0]))
-        return _BRACES.sub(r"\\u007b", string[0])  # SSM takes {{ for a nested parameter
+        return string[0]
 
     return late(lambda: _STRING.sub(escaped, json.dumps(values(), separators=(",", ":"))))
 
@@ -55,10 +76,25 @@ def describe(
     id: str = "Parameter",
 ) -> ssm.CfnParameter:
     name = f"{parameter_path(settings.name, settings.stage)}/{part}"
-    value = late_json(scope, values)
+    value = Token.as_string(Lazy.uncached_any(_EscapingBraces(late_json(scope, values))))
     parameter = ssm.CfnParameter(scope, id, name=name, type="String", value=value)
     once_at_synthesis(scope, lambda: warn_of_size(parameter, f"The parameter {name}", value))
+    at_synthesis(parameter, lambda: _secrets_in(Stack.of(scope), name, value))
     return parameter
+
+
+def _secrets_in(stack: Stack, name: str, value: str) -> list[str]:
+    """CloudFormation would write a secret out, for all who can read the stage's parameters."""
+    resolved = json.dumps(stack.resolve(value))
+    inputs = (x for x in stack.node.find_all() if isinstance(x, CfnParameter) and x.no_echo)
+    hidden = any(json.dumps(stack.resolve(x.value)) in resolved for x in inputs)
+    if not hidden and not _SECRET.search(resolved):
+        return []
+    return [
+        f"The parameter {name} would hold a secret as plain text. Put the secret's ARN in the "
+        "worker's environment, grant its role the secret, and read it in the handler. On ECS, "
+        "you can use the container's `secrets` instead"
+    ]
 
 
 def reserve_path(scope: Construct, settings: StageSettings) -> None:
@@ -91,13 +127,14 @@ def warn_of_inline_policies(role: iam.IRole, consumers: Iterable[Construct]) -> 
         )
 
 
-def warn_of_managed_policies(scope: Construct, holder: str, policies: Collection[Any]) -> None:
-    if len(policies) > DEFAULT_MANAGED_POLICIES:
+def warn_of_managed_policies(
+    scope: Construct, holder: str, policies: Collection[Any], quota: int = ROLE_POLICIES
+) -> None:
+    if len(policies) > quota:
         Annotations.of(scope).add_warning_v2(
             "claimcheck:managed-policies",
-            f"{holder} needs {len(policies)} managed policies, and IAM allows "
-            f'{DEFAULT_MANAGED_POLICIES} by default. Raise the quota "Managed policies per role", '
-            "or put the consumers in fewer stacks.",
+            f"{holder} needs {len(policies)} managed policies, and IAM allows {quota} by default. "
+            "Use a role and raise its quota, or put the consumers in fewer stacks.",
         )
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 import jsii
-from aws_cdk import Acknowledgment, Aspects, IAspect, Stack, Token, Validations
+from aws_cdk import Acknowledgment, Aspects, IAspect, Resource, Stack, Token, Validations
 from aws_cdk import aws_iam as iam
 from aws_cdk import aws_kms as kms
 from constructs import Construct, IConstruct, IValidation
@@ -24,7 +24,8 @@ TAKE_LETTERS = (
 )
 READ_PARAMETERS = "ssm:GetParameter ssm:GetParametersByPath"
 # Writers need Decrypt too: S3 uses it to join the parts of a multipart upload.
-USE_KEY = "kms:Decrypt kms:GenerateDataKey"
+# An encrypted log group asks DescribeKey of its writers and readers.
+USE_KEY = "kms:Decrypt kms:GenerateDataKey kms:DescribeKey"
 ANY_KEY = "Object keys are not known in advance."
 ANY_PARAMETER = "The stage's own parameters: one for each consumer, whichever stack it is in."
 # The longest that an ARN can be before its resource's name, and two kinds with their names.
@@ -231,6 +232,16 @@ def attach(policy: iam.ManagedPolicy | iam.Policy, identity: iam.IIdentity) -> N
         policy.attach_to_user(identity)  # type: ignore[arg-type]
     else:
         policy.attach_to_group(identity)  # type: ignore[arg-type]
+
+
+def give(policy: iam.ManagedPolicy, identity: iam.IIdentity, earlier: Sequence[Construct]) -> None:
+    # CDK cannot add a policy to an imported user or group. For an imported role, it minds
+    # `mutable=False`.
+    takes_policies = hasattr(identity, "role_name") or Resource.is_owned_resource(identity)
+    if takes_policies and not is_upstream(identity, policy, earlier):
+        identity.add_managed_policy(policy)
+    else:
+        attach(policy, identity)
 
 
 def is_upstream(identity: iam.IIdentity, scope: Construct, earlier: Sequence[Construct]) -> bool:

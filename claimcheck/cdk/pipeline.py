@@ -91,7 +91,6 @@ class Function(Construct):
         self.log_group = log_group(self, stage)
         write_logs = allow("logs:CreateLogStream logs:PutLogEvents", self.log_group.log_group_arn)
         statements = [*statements, write_logs, *stage.key_statements]
-        statements += [allow(_JOIN_VPC, "*")] if stage.vpc else []
         self.role: iam.IRole
         self.access: Construct  # what holds the statements
         if role:
@@ -105,9 +104,6 @@ class Function(Construct):
             )
         else:
             self.role = self.access = role_for(self, "Role", "lambda", statements)
-        if stage.vpc:
-            reason = "Lambda makes its own network interfaces, and needs these on every resource."
-            acknowledge_wildcards(self.access, ["*"], reason)
         code = bundle.path
         self.function = lambda_.Function(
             self,
@@ -135,6 +131,26 @@ class Function(Construct):
         resource.node.remove_dependency(self.role)
         if role:
             resource.node.add_dependency(self.access)
+        if stage.vpc:
+            self._allow_interfaces(settings)
+
+    def _allow_interfaces(self, settings: StageSettings) -> None:
+        """Lambda deletes its interfaces under the role, some time after the function leaves a VPC.
+
+        An edit to the role would take that right away at once. A policy of its own is deleted only
+        after the security group, which CloudFormation cannot delete while an interface is left.
+        """
+        not_the_handler = {"Null": {"lambda:SourceFunctionArn": "true"}}
+        policy = iam.Policy(
+            self,
+            "Interfaces",
+            policy_name=f"{unique_name(self, settings)}-vpc",
+            statements=[allow(_JOIN_VPC, "*", conditions=not_the_handler)],
+            roles=[self.role],
+        )
+        reason = "Lambda makes its own network interfaces, and needs these on every resource."
+        acknowledge_wildcards(policy, ["*"], reason)
+        self.function.node.find_child("SecurityGroup").node.add_dependency(policy)
 
 
 class Pipeline(Construct):
@@ -241,7 +257,7 @@ class Pipeline(Construct):
         self, id: str, days: int, hidden_seconds: int, backstop: sqs.DeadLetterQueue | None = None
     ) -> sqs.Queue:
         key = self._stage.key
-        return sqs.Queue(
+        queue = sqs.Queue(
             self,
             id,
             retention_period=Duration.days(days),
@@ -253,6 +269,9 @@ class Pipeline(Construct):
             enforce_ssl=True,
             removal_policy=self._settings.removal_policy,
         )
+        policy = cast(sqs.QueuePolicy, queue.node.find_child("Policy"))
+        policy.apply_removal_policy(self._settings.removal_policy)  # a kept queue keeps its denials
+        return queue
 
     def _ledger(self, settings: StageSettings, key: kms.IKey | None) -> dynamodb.Table:
         text = dynamodb.AttributeType.STRING
@@ -264,7 +283,7 @@ class Pipeline(Construct):
             billing_mode=dynamodb.BillingMode.PAY_PER_REQUEST,
             time_to_live_attribute="expires_at",
             point_in_time_recovery_specification=dynamodb.PointInTimeRecoverySpecification(
-                point_in_time_recovery_enabled=settings.point_in_time_recovery
+                point_in_time_recovery_enabled=settings.backs_up_ledgers
             ),
             encryption_key=key,
             removal_policy=settings.removal_policy,
@@ -277,8 +296,8 @@ class Pipeline(Construct):
             projection_type=dynamodb.ProjectionType.INCLUDE,
             non_key_attributes=["state"],
         )
-        if not settings.point_in_time_recovery:
-            reason = "This stage sets point_in_time_recovery to false."
+        if not settings.backs_up_ledgers:
+            reason = "This stage is ephemeral, or sets point_in_time_recovery to false."
             acknowledge(table, "AwsSolutions-DDB3", reason)
         return table
 

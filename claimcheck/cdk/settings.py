@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from datetime import UTC, date, datetime
 from typing import Any, Literal, Self, TypedDict, get_args
 
-from aws_cdk import RemovalPolicy
+from aws_cdk import RemovalPolicy, Token
 from aws_cdk import aws_iam as iam
 
 from claimcheck.cdk.validation import (
@@ -136,7 +136,7 @@ class StageSettings:
         require_principals(self.outside_principals)
         require_services("extra_endpoints", self.extra_endpoints)
         require_services("existing_endpoints", self.existing_endpoints)
-        if self.alarm_email is not None:
+        if self.alarm_email is not None and not Token.is_unresolved(self.alarm_email):
             valid = matches(r"[^@\s,;<>]+@[^@\s,;<>]+\.[^@\s,;<>]+", self.alarm_email)
             require(valid, "alarm_email", self.alarm_email, "one email address")
         require_int("tag_wait_seconds", self.tag_wait_seconds, 0, 3600)
@@ -186,6 +186,11 @@ class StageSettings:
     def row_life_days(self) -> int:
         """Leaves some days over, since S3 expires objects a little late."""
         return self.ledger_ttl_days or self.version_life_days + 9
+
+    @property
+    def backs_up_ledgers(self) -> bool:
+        """DynamoDB keeps a deleted table's backup for 35 days, and `ephemeral` must leave none."""
+        return self.point_in_time_recovery and not self.ephemeral
 
     @property
     def removal_policy(self) -> RemovalPolicy:

@@ -2,11 +2,12 @@
 
 from typing import cast
 
-from aws_cdk import CfnOutput, Resource
+from aws_cdk import CfnOutput
 from aws_cdk import aws_iam as iam
 from aws_cdk import aws_s3 as s3
 from constructs import Construct
 
+from claimcheck.cdk.parameters import ROLE_POLICIES, USER_POLICIES
 from claimcheck.cdk.permissions import (
     ANY_KEY,
     ANY_PARAMETER,
@@ -22,8 +23,7 @@ from claimcheck.cdk.permissions import (
     WRITE_OBJECTS,
     Permission,
     SplitPolicy,
-    attach,
-    is_upstream,
+    give,
     keep_with_data,
     longest_arn,
     parameter_arns,
@@ -57,23 +57,19 @@ class Staff(SplitPolicy):
         require(hasattr(identity, "add_managed_policy"), "the grantee", identity, wanted)
         self._holders.append(identity)
         for policy in self.policies:
-            self._attach(policy, identity)
+            give(policy, identity, self._stage.earlier)
+
+    @property
+    def quota(self) -> int:
+        roles = all(hasattr(each, "role_name") for each in self._holders)
+        return ROLE_POLICIES if roles else USER_POLICIES
 
     def _hand_out(self, policy: iam.ManagedPolicy) -> None:
         keep_with_data(policy, self._stage.settings)
         id = f"{self._title}PolicyArn{policy.node.id.removeprefix(self._id)}"
         CfnOutput(cast(Construct, policy.node.scope), id, value=policy.managed_policy_arn)
         for identity in self._holders:
-            self._attach(policy, identity)
-
-    def _attach(self, policy: iam.ManagedPolicy, identity: iam.IIdentity) -> None:
-        # CDK cannot add a policy to an imported user or group. For an imported role, it minds
-        # `mutable=False`.
-        takes_policies = hasattr(identity, "role_name") or Resource.is_owned_resource(identity)
-        if takes_policies and not is_upstream(identity, policy, self._stage.earlier):
-            identity.add_managed_policy(policy)
-        else:
-            attach(policy, identity)
+            give(policy, identity, self._stage.earlier)
 
 
 def operator_on_stage(

@@ -26,7 +26,7 @@ from claimcheck.cdk.permissions import (
     use_key,
 )
 from claimcheck.cdk.settings import StageSettings
-from claimcheck.cdk.validation import require, require_prefix
+from claimcheck.cdk.validation import require, require_beside, require_prefix
 from claimcheck.model.config import StorageConfig
 from claimcheck.model.names import CLAIMS_PREFIX
 
@@ -271,6 +271,7 @@ class StageResources:
         vpc: ec2.IVpc | None,
         vpc_subnets: ec2.SubnetSelection | None,
     ) -> None:
+        require_beside(scope, storage.bucket)
         self.settings = settings = storage.settings
         self.bucket, self.key, self.network = storage.bucket, storage.key, storage.network
         if Stack.of(scope) is not Stack.of(storage):

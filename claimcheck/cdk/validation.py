@@ -6,7 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields
 from typing import Any, TypeVar
 
-from aws_cdk import Token
+from aws_cdk import Aws, CfnRule, Fn, Stack, Token
+from aws_cdk import aws_s3 as s3
+from constructs import Construct
 
 from claimcheck.model.errors import SettingsError
 
@@ -22,8 +24,32 @@ _HOST_AND_PORT = r"((\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*|\[[0-9a-f:]+\])(:[1-9][0-
 
 
 def require(condition: object, name: str, value: object, wanted: str) -> None:
-    if not condition:
-        raise SettingsError(f"{name} is {value!r}, but must be {wanted}")
+    if condition:
+        return
+    if _is_token(value) and not wanted.startswith("left out"):
+        wanted += ". Synthesis needs this value, and a token has no value until it is deployed"
+    raise SettingsError(f"{name} is {value!r}, but must be {wanted}")
+
+
+def _is_token(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_is_token, value))
+    number = isinstance(value, int | float) and -1e290 < value < -1e280  # how CDK encodes one
+    return number or matches(rf"{_TOKEN}|#\{{Token.*", value)
+
+
+def require_beside(scope: Construct, bucket: s3.IBucket) -> None:
+    for part, deployed in (("region", Aws.REGION), ("account", Aws.ACCOUNT_ID)):
+        theirs, ours = getattr(bucket.env, part), getattr(Stack.of(scope), part)
+        if Token.is_unresolved(theirs):
+            continue
+        wanted = f"the stack's, since S3 sends events only within the bucket's {part}"
+        if Token.is_unresolved(ours):  # only CloudFormation can tell
+            CfnRule(scope, f"Bucket{part.title()}").add_assertion(
+                Fn.condition_equals(deployed, theirs), f"The bucket's {part} must be {wanted}"
+            )
+        else:
+            require(theirs == ours, f"the bucket's {part}", theirs, wanted)
 
 
 def require_int(name: str, value: object, low: int, high: int, why: str = "") -> None:
@@ -39,6 +65,11 @@ def require_name(name: str, value: object, longest: int) -> None:
 def require_prefix(prefix: object) -> None:
     literal = isinstance(prefix, str) and not re.search(r"^/|^s3://|\*|\$\{(?!Token)", prefix)
     require(literal, "prefix", prefix, "the literal start of a key, such as 'claims/'")
+    wanted = (
+        "in Latin-1, since an IAM policy can hold nothing else. End it before the first other "
+        "character; a consumer's match can choose the rest"
+    )
+    require(matches(r"[\t\n\r -\xff]*", prefix), "prefix", prefix, wanted)
 
 
 def one_of(word: object, choices: Collection[str]) -> str:

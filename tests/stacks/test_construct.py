@@ -152,6 +152,7 @@ def test_a_function_waits_for_what_the_host_says_and_for_its_access(mixed):
 def test_a_worker_in_another_stack_can_use_the_stages_identities(mixed):
     assert "ImportValue" not in json.dumps(mixed.home.json)
     policies = [each["Properties"] for each in mixed.more.of_type("IAM::Policy").values()]
+    policies.append(mixed.more["claimcheckdevWorkWork"])
     assert sorted(kind for x in policies for kind in ("Roles", "Users") if kind in x) == [
         "Roles",
         "Users",
@@ -170,9 +171,10 @@ def test_only_a_quota_that_is_passed_is_warned_of(host, mixed):
         claims.add_consumer(f"w{number}", worker=True, role=role, scope=scope)
     claims.add_consumer("read", code=CODE).add_environment("PROMPT", "x" * 3600)
     claims.consumers["w0"].add_environment("PROMPT", "x" * 3600)
+    claims.grant_operate(cdk.aws_iam.User(host.stack, "OnCall"))  # a role holds twice as many
     warnings = warnings_of(host.app.synth())
     expected = [
-        *(f"{x} needs 11 managed policies" for x in ("sweep's role", "operator", "eraser")),
+        "operator needs 11 managed policies",
         "characters of inline policies",
         "The environment of the consumer read",
         "The parameter /claimcheck/claimcheck/dev/consumers/w0",
@@ -393,7 +395,7 @@ def test_the_manuals_cdk_json_gives_two_stages(host):
 def test_the_manuals_fargate_service_synthesizes(host):
     cdk = host.cdk
     stack = cdk.Stack(host.app, "Theirs")
-    names = {"self": stack, "claims": host.add(stack, name="billing")}
+    names = {"self": stack, "claims": host.add(stack, name="billing", kms=True)}
     names |= {
         "vpc": cdk.aws_ec2.Vpc(stack, "Vpc"),
         "image": cdk.aws_ecs.ContainerImage.from_registry("ours"),
@@ -412,10 +414,11 @@ def test_the_manuals_fargate_service_synthesizes(host):
     assert all(
         x in granted for x in ("dynamodb:UpdateItem", "ssm:GetParameter", "events:PutEvents")
     )
-    queue, alarm = template["ClaimsRenderQueue"], template["ClaimsRenderNoWorkers"]
+    shipping = json.dumps(template["RenderQueueProcessingTaskDefExecutionRoleDefaultPolicy"])
+    assert all(x in shipping for x in ("kms:GenerateDataKey", "kms:DescribeKey", "kms:ViaService"))
+    queue = template["ClaimsRenderQueue"]
     assert queue["VisibilityTimeout"] == 60
     assert queue["RedrivePolicy"]["maxReceiveCount"] == 100 + 3 * 4 * 4  # a look every 15 minutes
-    assert (alarm["TreatMissingData"], "NumberOfEmptyReceives" in str(alarm)) == ("breaching", True)
 
 
 @pytest.mark.parametrize(
