@@ -152,7 +152,7 @@ def test_a_function_waits_for_what_the_host_says_and_for_its_access(mixed):
 def test_a_worker_in_another_stack_can_use_the_stages_identities(mixed):
     assert "ImportValue" not in json.dumps(mixed.home.json)
     policies = [each["Properties"] for each in mixed.more.of_type("IAM::Policy").values()]
-    policies.append(mixed.more["claimcheckdevWorkWork"])
+    policies.append(mixed.more["claimcheckdevWork"])
     assert sorted(kind for x in policies for kind in ("Roles", "Users") if kind in x) == [
         "Roles",
         "Users",

@@ -86,7 +86,7 @@ def meddling(name):
 
 
 def announcing(source):
-    return calls("events:PutEvents", "{bus}", {"events:source": source})
+    return calls("events:PutEvents", "{bus}", {"events:source": [source]})
 
 
 def consumer(name, *more, cannot=()):

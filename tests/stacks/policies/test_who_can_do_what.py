@@ -12,7 +12,7 @@ from tests.stacks.policies.account import ACCOUNT
 from tests.stacks.policies.cases import DELETE, EU, NOBODY, PAYLOADS, RIGHTS, ROWS
 from tests.stacks.policies.simulator import Call, calls
 
-USE_KEY = calls("kms:Decrypt GenerateDataKey", "{key}")
+USE_KEY = calls("kms:Decrypt GenerateDataKey DescribeKey", "{key}")
 MANAGE_KEY = calls("kms:PutKeyPolicy CreateGrant DisableKey ScheduleKeyDeletion", "{key}")
 EVENTBRIDGE = "events.amazonaws.com"
 
