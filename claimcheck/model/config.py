@@ -55,6 +55,7 @@ class ConsumerConfig:
     announce: bool = False
     intake: dict[str, Any] | None = None  # `buckets` and `type`, for a queue that senders write to
     lease_seconds: int | None = None  # for a worker, which renews it; Lambda's lasts the invocation
+    tracing: bool = False
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
