@@ -4,12 +4,16 @@ import difflib
 import os
 import re
 import shutil
+import sys
+import tomllib
 import zipfile
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from claimcheck.bundling.packages import (
+    RUNTIME,
     Packages,
     Target,
     add,
@@ -35,39 +39,92 @@ from claimcheck.model.errors import SettingsError
 MAX_UNZIPPED_BYTES = 250 * 2**20
 _SERVICES_OF_ALL = {"s3", "sqs", "dynamodb", "events", "ssm"}
 
+# Powertools' extras, by the words in a module that show that it needs one.
+_EXTRAS = {
+    "tracer": rb"\bTracer\b|\.tracing\b",
+    "parser": rb"utilities(\.| import .*)parser\b|enable_validation",
+    "validation": rb"utilities(\.| import .*)validation\b",
+    "datamasking": rb"\bdata_masking\b",
+    "redis": rb"persistence\.(redis|cache)\b",
+}
+_UNREAD = """Pipfile Pipfile.lock poetry.lock pdm.lock pylock.toml pixi.toml environment.yml
+    environment.yaml requirements.in setup.cfg setup.py"""
+
 StrPath = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
 class Bundle:
-    path: Path  # a cached zip, whose name changes only when its contents would
+    path: Path  # a cached zip, whose name changes only when its contents would, bytecode aside
     handler: str
 
 
-def bundle(code: StrPath, shared: Sequence[StrPath] = (), *, local: bool) -> Bundle:
+def bundle(
+    code: StrPath,
+    shared: Sequence[StrPath] = (),
+    *,
+    local: bool,
+    python: str = RUNTIME,
+    architecture: str = "arm64",
+    layered: bool = False,
+    tracing: bool = False,
+) -> Bundle:
     """A user's function. `local` builds it for this machine and interpreter, not for Lambda."""
     if isinstance(shared, str | os.PathLike):
         raise SettingsError(f"shared is {shared!r}, but must be a list, such as [{shared!r}]")
-    goal, root = target(local), project_root(code)
+    goal, root = target(local, python, architecture), project_root(code)
     found = sources(os.fspath(code), [os.fspath(each) for each in shared], root, goal)
-    _require_fits(found.module, sum(path.stat().st_size for path in found.files.values()))
+    _require_fits(found.module, {name: path.stat().st_size for name, path in found.files.items()})
     own = {name: path.read_bytes() for name, path in found.files.items()}
     library = library_files(imported_parts(own, goal.interpreter))
-    installed = packages(found.named("requirements.txt"), root, goal)
+    users = [x for name, x in own.items() if name.endswith(".py") and b"aws_lambda_powertools" in x]
+    extras = {name for name, words in _EXTRAS.items() if any(re.search(words, x) for x in users)}
+    installed = packages(
+        _requirements(found), root, goal, extras | {"tracer"} if tracing else extras
+    )
     if taken := [name for name in own if name in library or name in sizes(installed.code)]:
         path = shown(found.files[taken[0]], root)
         raise SettingsError(f"{path} would replace an installed package's {taken[0]}: rename it")
-    require_importable(found, library | own, installed.code, goal)
+    require_importable(found, library | own, installed.code, goal, layered=layered)
     base = _base(installed, library, _services(found, installed), goal)
 
     def build(draft: Path) -> None:
+        held = {**sizes(base), **{name: len(content) for name, content in own.items()}}
+        needed = {name: size for name, size in held.items() if "__pycache__/" not in name}
+        _require_fits(found.module, needed)
         shutil.copyfile(base, draft)
         add_code(draft, own, goal)
-        with zipfile.ZipFile(draft) as archive:
-            _require_fits(found.module, sum(entry.file_size for entry in archive.infolist()))
+        if sum(sizes(draft).values()) > MAX_UNZIPPED_BYTES:
+            # Bytecode must not make one machine refuse what another deploys.
+            with zipfile.ZipFile(draft.replace(draft.with_name("compiled"))) as compiled:
+                add(draft, ((name, compiled.read(name)) for name in needed))
 
     name = digest([base.stem, *own, *own.values()])
-    return Bundle(cached("functions", f"{name}.zip", build), f"{found.module}.handler")
+    return Bundle(cached(goal.kind("functions"), f"{name}.zip", build), f"{found.module}.handler")
+
+
+def _requirements(found: Sources) -> list[Path]:
+    """The files to install from. Others that list packages are named, unless they are exported."""
+    read = found.named("requirements.txt")
+    exported = {path.parent for path in read}
+    unread = [path for name in _UNREAD.split() for path in found.named(name)]
+    for path in found.named("pyproject.toml"):
+        try:
+            settings = tomllib.loads(read_text(path))
+        except tomllib.TOMLDecodeError as error:
+            raise SettingsError(f"{shown(path, found.root)} does not parse: {error}") from None
+        project = settings.get("project", {})
+        if project.get("dependencies"):
+            read.append(path)
+        elif "poetry" in settings.get("tool", {}) or "dependencies" in project.get("dynamic", ()):
+            unread.append(path)
+    for path in (path for path in unread if path.parent not in exported):
+        print(
+            f"The packages in {shown(path, found.root)} are not read. List them in a "
+            "requirements.txt beside it, or under [project] dependencies in pyproject.toml.",
+            file=sys.stderr,
+        )
+    return read
 
 
 def handler_of(code: StrPath, shared: Sequence[StrPath]) -> str:
@@ -97,8 +154,9 @@ def _base(
             add(draft, ((name, models.read(name)) for name in kept))
         add_code(draft, library, goal)
 
-    recipe = [installed.code.stem, " ".join(sorted(services or ()))]
-    return cached("bases", f"{digest([*recipe, *library, *library.values()])}.zip", build)
+    recipe = [installed.contents, " ".join(sorted(services or ()))]
+    name = digest([*recipe, *library, *library.values()])
+    return cached(goal.kind("bases"), f"{name}.zip", build)
 
 
 def _services(found: Sources, installed: Packages) -> set[str] | None:
@@ -115,13 +173,24 @@ def _services(found: Sources, installed: Packages) -> set[str] | None:
                 where = shown(path, found.root)
                 raise SettingsError(f"{where} names {name!r}, which botocore lacks.{hint}")
             services.add(name)
-    return services
+    # Outside Lambda, the X-Ray SDK makes a client as it is imported.
+    return services | {"xray"} if "aws_xray_sdk/__init__.py" in sizes(installed.code) else services
 
 
 def _service(model: str) -> str:
     return model.split("/")[2]  # botocore/data/<service>/...
 
 
-def _require_fits(module: str, size: int) -> None:
-    if size > MAX_UNZIPPED_BYTES:
-        raise SettingsError(f"The bundle of {module} unzips to more than Lambda's 250 MB")
+def _require_fits(module: str, files: Mapping[str, int]) -> None:
+    parts: Counter[str] = Counter()
+    for name, size in files.items():
+        parts[name if size > MAX_UNZIPPED_BYTES / 5 else name.split("/")[0]] += size
+    if parts.total() > MAX_UNZIPPED_BYTES:
+        largest = ", ".join(
+            f"{name} ({size / 2**20:.0f} MB)" for name, size in parts.most_common(5)
+        )
+        raise SettingsError(
+            f"The bundle of {module} unzips to at least {parts.total() / 2**20:.1f} MB, and Lambda "
+            f"allows 250 MB, layers included. Its largest parts are {largest}. Remove what the "
+            "handler does not need, read data from S3, or use image=, which allows 10 GB."
+        )

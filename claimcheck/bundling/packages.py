@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import unquote
 
 from filelock import FileLock
 from uv import find_uv_bin
@@ -24,48 +25,59 @@ from claimcheck.bundling.project import cache_folder
 from claimcheck.model.errors import SettingsError
 
 RUNTIME = "3.14"
-# How the runtime's standard library differs from those of the Pythons that may run the synthesis.
-_ADDED = "annotationlib compression"
-_ABSENT = """
-    aifc asynchat asyncore audioop cgi cgitb chunk crypt distutils imghdr imp lib2to3 mailcap
-    msilib msvcrt nis nntplib nt ossaudiodev pipes smtpd sndhdr spwd sunau telnetlib uu winreg
-    winsound xdrlib
-"""
+# The standard modules that each Python 3 added and removed, since another may run the synthesis.
+_ADDED = {14: "annotationlib compression", 15: "profiling"}
+_REMOVED = {
+    0: "msilib msvcrt nt winreg winsound",  # only Windows has them
+    12: "asynchat asyncore distutils imp smtpd",
+    13: """aifc audioop cgi cgitb chunk crypt imghdr lib2to3 mailcap nis nntplib ossaudiodev pipes
+        sndhdr spwd sunau telnetlib uu xdrlib""",
+    15: "sre_compile sre_constants sre_parse",
+}
 
 
 @dataclass(frozen=True)
 class Target:
     name: str
+    python: str
     uv_arguments: tuple[str, ...]
     interpreter: str | None  # one whose syntax and bytecode are the function's
     standard_library: frozenset[str]
 
+    def kind(self, name: str) -> str:
+        """A cache folder. Zips without bytecode lie apart, so that they can have the same names."""
+        return name if self.interpreter else f"{name}-uncompiled"
+
 
 @functools.cache
-def target(local: bool) -> Target:
+def target(local: bool, python: str = RUNTIME, architecture: str = "arm64") -> Target:
     if local:
         name = f"{sysconfig.get_platform()}-{sys.implementation.cache_tag}"
-        return Target(name, (), sys.executable, sys.stdlib_module_names)
-    interpreter = _runtime_interpreter()
+        python = sysconfig.get_python_version()
+        return Target(name, python, (), sys.executable, sys.stdlib_module_names)
+    interpreter = _runtime_interpreter(python)
     if interpreter is None:
         print(
-            f"No python{RUNTIME} on PATH, so the bundles carry no bytecode and cold starts "
-            "will be slower.",
+            f"No python{python} on PATH, so the bundles carry no bytecode and cold starts "
+            f"will be slower. `uv python install {python}` provides one.",
             file=sys.stderr,
         )
-    # Amazon Linux 2023 has glibc 2.34.
-    arguments = ("--python-platform=aarch64-manylinux_2_34", f"--python-version={RUNTIME}")
-    modules = sys.stdlib_module_names.union(_ADDED.split()).difference(_ABSENT.split())
-    return Target(f"lambda-arm64-{RUNTIME}", arguments, interpreter, modules)
+    minor, modules = int(python.split(".")[1]), sys.stdlib_module_names
+    for changes, adds in ((_ADDED, True), (_REMOVED, False)):
+        for since, names in changes.items():
+            has = (minor >= since) == adds
+            modules = modules.union(names.split()) if has else modules.difference(names.split())
+    # Lambda runs 3.11 on Amazon Linux 2, with glibc 2.26, and later Pythons on 2023, with 2.34.
+    machine, glibc = architecture.replace("arm64", "aarch64"), 34 if minor > 11 else 17
+    arguments = (f"--python-platform={machine}-manylinux_2_{glibc}", f"--python-version={python}")
+    return Target(f"lambda-{architecture}-{python}", python, arguments, interpreter, modules)
 
 
-def _runtime_interpreter() -> str | None:
-    probe = f"import sys; sys.exit(not sys.version.startswith('{RUNTIME}.'))"
-    # Running it is the only test: a version manager's shim can exist and still not start.
-    for path in filter(None, (sys.executable, shutil.which(f"python{RUNTIME}"))):
-        if subprocess.run([path, "-c", probe], capture_output=True, check=False).returncode == 0:
-            return path
-    return None
+def _runtime_interpreter(python: str) -> str | None:
+    if python == sysconfig.get_python_version():
+        return sys.executable
+    command = [find_uv_bin(), "python", "find", "--no-project", "--system", f"cpython@{python}"]
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
 
 
 KEPT_BYTES = 2**30
@@ -151,9 +163,18 @@ def sizes(archive: Path) -> Mapping[str, int]:
 
 _MODELS = "botocore/data"
 _PINS = Path(__file__).with_name("requirements.txt")
-_UNUSED = (".lock", "bin", "**/examples-1.json*", "**/*.pyi", "*.dist-info/RECORD")
+# The library's own bounds, as in its pyproject.toml. A user's pin must lie within them.
+NEEDED = ("aws-lambda-powertools>=3.42,<4", "boto3[crt]>=1.43.106,<2")
+# uv's notes of where and when it got a wheel, which may hold a credential, and botocore's examples.
+_UNUSED = (".lock", "*-info/direct_url.json", "*-info/uv_*.json", f"{_MODELS}/*/*/examples-1.json*")
 _INCLUDE = re.compile(r"^\s*(?:-[rc]|--requirement|--constraint)[\s=]*(.+?)\s*(?:\s#.*)?$", re.M)
-_WHEEL = re.compile(r"(?:file://)?([^\s@]+\.whl)")
+# What may be a path, in a requirements file, a TOML file or a variable.
+_PLACES = (
+    r"[^\s\"'=,;@#]+",
+    r"[\"']([^\"'\n]+)[\"']",
+    r"(?m)(?:^-f|links|@|^)[ =]*(.+?)(?: #.*)?$",
+)
+_UV_SOURCES = re.compile("UV_.*(INDEX|INDEX_URL|FIND_LINKS|CONSTRAINT|OVERRIDE|EXCLUDE_NEWER)")
 _RECIPE = digest([Path(__file__).read_bytes()])
 
 
@@ -161,31 +182,87 @@ _RECIPE = digest([Path(__file__).read_bytes()])
 class Packages:
     code: Path  # a zip of everything but botocore's service models
     models: Path  # a zip of those, from which each bundle takes the ones it needs
+    contents: str  # a digest that is the same on every machine, with or without bytecode
 
 
-def packages(requirements: Sequence[Path], root: Path, goal: Target) -> Packages:
-    """Ours and those of the given files. Functions that need the same versions share them."""
-    inputs = [part for path in requirements for part in _inputs(path, root, set())]
-    wheels = [part for part in inputs if isinstance(part, bytes)]
-    wanted = digest([_RECIPE, goal.name, _PINS.read_bytes(), *inputs])
-    pins = cached("pins", f"{wanted}.txt", lambda draft: _resolve(requirements, draft, root, goal))
-    name = digest([_RECIPE, goal.name, str(bool(goal.interpreter)), pins.read_bytes(), *wheels])
+def packages(
+    requirements: Sequence[Path], root: Path, goal: Target, extras: Iterable[str] = ()
+) -> Packages:
+    """Ours, with these extras of Powertools, and those of the given requirements and projects."""
+    ours = [*NEEDED, *(f"aws-lambda-powertools[{extra}]" for extra in sorted(extras))]
+    projects = [path.parent for path in requirements if path.suffix == ".toml"]
+    locks = {folder: lock for folder in projects if (lock := _lock_of(folder))}
+    settings = [x / name for x in (*projects, root) for name in ("uv.toml", "pyproject.toml")]
+    inputs = [
+        p for x in (*requirements, *settings, *locks.values()) for p in _inputs(x, root, set())
+    ]
+    for variable in sorted(filter(_UV_SOURCES.fullmatch, os.environ)):
+        inputs += [os.environ[variable], *_wheels(os.environ[variable], [root])]
+    name = digest([_RECIPE, goal.name, _PINS.read_bytes(), *ours, *inputs])
+
+    def uv(*arguments: str) -> None:
+        _uv(arguments, " and ".join(map(str, requirements or [_PINS])), root, goal)
+
+    def pip(command: str, scratch: Path, *arguments: str) -> None:
+        """uv reads the user's own files each time, so their hashes and indexes count."""
+        (scratch / "ours.in").write_text("\n".join(ours))
+        (scratch / "excluded.in").write_text("claimcheck-aws")  # the running copy is bundled
+        flag = "--requirements=" if command == "install" else ""
+        given = [f"{flag}{path}" for path in (*requirements, scratch / "ours.in")]
+        given += [f"--excludes={scratch / 'excluded.in'}", f"--python={sys.executable}"]
+        given += [f"--project={folder}" for folder in projects[-1:]]  # for its [tool.uv]
+        for number, folder in enumerate(locks):
+            locked = scratch / f"locked-{number}.txt"
+            uv("export", f"--project={folder}", "--frozen", "--no-emit-local", f"-o{locked}")
+            given.append(f"--constraints={locked}")
+        uv("pip", command, *given, *arguments, *goal.uv_arguments, "--only-binary=:all:")
+
+    def resolve(draft: Path) -> None:
+        # uv prefers the versions that it finds in the output file, and moves only those that it
+        # must. So our pins hold, except where the user's requirements need another version.
+        shutil.copyfile(_PINS, draft)
+        pip("compile", draft.parent, f"--output-file={draft}", *refresh)
+        if editable := re.search(r"^-e .*", read_text(draft), re.M):
+            raise SettingsError(
+                f"{' and '.join(map(str, requirements))} asks for {_hosts_only(editable[0])!r}, "
+                "which would only point at this machine. Remove it, and name the package's folder "
+                "in shared=[...]."
+            )
+        # Only versions are kept, because an address may hold a credential.
+        draft.write_text("\n".join(re.findall(r"^[\w.-]+==[^\s;]+", read_text(draft), re.M)))
+
+    def install(scratch: Path) -> Path:
+        pins, tree = cached("pins", f"{name}.txt", resolve), scratch / "tree"
+        pip("install", scratch, f"--constraints={pins}", f"--target={tree}", *refresh)
+        _remove_traces(tree)
+        return tree
 
     def build_code(draft: Path) -> None:
         print(f"Installing a function's packages ({goal.name})", file=sys.stderr)
-        tree = _install(pins, _named(requirements), draft.with_name("tree"), root, goal)
+        tree = install(draft.parent)
         for folder in list(tree.glob(f"{_MODELS}/*/")):
             shutil.rmtree(folder)
         add_tree(draft, tree, goal)
 
     def build_models(draft: Path) -> None:
-        tree = _install(pins, _named(requirements), draft.with_name("tree"), root, goal)
+        tree = install(draft.parent)
         paths = sorted(path for path in tree.glob(f"{_MODELS}/*/**/*") if path.is_file())
         add(draft, ((path.relative_to(tree).as_posix(), path.read_bytes()) for path in paths))
 
-    code = cached("packages", f"{name}.zip", build_code)
+    # uv's own cache takes a wheel of the same name and version to be the same wheel.
+    local = {found[1] for part in inputs if (found := re.match(r"wheel (\w+)-", part))}
+    refresh = [f"--refresh-package={package}" for package in sorted(local)]
+    code = cached(goal.kind("packages"), f"{name}.zip", build_code)
     botocore = sorted(each for each in sizes(code) if each.startswith("botocore-"))
-    return Packages(code, cached("models", f"{digest([_RECIPE, *botocore])}.zip", build_models))
+    models = cached("models", f"{digest([_RECIPE, *botocore])}.zip", build_models)
+    return Packages(code, models, digest([_RECIPE, goal.name, _contents(code)]))
+
+
+@functools.lru_cache(maxsize=16)
+def _contents(archive: Path) -> str:
+    with zipfile.ZipFile(archive) as opened:
+        entries = (each for each in opened.infolist() if "__pycache__/" not in each.filename)
+        return digest(sorted(f"{each.filename} {each.file_size} {each.CRC}" for each in entries))
 
 
 def read_text(path: Path) -> str:
@@ -195,60 +272,67 @@ def read_text(path: Path) -> str:
     return "\n".join(content.decode("utf-16" if wide else "utf-8-sig", "replace").splitlines())
 
 
-def _inputs(path: Path, root: Path, seen: set[Path]) -> Iterator[str | bytes]:
-    """The text of the file and of those it includes, and the bytes of the wheels they name."""
+def _lock_of(project: Path) -> Path | None:
+    """The project's own uv.lock, or that of the workspace which lists it."""
+    for folder in (project, *project.parents):
+        member = f'= "{project.relative_to(folder).as_posix()}" }}'
+        if (lock := folder / "uv.lock").is_file() and member in read_text(lock):
+            return lock
+    return None
+
+
+def _inputs(path: Path, root: Path, seen: set[Path]) -> Iterator[str]:
+    """The text of the file and of those it includes, and the state of the wheels they point at."""
     if path.resolve() in seen or not path.is_file():
         return  # uv reports a missing one
     seen.add(path.resolve())
     yield (text := read_text(path))
     for included in _INCLUDE.findall(text):
         yield from _inputs(path.parent / included.strip("'\""), root, seen)
-    yield from ((root / w).read_bytes() for w in _WHEEL.findall(text) if (root / w).is_file())
+    if path.name != "uv.lock":
+        yield from _wheels(text, [path.parent, root])
 
 
-def _resolve(requirements: Sequence[Path], pins: Path, root: Path, goal: Target) -> None:
-    # uv prefers the versions that it finds in the output file, and moves only those that it must.
-    # So our pins hold, except where the user's requirements need another version.
-    pins.touch(0o600)  # an index's address may hold a password
-    shutil.copyfile(_PINS, pins)
-    ours, excluded = pins.with_name("ours.in"), pins.with_name("excluded.in")
-    ours.write_text(re.sub("==.*", "", _PINS.read_text()))
-    excluded.write_text("claimcheck-aws")  # the bundle gets the copy that is running
-    arguments = ["compile", *map(str, requirements), str(ours), f"--excludes={excluded}"]
-    arguments += [f"--output-file={pins}", "--no-header", "--no-annotate"]
-    arguments += ["--emit-index-url", "--emit-find-links"]
-    _uv(arguments, _named(requirements), root, goal)
-    if editable := re.search(r"^-e .*", read_text(pins), re.M):
-        raise SettingsError(
-            f"{_named(requirements)} asks for {editable[0]!r}, which would only point at this "
-            "machine. Remove it, and name the package's folder in shared=[...]."
-        )
+def _wheels(text: str, starts: Sequence[Path]) -> Iterator[str]:
+    """The local wheels that the text names, itself or by their folder or index."""
+    text = os.path.expandvars(text.replace("${PROJECT_ROOT}", str(starts[-1])))
+    words = {word for pattern in _PLACES for word in re.findall(pattern, text)}
+    places = {x / unquote(re.sub("^file:(//)?", "", word)) for word in words for x in starts}
+    for place in sorted(filter(os.path.exists, places)):
+        for path in sorted([place, *place.glob("*.whl"), *place.glob("*/*.whl")]):
+            if path.suffix == ".whl" and path.is_file():
+                yield f"wheel {path.name} {path} {path.stat().st_size} {path.stat().st_ctime_ns}"
 
 
-def _named(requirements: Sequence[Path]) -> str:
-    return " and ".join(map(str, requirements or [_PINS]))
+def _remove_traces(tree: Path) -> None:
+    """Leaves nothing that tells of this machine, such as a script that starts its Python."""
+    scripts = [x for x in tree.glob("bin/*") if x.is_file() and x.read_bytes().startswith(b"#!")]
+    scripts = [path for path in scripts if os.fsencode(sys.prefix) in path.read_bytes()]
+    for path in [*scripts, *(path for pattern in _UNUSED for path in tree.glob(pattern))]:
+        path.unlink()
+    for record in tree.glob("*.dist-info/RECORD"):
+        lines = record.read_bytes().splitlines(keepends=True)
+        kept = (x for x in lines if (tree / os.fsdecode(x.rsplit(b",", 2)[0])).exists())
+        content = b"".join(kept)
+        record.unlink()  # it may be a hard link into uv's cache
+        record.write_bytes(content)
 
 
-def _install(pins: Path, what: str, tree: Path, root: Path, goal: Target) -> Path:
-    arguments = ["install", f"--requirements={pins}", f"--target={tree}", "--no-deps"]
-    _uv(arguments, what, root, goal)
-    for path in [path for pattern in _UNUSED for path in tree.glob(pattern)]:
-        if path.is_dir():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)
-    return tree
+def _hosts_only(text: str) -> str:
+    """Indexes take credentials before the host, in the path and in the query."""
+    return re.sub(r"(?<!file)://(?:\S*@)?([\w.:\[\]-]*)[^\s`]*", r"://\1", text)
 
 
-def _uv(arguments: list[str], what: str, root: Path, goal: Target) -> None:
-    command = [find_uv_bin(), "pip", *arguments, *goal.uv_arguments, f"--python={sys.executable}"]
-    command += ["--only-binary=:all:", "--system-certs", "--quiet", "--color=never"]
-    done = subprocess.run(
-        command, cwd=root, env={**_pip_indexes(), **os.environ}, capture_output=True, check=False
-    )
+def _uv(arguments: Sequence[str], what: str, root: Path, goal: Target) -> None:
+    command = [find_uv_bin(), *arguments, "--system-certs", "--quiet", "--color=never"]
+    environment = {**_pip_indexes(), **os.environ, "UV_NO_WRAP": "1"}  # keeps an address whole
+    done = subprocess.run(command, cwd=root, env=environment, capture_output=True, check=False)
     if done.returncode:
-        cause = done.stderr.decode(errors="replace").strip()
-        raise SettingsError(f"uv cannot install {what} from wheels for {goal.name}:\n{cause}")
+        cause = _hosts_only(done.stderr.decode(errors="replace").strip())
+        raise SettingsError(
+            f"uv cannot install {what} from wheels for {goal.name}, beside claimcheck's own "
+            f"{' and '.join(NEEDED)}:\n{cause}"
+        )
 
 
 def _pip_indexes() -> dict[str, str]:
