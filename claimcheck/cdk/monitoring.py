@@ -14,7 +14,7 @@ from claimcheck.cdk.parameters import late
 from claimcheck.cdk.permissions import allow, change_at_synthesis, once_at_synthesis
 from claimcheck.cdk.pipeline import Pipeline, console_url
 from claimcheck.cdk.storage import StageResources
-from claimcheck.model.config import METRIC_NAMESPACE, command
+from claimcheck.model.config import LATENCY_METRIC, METRIC_NAMESPACE, command
 
 PERIOD = Duration.minutes(5)
 HOUR = Duration.hours(1)
@@ -266,6 +266,12 @@ def _row(consumer: Pipeline) -> list[cloudwatch.IWidget]:
     name, queue, dlq = consumer.options.name, consumer.queue, consumer.dead_letter_queue
     function = consumer.function
     counts = [own_metric(consumer.config.service, outcome) for outcome in _OUTCOMES]
+    latency = own_metric(consumer.config.service, LATENCY_METRIC)
+    timed = cloudwatch.GraphWidget(
+        title=f"{name}: seconds from upload to commit",
+        left=[latency.with_(statistic=each, label=each) for each in ("p50", "p95", "Maximum")],
+        width=24,
+    )
     return [
         cloudwatch.GraphWidget(title=f"{name}: outcomes", left=counts, stacked=True),
         cloudwatch.GraphWidget(
@@ -287,4 +293,5 @@ def _row(consumer: Pipeline) -> list[cloudwatch.IWidget]:
             title=f"{name}: in its workers' hands",
             left=[queue.metric_approximate_number_of_messages_not_visible()],
         ),
+        *([] if consumer.config.intake else [timed]),  # an intake's messages are not uploads
     ]

@@ -1,6 +1,6 @@
 """What the stack tells a consumer's function, and the operator's commands, about the consumer."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import datetime
 from fnmatch import fnmatchcase
@@ -12,6 +12,7 @@ CONFIG_VARIABLE = "CLAIMCHECK_CONFIG"
 HANDLER_VARIABLE = "CLAIMCHECK_HANDLER"  # module.function
 EVENT_SOURCE, CLAIM_DONE, CLAIM_DEAD = "claimcheck", "Claim Done", "Claim Dead"
 METRIC_NAMESPACE = "ClaimCheck"
+LATENCY_METRIC = "UploadToCommit"
 TAG_POLL_SECONDS = 20
 DEFAULT_LEASE_SECONDS = 60
 MAX_BUSY_WAIT_SECONDS = 900
@@ -120,6 +121,19 @@ class OperationsConfig:
 def known_fields(kind: type[T], values: Mapping[str, Any]) -> T:
     """A stage may be newer than the command that reads its description."""
     return kind(**{f.name: values[f.name] for f in fields(kind) if f.name in values})  # type: ignore[arg-type]
+
+
+def require_known(settings: Mapping[str, Any], also: Collection[str] = ()) -> None:
+    """An image or a worker installs its own claimcheck, which may be older than the stack's.
+    A setting that a later release adds must be empty or false until someone uses it."""
+    from claimcheck.model.errors import CannotStart  # which imports this module
+
+    known = {each.name for each in fields(ConsumerConfig)}.union(also)
+    if unknown := sorted(name for name, value in settings.items() if value and name not in known):
+        raise CannotStart(
+            f"this release of claimcheck does not know the consumer's {', '.join(unknown)}: "
+            "install the release that deployed the stage"
+        )
 
 
 def parameter_path(app: str, stage: str) -> str:

@@ -26,7 +26,7 @@ from claimcheck.runtime.outcomes import (
     known_beforehand,
     row_changes,
 )
-from claimcheck.runtime.reporting import Announcer
+from claimcheck.runtime.reporting import Announcer, Span
 from claimcheck.s3.downloads import Payload
 
 T = TypeVar("T")
@@ -59,6 +59,8 @@ class Delivery:
         self._on_lease = on_lease
         self._check: Check | None = None
         self._order: Order | None = None
+        self._follows_replay = False
+        self._timing: dict[str, float] = {}
         redriven = not REDRIVE_MARKS.isdisjoint(record.get("messageAttributes") or ())
         self._revives = redriven or not setup.config.gets_spare_checks
 
@@ -71,6 +73,7 @@ class Delivery:
 
     def deliver(self) -> Outcome:
         """Nothing escapes: Lambda would log its text."""
+        span = None
         try:
             try:
                 check = self._check = self._read_check()
@@ -78,14 +81,16 @@ class Delivery:
                 outcome = dead(failure.reason, failure.detail)
                 self._send_letter(None, outcome)
             else:
+                span = Span(self._config, check) if self._config.tracing else None
                 outcome = self._deliver(check)
         except Exception as error:
             # The ledger is out of reach, so SQS's own count has to pace the retries.
             wait = backoff(self._config, self._receives)
             outcome = Outcome(Ending.ERROR, detail=describe(error), retry_after=wait, error=error)
-        self._setup.telemetry.finished(
-            self._check, outcome, message_id=self._record["messageId"], receives=self._receives
-        )
+        if span:
+            span.end(outcome.ending)
+        message = {"message_id": self._record["messageId"], "receives": self._receives}
+        self._setup.telemetry.finished(self._check, outcome, **message, **self._timing)
         return outcome
 
     def _read_check(self) -> Check:
@@ -107,6 +112,7 @@ class Delivery:
         if float(upload_order(check, upstreams).split()[0]) < config.since:
             return Outcome(Ending.IGNORED)
         basis = basis_of(upstreams)
+        self._follows_replay = any(row.reruns for row in upstreams.values())
         payload = Payload(clients.s3, check, self._nearly_out_of_time, config.max_payload_bytes)
         with ThreadPoolExecutor(1) as pool:
             early_tags = pool.submit(payload.read_tags)
@@ -183,10 +189,23 @@ class Delivery:
                 self._with_retries(self._order.reopen_newest)
             # Whoever took the lease may yet die, so this check stays until it sees a final state.
             return self._pass_on(check, None, Outcome(Ending.FENCED, retry_after=1), wake=False)
+        if outcome.uploaded and not (row.commits or row.reruns or self._follows_replay):
+            self._time_first_commit(outcome.uploaded)
         # Under "latest", the next version need not wait out this one's retries.
         if left.state in ENDED or self._config.versions == "latest":
             return self._pass_on(check, left, outcome, wake=left.followed)
         return outcome
+
+    def _time_first_commit(self, uploaded: str) -> None:
+        """Not for a check that a command made, which may be for an upload of months ago. Only
+        S3's own has a sequencer. Ordering makes checks too, and its wait is part of the time."""
+        at, _, sequencer = uploaded.partition(" ")
+        timed = bool(sequencer and self._check and self._record["body"] != self._check.to_body())
+        if self._order and not timed:
+            with suppress(*_AWS_ERRORS):
+                timed = float(at) + 1 > self._setup.covered_since()
+        if timed:
+            self._timing = {"upload_to_commit": max(0.0, round(self._clock() - float(at), 3))}
 
     def _restore_order(self, row: Row, outcome: Outcome) -> Outcome:
         """Before the row ends, so that stopping anywhere leaves a check that will do it."""

@@ -1,8 +1,12 @@
-"""What a delivery tells: log lines, metrics and events. They hold identifiers, never contents."""
+"""What a delivery tells: logs, metrics, traces and events. They hold identifiers, not contents."""
 
 import hashlib
 import json
+import os
+import socket
+import time
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
 
 from aws_lambda_powertools import Logger
@@ -13,6 +17,7 @@ from claimcheck.model.config import (
     CLAIM_DEAD,
     CLAIM_DONE,
     EVENT_SOURCE,
+    LATENCY_METRIC,
     METRIC_NAMESPACE,
     Client,
     ConsumerConfig,
@@ -31,8 +36,10 @@ _TROUBLE = {
 }
 
 
-def count(service: str, **values: int) -> None:
+def count(service: str, latency: float | None = None, **values: int) -> None:
     metrics = EphemeralMetrics(namespace=METRIC_NAMESPACE, service=service)
+    if latency is not None:
+        metrics.add_metric(LATENCY_METRIC, MetricUnit.Seconds, latency)
     for name, value in values.items():
         metrics.add_metric(name, MetricUnit.Count, value)
     metrics.flush_metrics()
@@ -66,7 +73,37 @@ class Telemetry:
         # These share the alarm of a ledger that is out of reach.
         unsent = outcome.ending in (Ending.LETTER_UNSENT, Ending.UNANNOUNCED)
         ending = Ending.ERROR if unsent else outcome.ending
-        count(self._config.service, **{ending.title(): 1})
+        latency = more.get("upload_to_commit")
+        seconds = latency if isinstance(latency, float) else None
+        count(self._config.service, seconds, **{ending.title(): 1})
+
+
+class Span:
+    """One delivery, as a subsegment of Lambda's trace. It is sent at the start too, so that a
+    handler that is killed can be found. The X-Ray SDK would record exceptions' text."""
+
+    def __init__(self, config: ConsumerConfig, check: Check) -> None:
+        # A key may name a person, and X-Ray can neither delete a trace nor limit who reads one.
+        claim = hashlib.sha256(check.key.encode()).hexdigest()
+        self._labels = {"claim": claim, "version_id": check.version_id, "consumer": config.name}
+        self._start = {"name": config.name, "id": os.urandom(8).hex(), "start_time": time.time()}
+        self._send(in_progress=True, annotations=self._labels)
+
+    def end(self, ending: Ending) -> None:
+        labels = self._labels | {"outcome": ending}
+        self._send(end_time=time.time(), fault=ending in _TROUBLE, annotations=labels)
+
+    def _send(self, **more: object) -> None:
+        with suppress(Exception):  # no trace is worth a delivery
+            trace = dict(x.partition("=")[::2] for x in os.environ["_X_AMZN_TRACE_ID"].split(";"))
+            if trace["Sampled"] != "1":
+                return
+            place = {"type": "subsegment", "trace_id": trace["Root"], "parent_id": trace["Parent"]}
+            lines = {"format": "json", "version": 1}, self._start | place | more
+            host, port = os.environ["AWS_XRAY_DAEMON_ADDRESS"].split(":")
+            with socket.socket(type=socket.SOCK_DGRAM) as daemon:
+                daemon.setblocking(False)
+                daemon.sendto("\n".join(map(json.dumps, lines)).encode(), (host, int(port)))
 
 
 @dataclass(frozen=True)
