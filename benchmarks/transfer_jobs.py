@@ -5,6 +5,7 @@ import json
 import sys
 import tempfile
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 
@@ -21,7 +22,7 @@ def our_claim(s3: Any, size: int) -> Any:
     from claimcheck.s3.downloads import Payload
 
     check = Check("payloads", str(size), "1", size, datetime.now(UTC))
-    return Claim(Payload(s3, check), Outputs(s3, None, check), {})
+    return Claim(Payload(s3, check), Outputs(s3, "outputs", check), {})
 
 
 def fetch(s3: Any, size: int) -> None:
@@ -40,6 +41,12 @@ def upload(s3: Any, size: int) -> None:
         file.truncate(size)
         target = uploads.Target("payloads", "a", "auto")
         assert uploads.upload(s3, file.name, target).size == size
+
+
+def write_output(s3: Any, size: int) -> None:
+    with tempfile.NamedTemporaryFile() as file:
+        file.truncate(size)
+        our_claim(s3, 0).write_output("large", Path(file.name))
 
 
 def bare_client() -> Any:
@@ -84,4 +91,5 @@ if __name__ == "__main__":
     if job == "extended":
         extended_client_receive(size)
     else:
-        {"fetch": fetch, "verify": verify, "upload": upload}[job](our_client(), size)
+        jobs = {"fetch": fetch, "verify": verify, "upload": upload, "write_output": write_output}
+        jobs[job](our_client(), size)

@@ -50,3 +50,5 @@ def rows() -> Iterator[Row]:
         yield Row("Peak memory verifying 6 GiB", "MiB", *pair, at_most_more=32)
         pair = peaks(("upload", 2 * GIB), ("upload", 25 * MB))
         yield Row("Peak memory uploading 2 GiB", "MiB", *pair, at_most_more=128)
+        (peak,) = peaks(("write_output", 6 * GIB))
+        yield Row("Peak memory of write_output, 6 GiB", "MiB", peak, at_most=150)

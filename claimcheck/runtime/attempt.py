@@ -18,6 +18,7 @@ from claimcheck.runtime.outputs import Outputs, committed_outputs
 from claimcheck.runtime.reporting import Telemetry
 from claimcheck.s3.clients import Clients
 from claimcheck.s3.downloads import Payload
+from claimcheck.s3.files import remove_abandoned_folders
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Setup:
     def on_aws(
         cls, handler: Handler, config: ConsumerConfig, telemetry: Telemetry | None = None
     ) -> Self:
+        remove_abandoned_folders()  # the first delivery after a kill may run no handler
         clients = Clients.for_function(config.timeout_seconds, announce=config.announce)
         date = partial(Clients.date_of, config.coverage_parameter, config.timeout_seconds)
         return cls(

@@ -1,15 +1,24 @@
 """What a handler is given, and what it hands back."""
 
+import atexit
+import contextvars
+import dataclasses
 import hashlib
 import io
 import json
 import math
+import os
+import re
 import shutil
+import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from datetime import datetime
+from datetime import date, datetime, time
+from enum import Enum
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, Any, Protocol
 
 from claimcheck.model.checks import Check
@@ -17,7 +26,7 @@ from claimcheck.model.errors import NoSuchOutput, Unprocessable
 from claimcheck.model.labels import MESSAGE_METADATA, Message, from_headers
 from claimcheck.model.names import declared_types
 from claimcheck.model.rows import MAX_DEPTH, Reason, is_too_deep
-from claimcheck.s3.files import rewind_if_at_end
+from claimcheck.s3.files import lent_folder, remove_abandoned_folders, rereadable, rewind_if_at_end
 
 
 class Readable(Protocol):
@@ -79,6 +88,7 @@ class Claim:
         self._source = source
         self._sink = sink
         self._files = ExitStack()
+        self._path: Path | None = None
         self._integrity: str | None = None
         self._fetch_failures: dict[Check, Exception] = {}
         self._refusal: Unprocessable | None = None
@@ -120,12 +130,20 @@ class Claim:
 
     def open(self) -> IO[bytes]:
         """Downloads and verifies the payload, and returns it as a seekable file."""
-        if self.size > shutil.disk_usage(tempfile.gettempdir()).total:
-            self._refusal = Unprocessable(
-                Reason.TOO_LARGE, f"{self.size:,} bytes do not fit the function's /tmp"
-            )
-            raise self._refusal
+        self._require_room()
         return self._download(self._source)
+
+    def path(self) -> Path:
+        """The verified payload as a file with the key's extension, until the handler ends."""
+        if not (self._path and self._path.exists()):
+            self._require_room()
+            # The rest of the key is the uploader's text, which must not reach a command line.
+            extension = re.search(r"(\.[A-Za-z0-9]{1,16}){0,2}\Z", self.key)
+            path = self._files.enter_context(lent_folder()) / f"payload{extension and extension[0]}"
+            with path.open("w+b") as file:
+                self._fetch(self._source, file)
+            self._path = path
+        return self._path
 
     def verify(self) -> None:
         """Streams the payload through its checksum and keeps nothing."""
@@ -133,7 +151,7 @@ class Claim:
             self._fetch(self._source, None)
 
     def write_output(
-        self, name: str, data: bytes | str | IO[Any], *, content_type: str | None = None
+        self, name: str, data: bytes | str | Path | IO[Any], *, content_type: str | None = None
     ) -> str:
         """Stores `data` in the consumer's output bucket, under this version. Returns its key."""
         with self._remembering_refusal(), contents(data) as body:
@@ -152,6 +170,13 @@ class Claim:
         except Unprocessable as refusal:
             self._refusal = refusal
             raise
+
+    def _require_room(self) -> None:
+        if self.size > shutil.disk_usage(tempfile.gettempdir()).total:
+            self._refusal = Unprocessable(
+                Reason.TOO_LARGE, f"{self.size:,} bytes do not fit the function's /tmp"
+            )
+            raise self._refusal
 
     def _declared_types(self) -> set[str]:
         return declared_types(self.tags) or declared_types(self.metadata)
@@ -179,9 +204,10 @@ Handler = Callable[[Claim], object]
 
 def run_handler(handler: Handler, claim: Claim) -> tuple[str, str | None]:
     """Runs the handler and returns its result as JSON, with how the payload was verified."""
+    remove_abandoned_folders()
     with claim._files:
         try:
-            result = handler(claim)
+            result = awaited(handler(claim))
         finally:
             # A broad `except` in a handler must not turn these into a result or a Reject.
             if failure := claim._refusal or next(iter(claim._fetch_failures.values()), None):
@@ -189,21 +215,51 @@ def run_handler(handler: Handler, claim: Claim) -> tuple[str, str | None]:
     return storable(result), claim._integrity
 
 
+# Loops are kept, since a client that a handler's module holds is tied to its first loop.
+_idle_runners: list[Any] = []
+
+
+def awaited(result: object) -> object:
+    """Runs what an `async def` handler returned, and cancels the tasks that it left behind."""
+    if not isinstance(result, Awaitable):
+        return result
+    import asyncio  # slow to import, and most handlers do without it
+
+    async def finish() -> object:
+        try:
+            return await result
+        finally:
+            left = asyncio.all_tasks() - {asyncio.current_task()}
+            await asyncio.gather(*(x for x in left if x and x.cancel()), return_exceptions=True)
+
+    def run() -> object:
+        try:
+            runner = _idle_runners.pop()
+        except IndexError:
+            atexit.register((runner := asyncio.Runner(loop_factory=asyncio.new_event_loop)).close)
+        try:
+            return runner.run(finish(), context=context)
+        finally:
+            _idle_runners.append(runner)
+
+    context = contextvars.copy_context()
+    if asyncio._get_running_loop() is None:
+        return run()
+    with ThreadPoolExecutor(1) as thread:  # an async test's thread already runs a loop
+        return thread.submit(run).result()
+
+
 MAX_RESULT_BYTES = 64 * 1024
 
 
 def storable(result: object) -> str:
-    try:
-        text = json.dumps(result, allow_nan=False, separators=(",", ":"), ensure_ascii=False)
-    except (TypeError, ValueError, RecursionError):
-        fault = _first_fault(result, "the result", 0) or "it holds a number that is too long"
-        raise Unprocessable(
-            Reason.REJECTED,
-            f"the handler's result is not JSON: {fault}. "
-            "Return only dicts, lists, strings, finite numbers, booleans and None",
-        ) from None
-    if is_too_deep(result):
+    plain = _plain(result, "the result", 0)
+    if is_too_deep(plain):
         raise Unprocessable(Reason.REJECTED, _TOO_DEEP)
+    try:
+        text = json.dumps(plain, allow_nan=False, separators=(",", ":"), ensure_ascii=False)
+    except ValueError:
+        raise _not_json("it holds a number that is too long") from None
     encoded = text.encode(errors="backslashreplace")  # which is JSON's own escape for a surrogate
     if len(encoded) > MAX_RESULT_BYTES:
         raise Unprocessable(
@@ -217,40 +273,87 @@ def storable(result: object) -> str:
 _TOO_DEEP = f"the handler's result holds itself, or is nested more than {MAX_DEPTH} deep"
 
 
-def _first_fault(value: object, place: str, depth: int) -> str | None:
-    """Gives a place and a type. A dict's keys, like its values, may come from the payload."""
+def _not_json(fault: str) -> Unprocessable:
+    return Unprocessable(
+        Reason.REJECTED,
+        f"the handler's result is not JSON: {fault}. Return only JSON's own types, dataclasses, "
+        "pydantic models, dates, times, Decimals, UUIDs and enums",
+    )
+
+
+def _plain(value: Any, place: str, depth: int) -> object:
+    """A refusal gives a place and a type. A dict's keys, like its values, may be the payload's."""
     if depth > MAX_DEPTH:
         raise Unprocessable(Reason.REJECTED, _TOO_DEEP) from None
+    try:
+        value = _untyped(value)
+    except Exception as error:  # a serializer's message may quote the value
+        raise _not_json(f"converting {place} raised {type(error).__name__}") from None
     if isinstance(value, dict):
-        if odd := [key for key in value if not isinstance(key, str | int | float | None)]:
-            return f"{place} has a key of type {type(odd[0]).__name__}"
-        noun, parts = "field", list(value.values())
-    elif isinstance(value, list | tuple):
-        noun, parts = "item", list(value)
-    elif isinstance(value, float) and not math.isfinite(value):
-        return f"{place} is {value}"
-    else:
-        plain = isinstance(value, str | int | float | None)
-        return None if plain else f"{place} is of type {type(value).__name__}"
-    for number, each in enumerate(parts, 1):
-        if fault := _first_fault(each, f"{noun} {number} of {place}", depth + 1):
-            return fault
-    return None
+        fields = {}
+        for number, (key, each) in enumerate(value.items(), 1):
+            if isinstance(key, Enum) or _is_text(key):
+                key = _untyped(key)
+            if not isinstance(key, str | int | float | None) or key in (math.inf, -math.inf):
+                raise _not_json(f"{place} has a key of type {type(key).__name__}")
+            if key in fields:
+                raise _not_json(f"{place} has two keys that are written alike")
+            fields[key] = _plain(each, f"field {number} of {place}", depth + 1)
+        return fields
+    if isinstance(value, list | tuple):
+        return [_plain(x, f"item {n} of {place}", depth + 1) for n, x in enumerate(value, 1)]
+    if isinstance(value, float) and not math.isfinite(value):
+        raise _not_json(f"{place} is {value}")
+    if not isinstance(value, str | int | float | None):
+        raise _not_json(f"{place} is of type {type(value).__name__}")
+    return value
+
+
+def _untyped(value: Any) -> Any:
+    """A Decimal becomes text, as in pydantic: most readers of JSON would round a number."""
+    if isinstance(value, Enum):
+        return _untyped(value.value)
+    if _is_text(value):
+        return value.isoformat() if isinstance(value, date | time) else str(value)
+    if dataclasses.is_dataclass(type(value)):
+        return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+    if hasattr(type(value), "model_dump"):
+        return value.model_dump(mode="json", warnings=False)  # a warning would quote the value
+    return value
+
+
+def _is_text(value: object) -> bool:
+    """A handler that returns a Decimal or a UUID has imported its module, so we need not."""
+    decimal = getattr(sys.modules.get("decimal"), "Decimal", ())
+    return isinstance(value, (date, time, decimal, getattr(sys.modules.get("uuid"), "UUID", ())))
 
 
 @contextmanager
-def contents(data: bytes | str | IO[Any]) -> Iterator[bytes | IO[bytes]]:
-    """A file is read from where it stands, or from its start if it stands at its end."""
+def contents(data: Any) -> Iterator[bytes | IO[bytes]]:
+    """Gives bytes, or a seekable file at its start, which is where botocore's retries go back to.
+
+    A file is read from where it stands, or from its start if it stands at its end.
+    """
     if isinstance(data, str | bytes | bytearray | memoryview):
         yield data.encode() if isinstance(data, str) else bytes(data)
+        return
+    if isinstance(data, os.PathLike):
+        source: Any = data
     elif getattr(data, "closed", False) or not getattr(data, "readable", lambda: True)():
         if not isinstance(getattr(data, "name", None), str):
             raise Unprocessable(Reason.REJECTED, "write_output was given a file that is not open")
         if not data.closed:
             data.flush()
-        with Path(data.name).open("rb") as reopened:
-            yield reopened
+        source = data.name
     else:
         rewind_if_at_end(data)
-        textual = isinstance(data, io.TextIOBase) or isinstance(data.read(0), str)
-        yield data.read().encode() if textual else data
+        source, seekable = data, getattr(data, "seekable", bool)()
+        if isinstance(data, io.TextIOBase) or isinstance(data.read(0), str):
+            head = [data.read(1).encode()]  # an empty file is stored, and an empty pipe refused
+            encoded = SimpleNamespace(read=lambda n: head.pop() if head else data.read(n).encode())
+            source = b"" if seekable and not head[0] else encoded
+        elif seekable and not data.tell():
+            yield data
+            return
+    with rereadable(source) as file:
+        yield file

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from claimcheck.model.config import CONFIG_VARIABLE, ConsumerConfig
 from claimcheck.model.errors import CannotStart, ClaimCheckError
-from claimcheck.runtime.claim import Claim, Handler
+from claimcheck.runtime.claim import Claim, Handler, awaited
 
 if TYPE_CHECKING:
     from claimcheck.runtime.attempt import Setup
@@ -123,7 +123,7 @@ class _OutsideLambda:
     def run(self, handler: Handler) -> None:
         """As in Lambda, the decorators never see what the handler raises."""
         try:
-            self.outcome.set_result(handler(self._claim))
+            self.outcome.set_result(awaited(handler(self._claim)))
         except BaseException as error:
             self.outcome.set_exception(error)
 

@@ -1,6 +1,8 @@
 """A consumer's outputs: writing its own, and reading those that its upstreams committed."""
 
+import io
 import mimetypes
+import os
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import IO, Any
@@ -15,11 +17,12 @@ from claimcheck.model.labels import as_headers
 from claimcheck.model.names import ORDER_METADATA, output_key, version_prefix
 from claimcheck.model.rows import Reason, Row
 from claimcheck.s3.downloads import Payload
-from claimcheck.s3.uploads import upload_in_parts
+from claimcheck.s3.uploads import PART_BYTES, Measured, PartSender, upload_in_parts
 from claimcheck.s3.versions import versions
 
 # S3 sends nothing until a copy ends, so each must fit within the client's read timeout.
 MAX_SINGLE_COPY_BYTES = COPY_PART_BYTES = 100 * 10**6
+MAX_SINGLE_WRITE_BYTES = 100 * 10**6
 _SLOW_COPY_BYTES_PER_SECOND = 5 * 10**6
 _MIN_PART_BYTES = 5 * 2**20
 _MAX_METADATA_BYTES = 2000
@@ -43,7 +46,17 @@ class Outputs:
     def write(self, name: str, data: bytes | IO[bytes], content_type: str | None) -> str:
         target = self._target(name)
         kind = content_type or mimetypes.guess_type(name)[0] or "application/octet-stream"
-        stored = self._s3.put_object(**target, Body=data, ContentType=kind, Metadata=self._order)
+        request: dict[str, Any] = {**target, "ContentType": kind, "Metadata": self._order}
+        file = io.BytesIO(data) if isinstance(data, bytes) else data
+        file.seek(0, os.SEEK_END)
+        size = file.tell()
+        file.seek(0)
+        if size <= MAX_SINGLE_WRITE_BYTES:
+            stored = self._s3.put_object(**request, Body=data)
+        else:
+            request["ChecksumAlgorithm"] = "CRC32"
+            send = PartSender(self._s3, Measured(file, size, sha256=""), None).send
+            stored = upload_in_parts(self._s3, request, size, PART_BYTES, send)
         self.written[name] = stored.get("VersionId", "")
         return target["Key"]
 

@@ -1,7 +1,8 @@
-"""Streams and folders of this machine, made ready to upload."""
+"""Streams and folders of this machine: made ready to upload, or lent to a handler."""
 
 import io
 import os
+import secrets
 import shutil
 import tempfile
 import weakref
@@ -21,6 +22,49 @@ def rewind_if_at_end(file: IO[Any]) -> None:
     if getattr(file, "seekable", bool)() and (at := file.tell()):
         file.seek(0, os.SEEK_END)
         file.seek(0 if at == file.tell() else at)
+
+
+_LENT = "claimcheck-lent-"
+_TOKEN = secrets.token_hex(8)  # containers that share a folder can have the same process ids
+
+
+def _ours() -> str:
+    """Starts the names of this process's locks, which it cannot test, and so has to skip."""
+    return f"{_LENT}{_TOKEN}-{os.getpid()}-"
+
+
+@contextmanager
+def lent_folder() -> Iterator[Path]:
+    """A private folder beside a lock file. The system frees the lock if this process is killed."""
+    while True:
+        with tempfile.NamedTemporaryFile(prefix=_ours(), suffix=".lock", delete=False) as lock:
+            os.lockf(lock.fileno(), os.F_LOCK, 0)
+            if not Path(lock.name).exists():  # another process removed it before it was locked
+                continue
+            try:
+                (folder := Path(lock.name).with_suffix("")).mkdir(0o700)
+                yield folder
+            finally:
+                _remove_lent(Path(lock.name))
+            return
+
+
+def remove_abandoned_folders() -> None:
+    """Removes what killed processes of this user left, and nothing that a living one holds."""
+    with suppress(OSError):  # a read-only container may have no temporary folder
+        for path in Path(tempfile.gettempdir()).glob(f"{_LENT}*.lock"):
+            with suppress(OSError):
+                if path.name.startswith(_ours()) or path.lstat().st_uid != os.getuid():
+                    continue
+                with path.open("r+b") as lock:
+                    os.lockf(lock.fileno(), os.F_TLOCK, 0)
+                    _remove_lent(path)
+
+
+def _remove_lent(lock: Path) -> None:
+    shutil.rmtree(lock.with_suffix(""), ignore_errors=True)
+    if not lock.with_suffix("").exists():  # otherwise the lock file stays, for a later try
+        lock.unlink(missing_ok=True)
 
 
 def files_in(folder: Path) -> dict[str, Path]:

@@ -10,7 +10,8 @@ from typing import Any
 
 from claimcheck.model.checks import Check
 from claimcheck.model.errors import Reject, Unprocessable
-from claimcheck.runtime.claim import run_handler
+from claimcheck.model.labels import MESSAGE_METADATA, Message
+from claimcheck.runtime.claim import run_handler, storable
 from claimcheck.runtime.entry import handler_in
 from claimcheck.testing.claims import LocalPayload
 
@@ -32,15 +33,21 @@ def run(
     tags: Mapping[str, str] | None = None,
     metadata: Mapping[str, str] | None = None,
     upstream: Mapping[str, Handled] | None = None,
+    message: Message | None = None,
 ) -> Handled:
     """Runs a `@consumer` handler once. What it raises is raised; so is `Reject`, for a result
     that could not be stored. `upstream` holds, by name, what the consumers before it gave."""
     check = Check("test-bucket", key, "test-version", len(payload), datetime.now(UTC))
     with tempfile.TemporaryDirectory(prefix="claimcheck-test-") as scratch:
         local = LocalPayload(check, payload, type, tags or {}, metadata or {})
+        if message:
+            local.stored_headers = local.headers()
+            local.stored_headers["Metadata"][MESSAGE_METADATA] = message.pack()
         claim, outputs = local.claim(Path(scratch))
         for name, each in (upstream or {}).items():
-            claim.upstream[name] = local.upstream(claim, each.result, each.outputs)
+            claim.upstream[name] = local.upstream(
+                claim, json.loads(storable(each.result)), each.outputs
+            )
         try:
             result, _ = run_handler(handler_in(handler), claim)
         except Unprocessable as failure:

@@ -173,11 +173,11 @@ def test_a_full_disk_is_named_and_its_file_is_not(rig):
     ("result", "says"),
     [
         (
-            {"lines": [1, {"due": date(2025, 3, 14)}]},
-            "field 1 of item 2 of field 1 of the result is of type date",
+            {"lines": [1, {"due": {date(2025, 3, 14)}}]},
+            "field 1 of item 2 of field 1 of the result is of type set",
         ),
         ({"total": float("inf")}, "field 1 of the result is inf"),
-        ({date(2025, 3, 14): 1}, "result has a key of type date"),
+        ({(date(2025, 3, 14),): 1}, "result has a key of type tuple"),
     ],
 )
 def test_a_result_that_is_not_json_says_where(result, says):

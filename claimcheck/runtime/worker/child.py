@@ -20,6 +20,7 @@ from claimcheck.model.errors import StepFailed
 from claimcheck.model.text import plain
 from claimcheck.runtime.outcomes import Outcome
 from claimcheck.runtime.reporting import Telemetry
+from claimcheck.s3.files import remove_abandoned_folders
 
 LEASED = "leased"
 
@@ -77,6 +78,7 @@ class Child:
         os.close(self._lifeline)
         self._process.wait()
         self.channel.close()
+        remove_abandoned_folders()
 
 
 class TerminalTelemetry(Telemetry):

@@ -3,17 +3,29 @@
 import os
 import signal
 import sys
+import time
 import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
+from claimcheck.s3.files import remove_abandoned_folders
+
 
 def _end_with_supervisor(lifeline: int, channel: int) -> None:
     """A process and not a thread, since a handler can hang while it holds the interpreter."""
+    child = os.getpid()  # which also names its group
     if os.fork() == 0:
-        os.close(channel)
-        os.read(lifeline, 1)
-        os.killpg(0, signal.SIGKILL)
+        try:
+            os.close(channel)
+            os.read(lifeline, 1)
+            os.setpgid(0, 0)  # the watcher outlives the group, to remove the payload's file
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(child, signal.SIGKILL)
+            while os.getppid() == child:
+                time.sleep(0.01)
+            remove_abandoned_folders()
+        finally:
+            os._exit(0)
     os.close(lifeline)
     os.set_inheritable(channel, False)
 

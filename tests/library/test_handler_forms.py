@@ -1,0 +1,152 @@
+"""Async handlers, typed results, the payload as a path, and outputs from paths and pipes."""
+
+import asyncio
+import enum
+import io
+import os
+import sqlite3
+import subprocess
+import sys
+import tempfile
+import uuid
+from contextlib import closing
+from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
+from unittest.mock import MagicMock
+
+import pytest
+
+from claimcheck import ClaimCheckError, Message, Reject, consumer
+from claimcheck.runtime import outputs
+from claimcheck.runtime.claim import Claim
+from claimcheck.testing import run
+
+
+@pytest.fixture
+def tmp(tmp_path, monkeypatch):
+    (folder := tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    return folder
+
+
+def test_async_handlers_share_a_loop_and_leave_no_task_even_inside_a_running_loop():
+    tasks = []
+
+    @consumer
+    async def handler(claim):
+        tasks.append(asyncio.create_task(asyncio.sleep(60)))
+        await asyncio.sleep(0)
+        return claim.message.fields
+
+    async def inside():
+        return run(handler, b"", message=Message(fields={"n": 2})).result
+
+    assert run(handler, b"", message=Message(fields={"n": 1})).result == {"n": 1}
+    assert asyncio.run(inside()) == {"n": 2}
+    assert tasks[0].get_loop() is tasks[1].get_loop()
+    assert all(each.cancelled() for each in tasks)
+
+
+def test_typed_results_become_json_and_a_decimal_keeps_its_digits():
+    pydantic = pytest.importorskip("pydantic")
+    digits = "12345678901234567890.10"
+
+    class Line(pydantic.BaseModel):
+        price: Decimal
+
+    @dataclass
+    class Bill:
+        parts: list
+
+    kind, id = enum.Enum("Kind", {"A": "a"}).A, uuid.uuid4()
+    bill = Bill([Line(price=digits), {date(2025, 3, 14): Decimal(digits)}, kind, id])
+    assert run(consumer(lambda claim: bill), b"").result == {
+        "parts": [{"price": digits}, {"2025-03-14": digits}, "a", str(id)]
+    }
+
+
+def test_a_serializer_that_fails_is_not_quoted():
+    class Model:
+        def model_dump(self, **options):
+            raise ValueError("secret")
+
+    with pytest.raises(Reject, match="field 1 of the result raised ValueError") as refusal:
+        run(consumer(lambda claim: {"secret": Model()}), b"")
+    assert "secret" not in str(refusal.value)
+
+
+def test_sqlite_and_a_subprocess_read_the_path(tmp, tmp_path):
+    with closing(sqlite3.connect(tmp_path / "a")) as database:
+        database.executescript("create table t as select 7")
+    payload = (tmp_path / "a").read_bytes()
+
+    @consumer
+    def handler(claim):
+        assert subprocess.check_output(["cat", claim.path()]) == payload
+        claim.write_output("copy", claim.path())
+        with closing(sqlite3.connect(claim.path())) as database:
+            return claim.path().name, *database.execute("select * from t").fetchone()
+
+    handled = run(handler, payload, key="a.b/-x; y.db")
+    assert (handled.result, handled.outputs) == (["payload.db", 7], {"copy": payload})
+    assert not list(tmp.iterdir())
+
+
+HOLDER = """
+from claimcheck.s3.files import lent_folder
+with lent_folder() as folder:
+    (folder / "payload").touch()
+    print(folder / "payload", flush=True)
+    input()
+"""
+
+
+def test_a_delivery_removes_a_killed_handlers_file_and_not_a_living_ones(tmp):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", HOLDER], **pipes) as holder:
+        path = holder.stdout.readline().strip()
+        run(consumer(lambda claim: None), b"")
+        assert list(map(str, tmp.glob("*/payload"))) == [path]
+        holder.kill()
+    run(consumer(lambda claim: None), b"")
+    assert not list(tmp.iterdir())
+
+
+@pytest.mark.parametrize("died_first", [False, True])
+def test_a_workers_watcher_removes_the_file_when_its_supervisor_has_gone(tmp, died_first):
+    lifeline, life = os.pipe()
+    watch = "from claimcheck.runtime.worker.child_main import _end_with_supervisor as watch\n"
+    code = f"{watch}import os\nwatch({lifeline}, os.dup(0)){HOLDER}"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "pass_fds": [lifeline]}
+    with subprocess.Popen([sys.executable, "-c", code], process_group=0, **pipes) as child:
+        os.close(lifeline)
+        assert child.stdout.readline()
+        if died_first:
+            child.kill()
+        os.close(life)
+        child.stdout.read()  # ends with the watcher
+    assert not list(tmp.iterdir())
+
+
+@pytest.mark.parametrize("text", [False, True])
+def test_a_pipe_is_stored_once_and_then_refused(text):
+    with subprocess.Popen(["echo", "hi"], stdout=subprocess.PIPE, text=text) as echo:
+        handler = consumer(lambda claim: claim.write_output("a", echo.stdout))
+        assert run(handler, b"").outputs == {"a": b"hi\n"}
+        with pytest.raises(ClaimCheckError, match="already read"):
+            run(handler, b"")
+
+
+def test_a_large_output_goes_in_parts_from_where_the_file_stands(monkeypatch):
+
+    monkeypatch.setattr(outputs, "MAX_SINGLE_WRITE_BYTES", 4)
+    monkeypatch.setattr(outputs, "PART_BYTES", 4)
+    s3, check = MagicMock(), MagicMock(key="k", version_id="v")
+    s3.complete_multipart_upload.return_value = {"VersionId": "7"}
+    sink, file = outputs.Outputs(s3, "b", check), io.BytesIO(b"0123456789")
+    file.read(1)
+    Claim(MagicMock(), sink, {}).write_output("a", file)
+    sent = {x.kwargs["PartNumber"]: x.kwargs["Body"] for x in s3.upload_part.call_args_list}
+    assert (sent, sink.written) == ({1: b"1234", 2: b"5678", 3: b"9"}, {"a": "7"})
