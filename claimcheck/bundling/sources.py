@@ -6,14 +6,14 @@ import keyword
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import resolve_name
 from itertools import chain
 from pathlib import Path
 from typing import NoReturn
 
-from claimcheck.bundling.packages import RUNTIME, Target, sizes
+from claimcheck.bundling.packages import Target, sizes
 from claimcheck.bundling.project import (
     Import,
     Outline,
@@ -29,6 +29,28 @@ _ALWAYS = ("__init__", "runtime")
 _LIBRARY = Path(__file__).parents[1]
 Modules = dict[str, str | None]  # each one's file, or None for a folder with no __init__.py
 
+_CLUTTER = re.compile(r"__pycache__|.*\.pyc|\.(git.*|DS_Store|(mypy|pytest|ruff)_cache)")
+_FOLDER_OF_TOOLS = re.compile(
+    r"\.(aws.*|azure|cache|config|direnv|docker|.*env|gnupg|hg|hypothesis|idea|ipynb_checkpoints"
+    r"|kube|[nt]ox|pip|serverless|ssh|svn|terraform|vscode|keys?|tokens?|.*(secret|credential).*)",
+    re.I,
+)
+# An installer's files, any of which can hold an index's password.
+_FOR_INSTALLERS = re.compile(
+    r".*(requirements|constraints).*\.(txt|in|lock)|(pyproject|uv|poetry|pdm|pylock.*)\.toml"
+    r"|(uv|poetry|pdm)\.lock|pip\.(conf|ini)|[._]?netrc|Pipfile(\.lock)?|setup\.cfg|\.pypirc",
+    re.I,
+)
+_INSTALLED_FROM = ("requirements.txt", "pyproject.toml", "uv.lock")
+_INCLUDE = re.compile(rb"^\W*?(?:-[rc]|--requirement|--constraint)[\s=]*(.+?)\s*(?:\s#.*)?$", re.M)
+_INDEX_LOGIN = re.compile(rb"(index([-_]url)?|find[-_]links|\s-[if])\W+https?://[^/\s]+@", re.I)
+_SECRET_NAME = re.compile(
+    r".*\.(env(\.(?!py$|example|sample|template).*)?|p12|pfx|tfstate|tfvars)"
+    r"|(.*[._-])?(secrets?|credentials)(\.(json|ya?ml|toml|ini|cfg|txt|csv))?",
+    re.I,
+)
+_PRIVATE_KEY = re.compile(rb"PRIVATE KEY-----(\\[rn]|\s)+([A-Za-z0-9+/]{40}|Proc-Type)")
+
 
 @dataclass(frozen=True)
 class Sources:
@@ -36,6 +58,8 @@ class Sources:
     folders: list[Path]  # the code's, then the shared ones
     files: dict[str, Path]  # by their names in the bundle
     module: str  # the handler's
+    left_out: list[Path]  # what the user might expect to ship
+    secrets: list[Path]  # among `files`, and not asked for by name
 
     def named(self, name: str) -> list[Path]:
         """The files of this name in the code's parent, the code's folder and the shared ones."""
@@ -48,7 +72,14 @@ def sources(code: str, shared: Sequence[str], root: Path, goal: Target) -> Sourc
     folder = _existing("code", code, root)
     _require_handler(folder, code, root)
     places = [folder, *(_existing("shared", each, root) for each in shared)]
-    contents = {place: list(walk(place)) for place in places}
+    left_out: list[Path] = []
+
+    def skips(path: Path) -> bool:
+        if (unwanted := _is_unwanted(path)) and not _CLUTTER.fullmatch(path.name):
+            left_out.append(path)
+        return unwanted
+
+    contents = {place: list(walk(place, skips)) for place in places}
     imported = set(imported_by(chain(*contents.values()), goal.interpreter))
     tops = {place: import_top(place, root, imported) for place in places}
     if folder != tops[folder] and not root.is_relative_to(folder.parent):
@@ -70,10 +101,50 @@ def sources(code: str, shared: Sequence[str], root: Path, goal: Target) -> Sourc
             "rename that folder, without dots or spaces"
         )
     folders = [place for place in places if place.is_dir()]
-    return Sources(root, folders, dict(sorted(files.items())), ".".join([*parts, "handler"]))
+    read = [each / name for each in (folder.parent, *folders) for name in _INSTALLED_FROM]
+    withheld = _for_installers([*files.values(), *filter(Path.is_file, read)])
+    left_out = [path for path in left_out if path not in places]
+    left_out += (p for p in files.values() if p.resolve() in withheld and p not in read)
+    files = {name: path for name, path in sorted(files.items()) if path.resolve() not in withheld}
+    secrets = [path for path in files.values() if path not in places and _is_secret(path)]
+    return Sources(root, folders, files, ".".join([*parts, "handler"]), left_out, secrets)
 
 
-def walk(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+def _is_unwanted(path: Path) -> bool:
+    """A hidden folder may hold data, such as .models. A hidden file is some tool's settings."""
+    if path.name.startswith(".") and path.is_dir():
+        known = _CLUTTER.fullmatch(path.name) or _FOLDER_OF_TOOLS.fullmatch(path.name)
+        return bool(known) or any((path / x).exists() for x in ("pyvenv.cfg", "conda-meta"))
+    return is_scratch(path)
+
+
+def _for_installers(paths: Sequence[Path]) -> set[Path]:
+    """The real paths of an installer's files, and of all that they include."""
+    waiting = [path for path in paths if _FOR_INSTALLERS.fullmatch(path.name)]
+    found: set[Path] = set()
+    while waiting:
+        if (path := waiting.pop()).is_file() and path.resolve() not in found:
+            found.add(path.resolve())
+            included = _INCLUDE.findall(_start_of(path))
+            waiting += (path.parent / os.fsdecode(name).strip("'\"") for name in included)
+    others = (path for path in paths if path.suffix != ".py")  # such as a Dockerfile
+    return found | {path.resolve() for path in others if _INDEX_LOGIN.search(_start_of(path))}
+
+
+def _is_secret(path: Path) -> bool:
+    start = _start_of(path)
+    named = _SECRET_NAME.fullmatch(path.name)
+    return bool(named or _PRIVATE_KEY.search(start) or _INDEX_LOGIN.search(start))
+
+
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(2**18).replace(b"\0", b"")  # so that UTF-16 reads as ASCII
+
+
+def walk(
+    path: Path, skips: Callable[[Path], bool] = is_scratch, above: tuple[Path, ...] = ()
+) -> Iterator[Path]:
     """The files to ship. Links are followed, except back to a folder that they are in."""
     if path.is_file():
         yield path
@@ -81,8 +152,8 @@ def walk(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
         raise SettingsError(f"{path} is a link to nothing: mend it or remove it")
     elif path.is_dir() and (real := path.resolve()) not in above:
         for child in sorted(path.iterdir()):
-            if not is_scratch(child):
-                yield from walk(child, (*above, real))
+            if not skips(child):
+                yield from walk(child, skips, (*above, real))
 
 
 def shown(path: Path, root: Path) -> str:
@@ -147,11 +218,29 @@ def _files(part: str) -> Mapping[str, bytes]:
     return {f"claimcheck/{p.relative_to(_LIBRARY).as_posix()}": p.read_bytes() for p in paths}
 
 
+def _account_for(sources: Sources) -> None:
+    if names := [shown(path, sources.root) for path in sources.secrets]:
+        raise SettingsError(
+            f"{names} may hold secrets, which anyone who can read the function's code would see. "
+            "Move each out of the folder, or name it in shared=[...] to ship it on purpose."
+        )
+    if names := [shown(path, sources.root) for path in sources.left_out]:
+        print(
+            f"Left out of the bundle of {sources.module}: {names}. Name one in shared=[...] to "
+            "ship it, unless it is an installer's file.",
+            file=sys.stderr,
+        )
+
+
 def require_importable(
-    sources: Sources, code: Mapping[str, bytes], packages: Path, goal: Target
+    sources: Sources, code: Mapping[str, bytes], packages: Path, goal: Target, layered: bool = False
 ) -> None:
-    """`code` is the user's files and the library's, and `packages` the zip of the rest."""
-    importer = _Importer(sources, code, _installed(packages), goal)
+    """`code` is the user's files and the library's, and `packages` the zip of the rest.
+
+    Also refuses secrets, and says what was left out, which an import might miss.
+    """
+    _account_for(sources)
+    importer = _Importer(sources, code, _installed(packages), goal, layered)
     parts = sources.module.split(".")
     for depth in range(1, len(parts) + 1):
         importer.follow(".".join(parts[:depth]))
@@ -167,8 +256,14 @@ def require_importable(
 
 class _Importer:
     def __init__(
-        self, sources: Sources, code: Mapping[str, bytes], installed: Modules, goal: Target
+        self,
+        sources: Sources,
+        code: Mapping[str, bytes],
+        installed: Modules,
+        goal: Target,
+        layered: bool,
     ) -> None:
+        self._layered = layered
         self._sources, self._code, self._installed, self._goal = sources, code, installed, goal
         self._own = _modules(code)
         self._followed: set[str] = set()
@@ -194,6 +289,9 @@ class _Importer:
         parts = module.split(".")
         if parts[0] in self._goal.standard_library and not self._own.get(parts[0]):
             return
+        ours = parts[0] in self._own or f"{_package(file)}.{parts[0]}" in self._own
+        if self._layered and not ours:
+            return  # synthesis cannot see into a layer
         for name in (".".join(parts[:depth]) for depth in range(1, len(parts) + 1)):
             if self._installed.get(name) and not self._own.get(name):
                 return  # a package may make up its submodules as it runs, as six does
@@ -237,7 +335,7 @@ class _Importer:
             return f"Did you mean {elsewhere[0]!r}? If not, add it to requirements.txt."
         requirements = shown(self._sources.folders[0] / "requirements.txt", self._sources.root)
         if top in sys.stdlib_module_names:
-            gone = f"It is not in the standard library of Lambda's Python {RUNTIME}."
+            gone = f"It is not in the standard library of Lambda's Python {self._goal.python}."
             return f"{gone} Add a package that provides it to {requirements}."
         return f"Add its package to {requirements}, or its folder to shared=[...]."
 
@@ -255,9 +353,10 @@ class _Importer:
     def _parser(self) -> str:
         if self._goal.interpreter:
             return ""
+        python = f"python{self._goal.python}"
         return (
             f" Python {sys.version_info.major}.{sys.version_info.minor} read it, as there is no "
-            f"python{RUNTIME} on PATH. If the syntax is newer than that, install python{RUNTIME}."
+            f"{python} on PATH. If the syntax is newer than that, install {python}."
         )
 
     def _outline(self, file: str) -> Outline:

@@ -9,6 +9,7 @@ from aws_cdk import Annotations, CfnOutput, CfnResource, Stack
 from aws_cdk import aws_ec2 as ec2
 from aws_cdk import aws_iam as iam
 from aws_cdk import aws_kms as kms
+from aws_cdk import aws_lambda as lambda_
 from aws_cdk import aws_s3 as s3
 from aws_cdk import aws_sns as sns
 from constructs import Construct
@@ -19,7 +20,7 @@ from claimcheck.cdk.consumer import Consumer, Intake, inheriting, upstreams_of
 from claimcheck.cdk.monitoring import Alarms, Dashboard
 from claimcheck.cdk.parameters import describe
 from claimcheck.cdk.permissions import at_synthesis, once_at_synthesis
-from claimcheck.cdk.pipeline import Pipeline
+from claimcheck.cdk.pipeline import LambdaOptions, Pipeline
 from claimcheck.cdk.settings import (
     ConsumerOptions,
     LimitKeywords,
@@ -156,24 +157,33 @@ class ClaimCheck(Construct):
         *,
         code: StrPath | None = None,
         shared: Sequence[StrPath] = (),
+        runtime: lambda_.Runtime | None = None,
+        architecture: lambda_.Architecture | None = None,
+        layers: Sequence[lambda_.ILayerVersion] = (),
+        tracing: lambda_.Tracing | None = None,
+        image: lambda_.DockerImageCode | None = None,
         role: iam.IRole | None = None,
         scope: Construct | None = None,
         **options: Unpack[OptionKeywords],
     ) -> Consumer:
         """`code` is a folder with `handler.py`, and `shared` names more folders that it imports.
 
-        Takes each field of `ConsumerOptions` as a keyword. `scope` is another stack to put it in.
+        `image` replaces both. Takes each field of `ConsumerOptions` as a keyword. `scope` is
+        another stack to put it in.
         """
         share = self._share_for(scope)
         try:
             chosen = self._options(name, options, share)
             listed = isinstance(shared, list | tuple)
             require(listed, "shared", shared, "a list of folders")
+            function = LambdaOptions(runtime, architecture, layers, tracing, image)
+            function.validate(worker=chosen.worker, code=code, shared=shared)
             upstreams = upstreams_of(chosen, self.consumers, scope=share.scope, stage=self)
             consumer = Consumer(
                 share.scope,
                 stage=self._stage,
                 options=inheriting(chosen, upstreams),
+                function=function,
                 upstreams=upstreams,
                 code=code,
                 shared=shared,

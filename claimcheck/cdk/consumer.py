@@ -30,7 +30,7 @@ from claimcheck.cdk.permissions import (
     unique_name,
     use_key,
 )
-from claimcheck.cdk.pipeline import Pipeline, log_group
+from claimcheck.cdk.pipeline import LambdaOptions, Pipeline, log_group
 from claimcheck.cdk.settings import (
     EVENTBRIDGE_RETRY_DAYS,
     UNFINISHED_FILES,
@@ -56,6 +56,7 @@ class Consumer(Pipeline):
         *,
         stage: StageResources,
         options: ConsumerOptions,
+        function: LambdaOptions,
         upstreams: Sequence["Consumer"],
         code: StrPath | None,
         shared: Sequence[StrPath],
@@ -102,8 +103,21 @@ class Consumer(Pipeline):
             if role:
                 self.grant_work(role)
         else:
-            require(code, "code", code, "a folder with handler.py, unless worker=True")
-            self._add_function(bundle(code or "", shared, local=stage.settings.local))
+            wanted = "a folder with handler.py, unless worker=True or there is an image"
+            require(code or function.image, "code", code, wanted)
+            self.config = replace(self.config, tracing=function.traced)
+            built = None
+            if code:
+                built = bundle(
+                    code,
+                    shared,
+                    local=stage.settings.local,
+                    python=function.python,
+                    architecture=function.processor,
+                    layered=bool(function.layers),
+                    tracing=function.traced,
+                )
+            self._add_function(built, function)
             # New code must not read the date of the old coverage.
             resource = cast(Construct, self.function).node.default_child
             cast(Construct, resource).node.add_dependency(coverage)
@@ -251,7 +265,8 @@ class Consumer(Pipeline):
         return policy
 
     def _allow_reading(self, bucket: s3.IBucket, prefix: str = "") -> None:
-        self._allow_objects(READ_VERSIONS, bucket, prefix)
+        # GetObject is for a neighbour, such as a manifest, whose version the handler does not know.
+        self._allow_objects(f"s3:GetObject {READ_VERSIONS}", bucket, prefix)
         self._statements.append(allow(LIST_VERSIONS, bucket.bucket_arn))
 
     def _on(
@@ -357,6 +372,5 @@ class Intake(Pipeline):
             # Or a missing payload would answer 403, and be retried instead of reported.
             self._statements.append(allow(LIST_VERSIONS, each.bucket_arn))
         self._statements += use_key(*(each.encryption_key for each in sources))
-        self._add_function(
-            library_bundle("claimcheck.functions.intake", local=stage.settings.local)
-        )
+        built = library_bundle("claimcheck.functions.intake", local=stage.settings.local)
+        self._add_function(built, LambdaOptions())

@@ -144,7 +144,7 @@ def test_a_role_has_these_actions_and_no_others(synth, name):
     assert list(template.of_type("IAM::Policy")) == [template.id("DamageAssessmentAnnouncing")]
     assert actions(template["DamageAssessmentAnnouncing"]) == {"events:PutEvents"}
     on_payloads = [x for x in statements(role) if "storage:BucketName" in json.dumps(x)]
-    reads = {"ListBucket", "ListBucketVersions"}
+    reads = {"ListBucket", "ListBucketVersions", "GetObject"}
     reads |= {"GetObjectVersion", "GetObjectVersionTagging", "GetObjectVersionAttributes"}
     assert {action for x in on_payloads for action in x["Action"]} == {f"s3:{x}" for x in reads}
     ordering = ["dynamodb:Query", "ssm:GetParameter"]
@@ -153,7 +153,7 @@ def test_a_role_has_these_actions_and_no_others(synth, name):
         "dynamodb:BatchGetItem",
         *("sqs:ReceiveMessage", "sqs:DeleteMessage", "sqs:GetQueueAttributes"),
         *("sqs:ChangeMessageVisibility", "sqs:SendMessage", "dynamodb:UpdateItem"),
-        *("s3:GetObject", "s3:PutObject", "s3:PutObjectTagging", "s3:AbortMultipartUpload"),
+        *("s3:PutObject", "s3:PutObjectTagging", "s3:AbortMultipartUpload"),
         *("logs:CreateLogStream", "logs:PutLogEvents"),
     }
 

@@ -96,6 +96,7 @@ def consumer(name, *more, cannot=()):
             *polling(name),
             *calls("dynamodb:BatchGetItem", every("ledger", name)),
             *calls(READ_VERSION, EU),
+            *calls("s3:GetObject", "{payloads}/claims/eu/manifest.json"),
             *calls(LIST, "{payloads}"),
             *calls(f"{WRITE} GetObject", f"{{{name}_output}}/a.json"),
             *calls("s3:ListBucket", every("output", name)),
@@ -104,6 +105,7 @@ def consumer(name, *more, cannot=()):
         ],
         cannot=[
             *calls(READ, f"{US} {ELSEWHERE} {{first_output}}/a.json"),
+            *calls("s3:GetObject", "{payloads}/claims/manifest.json {payloads}/claims/europe/a"),
             *calls(CHANGE, PAYLOADS),
             *calls(READ_ROWS, "{first_ledger}"),
             *meddling("first"),
