@@ -193,6 +193,7 @@ def packages(
     projects = [path.parent for path in requirements if path.suffix == ".toml"]
     locks = {folder: lock for folder in projects if (lock := _lock_of(folder))}
     settings = [x / name for x in (*projects, root) for name in ("uv.toml", "pyproject.toml")]
+    indexed = [x for x in settings if x.is_file() and re.search("index|find-links", read_text(x))]
     inputs = [
         p for x in (*requirements, *settings, *locks.values()) for p in _inputs(x, root, set())
     ]
@@ -210,10 +211,11 @@ def packages(
         flag = "--requirements=" if command == "install" else ""
         given = [f"{flag}{path}" for path in (*requirements, scratch / "ours.in")]
         given += [f"--excludes={scratch / 'excluded.in'}", f"--python={sys.executable}"]
-        given += [f"--project={folder}" for folder in projects[-1:]]  # for its [tool.uv]
+        given += [f"--project={path.parent}" for path in indexed[:1]]  # uv reads only one's
         for number, folder in enumerate(locks):
             locked = scratch / f"locked-{number}.txt"
-            uv("export", f"--project={folder}", "--frozen", "--no-emit-local", f"-o{locked}")
+            flags = ("--frozen", "--no-emit-local", "--no-default-groups")
+            uv("export", f"--project={folder}", *flags, f"--output-file={locked}")
             given.append(f"--constraints={locked}")
         uv("pip", command, *given, *arguments, *goal.uv_arguments, "--only-binary=:all:")
 

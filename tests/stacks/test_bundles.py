@@ -84,9 +84,8 @@ def test_only_a_changed_function_is_rebuilt(project, tmp_path, monkeypatch):
     assert zipfile.Path(after["read"], READ).read_text().endswith("# changed\n")
 
 
-def test_synthesis_says_when_it_cannot_ship_bytecode(monkeypatch, capsys):
-    monkeypatch.setattr(packages, "RUNTIME", "3.99")
-    assert packages.target.__wrapped__(local=False).interpreter is None
+def test_synthesis_says_when_it_cannot_ship_bytecode(capsys):
+    assert packages.target.__wrapped__(False, "3.99").interpreter is None
     assert "no bytecode" in capsys.readouterr().err
 
 
@@ -178,7 +177,9 @@ def test_a_wrong_path_is_refused_with_the_near_miss(project, code, shared, said)
 def test_a_bundle_past_lambdas_limit_is_refused(project):
     with (project / "functions/read/model.bin").open("wb") as file:
         file.truncate(bundles.MAX_UNZIPPED_BYTES + 1)
-    assert "250 MB" in refusal()
+    said = refusal()
+    assert "largest parts are functions/read/model.bin (250 MB)" in said
+    assert "image=" in said
 
 
 def test_a_bundle_has_only_the_parts_of_the_library_that_its_code_imports(project):
@@ -224,11 +225,12 @@ def test_requirements_are_resolved_for_the_target(project, monkeypatch, folder, 
 def test_a_users_pin_wins_and_an_included_file_counts(project):
     write(project, {"requirements.txt": "the-apps-own-are-not-read", "pins.txt": ""})
     write(project, {"functions/read/requirements.txt": "-r ../../pins.txt\n".encode("utf-16")})
-    ours = {name for name in names(bundle("functions/read", local=False)) if "/METADATA" in name}
-    write(project, {"pins.txt": "boto3==1.40.0"})
-    theirs = {name for name in names(bundle("functions/read", local=False)) if "/METADATA" in name}
-    assert "boto3-1.40.0.dist-info/METADATA" in theirs
-    assert {name.split("-")[0] for name in ours - theirs} == {"boto3", "botocore", "s3transfer"}
+    ours = {name for name in names(bundle("functions/read", local=True)) if "/METADATA" in name}
+    write(project, {"pins.txt": "jmespath==1.0.1"})
+    built = bundle("functions/read", local=True)
+    assert {name.split("-")[0] for name in ours - names(built)} == {"jmespath"}
+    code = "import claimcheck.runtime.entry, jmespath; print(jmespath.__version__)"
+    assert run(built, code) == "1.0.1"
 
 
 def test_a_package_with_no_wheel_is_refused(project):
@@ -328,7 +330,7 @@ def test_newer_syntax_is_judged_by_the_runtimes_python(project):
 
 
 def test_a_syntax_error_says_when_an_older_python_judged_it(project, monkeypatch):
-    monkeypatch.setattr(packages, "_runtime_interpreter", lambda: None)
+    monkeypatch.setattr(packages, "_runtime_interpreter", lambda python: None)
     monkeypatch.setattr(bundles, "target", packages.target.__wrapped__)
     write(project, {READ: "def broken(:"})
     assert "there is no python3.14 on PATH" in refusal(local=False)
