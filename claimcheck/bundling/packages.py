@@ -322,7 +322,7 @@ def _remove_traces(tree: Path) -> None:
 
 def _hosts_only(text: str) -> str:
     """Indexes take credentials before the host, in the path and in the query."""
-    return re.sub(r"(?<!file)://(?:\S*@)?([\w.:\[\]-]*)[^\s`]*", r"://\1", text)
+    return re.sub(r"\b(?!file:)(\w{2,}:/+)(?:\S*@)?([\w.:\[\]-]*)[^\s`]*", r"\1\2", text)
 
 
 def _uv(arguments: Sequence[str], what: str, root: Path, goal: Target) -> None:
