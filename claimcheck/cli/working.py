@@ -162,6 +162,7 @@ def _programs(
     """What the children run now, and how to read it again after a deploy."""
     if deployed.config.intake:
         raise UsageError(f"{deployed.name} is an intake, and has no handler of yours")
+    deployment.require_known(deployed)
     if "" in overrides:
         raise UsageError("--env takes NAME=VALUE, and the name is missing")
     root, handler = locate(deployed.name, code, deployed.handler)

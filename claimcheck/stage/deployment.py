@@ -26,6 +26,7 @@ from claimcheck.model.config import (
     command,
     known_fields,
     parameter_path,
+    require_known,
 )
 from claimcheck.model.errors import ClaimCheckError, UsageError, aws_code
 from claimcheck.model.ledger import Ledger
@@ -57,6 +58,9 @@ class DeployedConsumer:
     @property
     def name(self) -> str:
         return self.config.name
+
+
+_NOT_SETTINGS = (*DeployedConsumer.__annotations__, "changed_at", "changes")
 
 
 def app_context(folder: Path) -> dict[str, Any]:
@@ -206,12 +210,16 @@ class Deployment:
         read = self.client("ssm").get_parameter
         vars(self).pop("storage", None)
         found = _parsed(read(Name=f"{self._path}/consumers/{consumer.name}")["Parameter"])
+        require_known(found, _NOT_SETTINGS)
         config, since = self._config_of(found), consumer.covered_since
         if config.versions != "unordered":
             dated = read(Name=config.coverage_parameter)["Parameter"]
             since = dated["LastModifiedDate"].timestamp()
         own = {"function": found["function"], "environment": found.get("environment", {})}
         return replace(consumer, config=config, covered_since=since, **own)
+
+    def require_known(self, consumer: DeployedConsumer) -> None:
+        require_known(self._description[f"consumers/{consumer.name}"], _NOT_SETTINGS)
 
     def _config_of(self, described: dict[str, Any]) -> ConsumerConfig:
         return ConsumerConfig.of(described | {"bucket": self.bucket, "known_types": self.types})
