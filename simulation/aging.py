@@ -9,8 +9,8 @@ from typing import Any
 
 from claimcheck.model.config import ConsumerConfig, StorageConfig, parameter_path
 from claimcheck.stage.deployment import Deployment
+from claimcheck.testing.stand_ins.s3 import Stored
 from simulation.faults import Client
-from simulation.stand_ins.s3 import Stored
 from simulation.world import BUCKET, INTAKE, RETENTION_DAYS, UNFINISHED_DAYS, World
 
 DAY = 86_400

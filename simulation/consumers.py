@@ -18,10 +18,10 @@ from claimcheck.runtime.delivery import Delivery
 from claimcheck.runtime.worker.child import LEASED
 from claimcheck.runtime.worker.supervisor import Job, visibility_for
 from claimcheck.s3.clients import Clients
+from claimcheck.testing.stand_ins.sqs import Message
 from simulation.effects import Effects, Run
 from simulation.referee import Referee
 from simulation.scheduler import Actor, Killed, current
-from simulation.stand_ins.sqs import Message
 from simulation.world import INTAKE, World, version_in
 
 Record = dict[str, Any]

@@ -8,8 +8,8 @@ from typing import Any
 
 from botocore.exceptions import ClientError, ReadTimeoutError
 
+from claimcheck.testing.stand_ins.services import refusal
 from simulation.scheduler import Actor, Killed, Scheduler, current
-from simulation.stand_ins.services import refusal
 
 MAX_SKEW = 3
 FATES = ["error", "reply lost", "retried", "dies before", "dies after", "frozen", "entry fails"]

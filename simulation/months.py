@@ -4,13 +4,13 @@ from contextlib import suppress
 from typing import Any
 
 from claimcheck.model.checks import POINTER_MARKS
+from claimcheck.testing.stand_ins.s3 import Stored
 from simulation.aging import DAY, AgingWorld, midnight_after
 from simulation.consumers import Consumers
 from simulation.effects import Effects
 from simulation.operators import REFUSALS, SweepLog, sweep
 from simulation.referee import FINAL, Facts, Referee
 from simulation.scheduler import START, current
-from simulation.stand_ins.s3 import Stored
 from simulation.world import BUCKET, INTAKE, UNFINISHED_DAYS, version_in
 
 DAYS, BUSY_DAYS = 220, 110

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from claimcheck.runtime.outcomes import Outcome
+from claimcheck.testing.stand_ins.dynamodb import Item
+from claimcheck.testing.stand_ins.s3 import Stored
+from claimcheck.testing.stand_ins.sqs import Message
 from simulation.faults import MAX_SKEW
 from simulation.scheduler import Actor, current
-from simulation.stand_ins.dynamodb import Item
-from simulation.stand_ins.s3 import Stored
-from simulation.stand_ins.sqs import Message
 from simulation.world import BUCKET, INTAKE, MAX_ATTEMPTS, RETRY_SECONDS, World, rank, version_in
 
 FINAL = ("done", "skipped", "discarded", "erased")

@@ -15,12 +15,12 @@ from greenlet import getcurrent
 from claimcheck.model.checks import Check
 from claimcheck.model.config import CLAIM_DONE, ConsumerConfig, OperationsConfig, StorageConfig
 from claimcheck.stage.deployment import Deployment
+from claimcheck.testing.stand_ins.dynamodb import DynamoDB
+from claimcheck.testing.stand_ins.s3 import S3
+from claimcheck.testing.stand_ins.services import SSM, EventBridge
+from claimcheck.testing.stand_ins.sqs import SQS
 from simulation.faults import Client, Faults
 from simulation.scheduler import START, Scheduler
-from simulation.stand_ins.dynamodb import DynamoDB
-from simulation.stand_ins.s3 import S3
-from simulation.stand_ins.services import SSM, EventBridge
-from simulation.stand_ins.sqs import SQS
 
 BUCKET, INTAKE = "payloads", "intake"
 MAX_ATTEMPTS, RETRY_SECONDS = 3, 15

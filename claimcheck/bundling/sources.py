@@ -25,7 +25,7 @@ from claimcheck.bundling.project import (
 from claimcheck.model.errors import SettingsError
 
 NOT_FOR_FUNCTIONS = {"bundling", "cdk", "cli", "local", "testing", "_app"}
-_ALWAYS = ("__init__", "runtime")
+_ALWAYS = ("__init__", "runtime", "client")
 _LIBRARY = Path(__file__).parents[1]
 Modules = dict[str, str | None]  # each one's file, or None for a folder with no __init__.py
 

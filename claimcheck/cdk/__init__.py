@@ -1,10 +1,23 @@
 """The constructs. This is the only folder that imports aws_cdk."""
 
-from claimcheck.cdk.claim_check import ClaimCheck
-from claimcheck.cdk.consumer import Consumer, Intake
+import importlib
+from typing import TYPE_CHECKING
+
 from claimcheck.cdk.settings import ConsumerOptions, StageSettings
-from claimcheck.cdk.storage import Storage
 from claimcheck.model.errors import SettingsError
+
+if TYPE_CHECKING:
+    from claimcheck.cdk.claim_check import ClaimCheck
+    from claimcheck.cdk.consumer import Consumer, Intake
+    from claimcheck.cdk.storage import Storage
+else:
+
+    def __getattr__(name: str) -> type:
+        """The stage in memory shares the settings, and runs where the CDK is not installed."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module("claimcheck.cdk.claim_check"), name)
+
 
 __all__ = [
     "ClaimCheck",

@@ -16,7 +16,7 @@ from constructs import Construct
 
 from claimcheck.bundling.bundles import StrPath
 from claimcheck.cdk import parameters
-from claimcheck.cdk.consumer import Consumer, Intake, inheriting, upstreams_of
+from claimcheck.cdk.consumer import Consumer, Intake, upstreams_of
 from claimcheck.cdk.monitoring import Alarms, Dashboard
 from claimcheck.cdk.parameters import describe
 from claimcheck.cdk.permissions import at_synthesis, once_at_synthesis
@@ -35,9 +35,15 @@ from claimcheck.cdk.staff import (
     operator_on_consumer,
     operator_on_stage,
 )
-from claimcheck.cdk.storage import StageResources, Storage, access_log_bucket, log_by_bucket_policy
+from claimcheck.cdk.storage import (
+    StageResources,
+    Storage,
+    access_log_bucket,
+    log_by_bucket_policy,
+    require_beside,
+)
 from claimcheck.cdk.sweep import Sweep
-from claimcheck.cdk.validation import build, one_of, require, require_beside
+from claimcheck.cdk.validation import build, one_of, require
 from claimcheck.model.config import OperationsConfig
 from claimcheck.model.errors import SettingsError
 
@@ -178,11 +184,12 @@ class ClaimCheck(Construct):
             require(listed, "shared", shared, "a list of folders")
             function = LambdaOptions(runtime, architecture, layers, tracing, image)
             function.validate(worker=chosen.worker, code=code, shared=shared)
+            chosen = chosen.inheriting({k: x.options for k, x in self.consumers.items()})
             upstreams = upstreams_of(chosen, self.consumers, scope=share.scope, stage=self)
             consumer = Consumer(
                 share.scope,
                 stage=self._stage,
-                options=inheriting(chosen, upstreams),
+                options=chosen,
                 function=function,
                 upstreams=upstreams,
                 code=code,

@@ -33,7 +33,6 @@ from claimcheck.cdk.permissions import (
 from claimcheck.cdk.pipeline import LambdaOptions, Pipeline, log_group
 from claimcheck.cdk.settings import (
     EVENTBRIDGE_RETRY_DAYS,
-    UNFINISHED_FILES,
     ConsumerOptions,
     require_variable,
 )
@@ -190,17 +189,9 @@ class Consumer(Pipeline):
         return self
 
     def _cover(self, upstreams: Sequence["Consumer"]) -> Construct:
-        """A step covers only what all of its upstreams do. Returns the parameter that dates it."""
-        options, above = self.options, [each.config for each in upstreams]
-        match = [globs for each in above for globs in each.match] + [options.globs("match")]
-        # The default is for files, and a step's upstreams have already chosen theirs.
-        own = [] if above and options.ignore is UNFINISHED_FILES else options.globs("ignore")
-        coverage: dict[str, Any] = {
-            "prefix": options.prefix,
-            "match": [list(each) for each in dict.fromkeys(map(tuple, match)) if each],
-            "ignore": sorted({*own, *(glob for each in above for glob in each.ignore)}),
-            "since": max([options.since_seconds, *(each.since for each in above)]),
-        }
+        """Returns the parameter that dates what it covers."""
+        options = self.options
+        coverage = options.coverage([each.config for each in upstreams])
         self.config = replace(self.config, versions=options.versions, **coverage)
         part, dated = f"coverage/{options.name}", coverage | {"after": sorted(options.after)}
         return describe(self, self._settings, part, lambda: dated, "Coverage")
@@ -317,30 +308,12 @@ def upstreams_of(
     options: ConsumerOptions, added: Mapping[str, Consumer], *, scope: Construct, stage: Construct
 ) -> list[Consumer]:
     for name in options.after:
-        if name not in added:
-            choices = f", {one_of(name, added)}" if added else ""
-            raise SettingsError(
-                f"after names the unknown consumer {name!r}. It must name one that was added "
-                f"earlier{choices}. That order also rules out a cycle"
-            )
         if Stack.of(scope) is Stack.of(stage) and Stack.of(added[name]) is not Stack.of(stage):
             raise SettingsError(
                 f"it comes after {name}, which is in another stack, so give it that scope too: "
                 "the stage's stack cannot refer to that one"
             )
     return [added[name] for name in dict.fromkeys(options.after)]
-
-
-def inheriting(options: ConsumerOptions, upstreams: list[Consumer]) -> ConsumerOptions:
-    """It takes only what all of its upstreams take."""
-    if not upstreams:
-        return options
-    prefix = max((each.options.prefix for each in upstreams), key=len)
-    wanted = [set(each.options.types) for each in upstreams if each.options.types is not None]
-    types = sorted(set.intersection(*wanted)) if wanted else None
-    if types == [] or not all(prefix.startswith(each.options.prefix) for each in upstreams):
-        raise SettingsError("its upstreams have no type or prefix in common, so it could never run")
-    return replace(options, prefix=prefix, types=types)
 
 
 class Intake(Pipeline):

@@ -31,7 +31,7 @@ from claimcheck.cdk.permissions import (
 from claimcheck.cdk.settings import ConsumerOptions, StageSettings
 from claimcheck.cdk.storage import StageResources
 from claimcheck.cdk.validation import matches, require
-from claimcheck.model.config import CONFIG_VARIABLE, HANDLER_VARIABLE, TROUBLE_INDEX, ConsumerConfig
+from claimcheck.model.config import CONFIG_VARIABLE, HANDLER_VARIABLE, TROUBLE_INDEX
 from claimcheck.model.errors import SettingsError
 from claimcheck.model.letters import OTHER_CONSOLES, USUAL_CONSOLE, console_host
 
@@ -275,7 +275,13 @@ class Pipeline(Construct):
         url = f"sqs.{Aws.REGION}.{Aws.URL_SUFFIX}%2F{Aws.ACCOUNT_ID}%2F{dlq.queue_name}"
         self.dlq_console_url = console_url(self, "sqs/v3/home", f"/queues/https%3A%2F%2F{url}")
         self.ledger = self._ledger(settings, stage.key)
-        self.config = self._config(stage)
+        self.config = options.config(
+            settings,
+            settings.storage_config(stage.bucket.bucket_name, existing=stage.existing_bucket),
+            queue_url=self.queue.queue_url,
+            dlq_url=dlq.queue_url,
+            table=self.ledger.table_name,
+        )
         self.rule: events.CfnRule | None = None
         self.output_bucket: s3.Bucket | None = None
         self.function: lambda_.Function | None = None
@@ -404,31 +410,3 @@ class Pipeline(Construct):
             reason = "This stage is ephemeral, or sets point_in_time_recovery to false."
             acknowledge(table, "AwsSolutions-DDB3", reason)
         return table
-
-    def _config(self, stage: StageResources) -> ConsumerConfig:
-        settings, consumer = stage.settings, self.options
-        return ConsumerConfig(
-            app=settings.name,
-            stage=settings.stage,
-            name=consumer.name,
-            bucket=stage.bucket.bucket_name,
-            queue_url=self.queue.queue_url,
-            dlq_url=self.dead_letter_queue.queue_url,
-            table=self.ledger.table_name,
-            known_types=list(settings.types),
-            # A later step judges no type: its upstreams have.
-            types=None if consumer.types is None or consumer.after else list(consumer.types),
-            prefix=consumer.prefix,
-            retention_days=None if stage.existing_bucket else settings.retention_days,
-            timeout_seconds=consumer.timeout_seconds,
-            max_payload_bytes=consumer.max_payload_bytes,
-            max_attempts=consumer.max_attempts,
-            retry_base_seconds=settings.retry_base_seconds,
-            retry_max_seconds=settings.retry_max_seconds,
-            tag_wait_seconds=settings.tag_wait_seconds,
-            ledger_ttl_days=stage.row_life_days,
-            unfinished_days=0 if stage.existing_bucket else settings.unfinished_days,
-            dlq_retention_days=settings.dlq_retention_days,
-            lease_seconds=consumer.worker_lease_seconds,
-            log_exception_text=consumer.log_exception_text,
-        )

@@ -4,15 +4,13 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from datetime import UTC, date, datetime
-from typing import Any, Literal, Self, TypedDict, get_args
-
-from aws_cdk import RemovalPolicy, Token
-from aws_cdk import aws_iam as iam
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, get_args
 
 from claimcheck.cdk.validation import (
     build,
+    holds_token,
     matches,
     one_of,
     require,
@@ -29,8 +27,14 @@ from claimcheck.model.config import (
     HANDLER_VARIABLE,
     MAX_BUSY_WAIT_SECONDS,
     TAG_POLL_SECONDS,
+    ConsumerConfig,
+    StorageConfig,
 )
 from claimcheck.model.errors import SettingsError
+
+if TYPE_CHECKING:
+    from aws_cdk import RemovalPolicy
+    from aws_cdk import aws_iam as iam
 
 Versions = Literal["ordered", "latest", "unordered"]
 # WinSCP's, Hadoop's and Spark's names for a file that is still being written.
@@ -136,7 +140,7 @@ class StageSettings:
         require_principals(self.outside_principals)
         require_services("extra_endpoints", self.extra_endpoints)
         require_services("existing_endpoints", self.existing_endpoints)
-        if self.alarm_email is not None and not Token.is_unresolved(self.alarm_email):
+        if self.alarm_email is not None and not holds_token(self.alarm_email):
             valid = matches(r"[^@\s,;<>]+@[^@\s,;<>]+\.[^@\s,;<>]+", self.alarm_email)
             require(valid, "alarm_email", self.alarm_email, "one email address")
         require_int("tag_wait_seconds", self.tag_wait_seconds, 0, 3600)
@@ -192,9 +196,20 @@ class StageSettings:
         """DynamoDB keeps a deleted table's backup for 35 days, and `ephemeral` must leave none."""
         return self.point_in_time_recovery and not self.ephemeral
 
+    def storage_config(self, bucket: str, *, existing: bool) -> StorageConfig:
+        return StorageConfig(
+            bucket=bucket,
+            types=list(self.types),
+            retention_days=None if existing else self.retention_days,
+            unfinished_days=None if existing else self.unfinished_days,
+            noncurrent_days=None if existing else self.noncurrent_life_days,
+        )
+
     @property
-    def removal_policy(self) -> RemovalPolicy:
+    def removal_policy(self) -> "RemovalPolicy":
         """Plain RETAIN would also keep what a failed first deploy made."""
+        from aws_cdk import RemovalPolicy  # here, so that the settings load without the CDK
+
         return RemovalPolicy.DESTROY if self.ephemeral else RemovalPolicy.RETAIN_ON_UPDATE_OR_DELETE
 
 
@@ -212,7 +227,7 @@ class LimitKeywords(TypedDict, total=False):
     max_concurrency: int
     max_payload_bytes: int
     max_attempts: int
-    grants: Sequence[iam.PolicyStatement]
+    grants: Sequence["iam.PolicyStatement"]
 
 
 class OptionKeywords(LimitKeywords, total=False):
@@ -258,7 +273,7 @@ class ConsumerOptions:
     max_attempts: int = 10
     log_exception_text: bool = False
     environment: Mapping[str, str] = field(default_factory=dict)
-    grants: Sequence[iam.PolicyStatement] = ()
+    grants: Sequence["iam.PolicyStatement"] = ()
     acknowledge: Mapping[str, str] = field(default_factory=dict)  # cdk-nag finding: why it is fine
 
     @property
@@ -306,6 +321,67 @@ class ConsumerOptions:
         base, longest = settings.retry_base_seconds, settings.retry_max_seconds
         waits = sum(min(longest, base << n) for n in range(self.max_attempts - 1))  # no jitter
         return max(3, self.max_attempts) * self.timeout_seconds + math.ceil(1.2 * waits)
+
+    def inheriting(self, added: Mapping[str, Self]) -> Self:
+        """A step takes only what all of its upstreams take."""
+        for name in (each for each in self.after if each not in added):
+            choices = f", {one_of(name, added)}" if added else ""
+            raise SettingsError(
+                f"after names the unknown consumer {name!r}. It must name one that was added "
+                f"earlier{choices}. That order also rules out a cycle"
+            )
+        if not (upstreams := [added[name] for name in self.after]):
+            return self
+        prefix = max((each.prefix for each in upstreams), key=len)
+        wanted = [set(each.types) for each in upstreams if each.types is not None]
+        types = sorted(set.intersection(*wanted)) if wanted else None
+        if types == [] or not all(prefix.startswith(each.prefix) for each in upstreams):
+            raise SettingsError(
+                "its upstreams have no type or prefix in common, so it could never run"
+            )
+        return replace(self, prefix=prefix, types=types)
+
+    def coverage(self, above: Sequence[ConsumerConfig]) -> dict[str, Any]:
+        """A step covers only what all of its upstreams do."""
+        match = [globs for each in above for globs in each.match] + [self.globs("match")]
+        # The default is for files, and a step's upstreams have already chosen theirs.
+        own = [] if above and self.ignore is UNFINISHED_FILES else self.globs("ignore")
+        return {
+            "prefix": self.prefix,
+            "match": [list(each) for each in dict.fromkeys(map(tuple, match)) if each],
+            "ignore": sorted({*own, *(glob for each in above for glob in each.ignore)}),
+            "since": max([self.since_seconds, *(each.since for each in above)]),
+        }
+
+    def config(
+        self, settings: StageSettings, storage: StorageConfig, **places: Any
+    ) -> ConsumerConfig:
+        """`places` names its queues and its table."""
+        # An existing bucket's objects may live for ever, and so must their rows.
+        row_days = settings.ledger_ttl_days if storage.existing_bucket else settings.row_life_days
+        return ConsumerConfig(
+            app=settings.name,
+            stage=settings.stage,
+            name=self.name,
+            bucket=storage.bucket,
+            known_types=storage.types,
+            # A later step judges no type: its upstreams have.
+            types=None if self.types is None or self.after else list(self.types),
+            prefix=self.prefix,
+            retention_days=storage.retention_days,
+            timeout_seconds=self.timeout_seconds,
+            max_payload_bytes=self.max_payload_bytes,
+            max_attempts=self.max_attempts,
+            retry_base_seconds=settings.retry_base_seconds,
+            retry_max_seconds=settings.retry_max_seconds,
+            tag_wait_seconds=settings.tag_wait_seconds,
+            ledger_ttl_days=row_days,
+            unfinished_days=storage.unfinished_days or 0,
+            dlq_retention_days=settings.dlq_retention_days,
+            lease_seconds=self.worker_lease_seconds,
+            log_exception_text=self.log_exception_text,
+            **places,
+        )
 
     def validate(self, settings: StageSettings) -> None:
         require_name("name", self.name, 40)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import cast
 
-from aws_cdk import Aws, CfnOutput, CfnResource, Duration, Fn, Stack
+from aws_cdk import Aws, CfnOutput, CfnResource, CfnRule, Duration, Fn, Stack, Token
 from aws_cdk import aws_ec2 as ec2
 from aws_cdk import aws_iam as iam
 from aws_cdk import aws_kms as kms
@@ -26,8 +26,7 @@ from claimcheck.cdk.permissions import (
     use_key,
 )
 from claimcheck.cdk.settings import StageSettings
-from claimcheck.cdk.validation import require, require_beside, require_prefix
-from claimcheck.model.config import StorageConfig
+from claimcheck.cdk.validation import require, require_prefix
 from claimcheck.model.names import CLAIMS_PREFIX
 
 # To S3, completing an upload is a PutObject.
@@ -165,13 +164,7 @@ class Storage(Construct):
         keep_with_data(self.producer_policy, settings)
         claims = self.bucket.arn_for_objects(f"{CLAIMS_PREFIX}*")
         acknowledge_wildcards(self.producer_policy, [claims], ANY_KEY)
-        config = StorageConfig(
-            bucket=self.bucket.bucket_name,
-            types=list(settings.types),
-            retention_days=None if bucket else settings.retention_days,
-            unfinished_days=None if bucket else settings.unfinished_days,
-            noncurrent_days=None if bucket else settings.noncurrent_life_days,
-        )
+        config = settings.storage_config(self.bucket.bucket_name, existing=bool(bucket))
         describe(self, settings, "storage", lambda: asdict(config))
         self._bucket_name = CfnOutput(self, "BucketName", value=self.bucket.bucket_name)
         CfnOutput(self, "ProducerPolicyArn", value=self.producer_policy.managed_policy_arn)
@@ -272,7 +265,7 @@ class StageResources:
         vpc_subnets: ec2.SubnetSelection | None,
     ) -> None:
         require_beside(scope, storage.bucket)
-        self.settings = settings = storage.settings
+        self.settings = storage.settings
         self.bucket, self.key, self.network = storage.bucket, storage.key, storage.network
         if Stack.of(scope) is not Stack.of(storage):
             # Imported, so that nothing here can edit the bucket's or the key's policy.
@@ -283,9 +276,7 @@ class StageResources:
         self.vpc = vpc or storage.vpc
         self.vpc_subnets = vpc_subnets if vpc else vpc_subnets or storage.vpc_subnets
         self.earlier = (scope, storage)  # in the stacks that every consumer's stack refers to
-        self.existing_bucket = existing = storage.existing_bucket
-        # An existing bucket's objects may live for ever, and so must their rows.
-        self.row_life_days = settings.ledger_ttl_days if existing else settings.row_life_days
+        self.existing_bucket = storage.existing_bucket
 
     @property
     def key_statements(self) -> list[iam.PolicyStatement]:
@@ -314,3 +305,17 @@ def _let_services_use(key: kms.IKey) -> None:
             conditions={"ArnLike": {"kms:EncryptionContext:aws:logs:arn": log_groups}},
         )
     )
+
+
+def require_beside(scope: Construct, bucket: s3.IBucket) -> None:
+    for part, deployed in (("region", Aws.REGION), ("account", Aws.ACCOUNT_ID)):
+        theirs, ours = getattr(bucket.env, part), getattr(Stack.of(scope), part)
+        if Token.is_unresolved(theirs):
+            continue
+        wanted = f"the stack's, since S3 sends events only within the bucket's {part}"
+        if Token.is_unresolved(ours):  # only CloudFormation can tell
+            CfnRule(scope, f"Bucket{part.title()}").add_assertion(
+                Fn.condition_equals(deployed, theirs), f"The bucket's {part} must be {wanted}"
+            )
+        else:
+            require(theirs == ours, f"the bucket's {part}", theirs, wanted)

@@ -6,10 +6,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields
 from typing import Any, TypeVar
 
-from aws_cdk import Aws, CfnRule, Fn, Stack, Token
-from aws_cdk import aws_s3 as s3
-from constructs import Construct
-
 from claimcheck.model.errors import SettingsError
 
 T = TypeVar("T")
@@ -31,25 +27,15 @@ def require(condition: object, name: str, value: object, wanted: str) -> None:
     raise SettingsError(f"{name} is {value!r}, but must be {wanted}")
 
 
+def holds_token(value: object) -> bool:
+    return isinstance(value, str) and re.search(_TOKEN, value) is not None
+
+
 def _is_token(value: object) -> bool:
     if isinstance(value, list | tuple):
         return any(map(_is_token, value))
     number = isinstance(value, int | float) and -1e290 < value < -1e280  # how CDK encodes one
     return number or matches(rf"{_TOKEN}|#\{{Token.*", value)
-
-
-def require_beside(scope: Construct, bucket: s3.IBucket) -> None:
-    for part, deployed in (("region", Aws.REGION), ("account", Aws.ACCOUNT_ID)):
-        theirs, ours = getattr(bucket.env, part), getattr(Stack.of(scope), part)
-        if Token.is_unresolved(theirs):
-            continue
-        wanted = f"the stack's, since S3 sends events only within the bucket's {part}"
-        if Token.is_unresolved(ours):  # only CloudFormation can tell
-            CfnRule(scope, f"Bucket{part.title()}").add_assertion(
-                Fn.condition_equals(deployed, theirs), f"The bucket's {part} must be {wanted}"
-            )
-        else:
-            require(theirs == ours, f"the bucket's {part}", theirs, wanted)
 
 
 def require_int(name: str, value: object, low: int, high: int, why: str = "") -> None:
@@ -96,7 +82,7 @@ def require_principals(arns: object) -> None:
         "(for an assumed role, give the role's ARN and not the session's)"
     )
     for arn in arns:  # type: ignore[attr-defined]
-        valid = matches(_PRINCIPAL, arn) or (isinstance(arn, str) and Token.is_unresolved(arn))
+        valid = matches(_PRINCIPAL, arn) or holds_token(arn)
         require(valid, "an entry of outside_principals", arn, wanted)
 
 

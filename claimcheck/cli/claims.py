@@ -1,7 +1,6 @@
 """Commands about single claims: status, get, tag, replay."""
 
 import json
-from collections.abc import Iterable
 from pathlib import PurePosixPath
 from typing import Annotated
 
@@ -17,7 +16,6 @@ from claimcheck.cli.options import (
     Until,
     VersionId,
     on_deployment,
-    period,
 )
 from claimcheck.cli.output import (
     counted,
@@ -29,7 +27,7 @@ from claimcheck.cli.output import (
     say,
     say_steps,
 )
-from claimcheck.model.checks import Check
+from claimcheck.client import Stage
 from claimcheck.model.errors import UsageError
 from claimcheck.model.rows import State
 from claimcheck.model.text import local
@@ -82,7 +80,7 @@ def status(
     as_json: Json = False,
 ) -> None:
     """Show each version of a claim with each consumer, and what to do. Exit 1 if any is dead."""
-    found = statuses.status(deployment, claim, version_id)
+    found = Stage._on(deployment, notify).status(claim, version_id=version_id)
     (print_items if as_json else show_statuses)(found)
     if any(each.state == State.DEAD for each in found):
         raise typer.Exit(1)
@@ -169,26 +167,10 @@ def replay(
     rate: Rate = DEFAULT_RATE,
 ) -> None:
     """Run one consumer again, on claims or on all that was uploaded or handled since a time."""
-    if bool(claims) == (since is not None) or (claims and (until or prefix)):
-        raise UsageError("name claims, or give --since. Only --since takes --until and --prefix")
-    if version_id and len(claims or []) != 1:
-        raise UsageError("--version-id goes with one claim")
+    checks = Stage._on(deployment, notify)._replay(
+        claims or [], consumer, version_id, since, until, prefix, rate, dry_run=dry_run
+    )
     deployed, count = deployment.consumer(consumer), 0
-    checks: Iterable[Check]
-    if claims:
-        checks = list(dict.fromkeys(statuses.replayable(deployment, c, version_id) for c in claims))
-        if not dry_run:
-            resend.replay(deployment, deployed, checks, notify)
-    else:
-        checks = resend.replay_period(
-            deployment,
-            deployed,
-            period(since, until),
-            notify,
-            prefix=prefix,
-            rate=rate,
-            dry_run=dry_run,
-        )
     verb = "Would send" if dry_run else "Sent"
     for check in checks:
         count += 1

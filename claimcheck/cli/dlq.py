@@ -31,9 +31,7 @@ from claimcheck.cli.output import (
     say,
     say_steps,
 )
-from claimcheck.model.errors import UsageError
-from claimcheck.model.letters import REASONS, remedy
-from claimcheck.model.rows import State
+from claimcheck.model.letters import remedy
 from claimcheck.model.text import iso, local, moment
 from claimcheck.ops import dlq
 from claimcheck.ops.dlq import LetterGroup
@@ -41,12 +39,6 @@ from claimcheck.stage.deployment import DEFAULT_RATE, Deployment
 
 OneReason = Annotated[str | None, typer.Option("--reason", help="Only letters with this reason.")]
 _DONE = {"redrive": "Redrove", "discard": "Discarded"}
-
-
-def _selection(claim: str | None, reason: str | None, version_id: str | None) -> dlq.Selection:
-    if reason is not None and reason not in REASONS:
-        raise UsageError(f"the reason {reason!r} is not one of: {', '.join(REASONS)}")
-    return dlq.Selection(reason, claim, version_id)
 
 
 @on_deployment
@@ -60,7 +52,7 @@ def list_letters(
     as_json: Json = False,
 ) -> None:
     """List every dead letter, by reason, and leave them all in place. Exit 1 if there are any."""
-    selection = _selection(claim, reason, version_id)
+    selection = dlq.Selection(reason, claim, version_id)
     if since is not None:
         selection = replace(selection, since=moment("--since", since))
     consumers = deployment.select(consumer)
@@ -129,7 +121,7 @@ def redrive(
     as_json: Json = False,
 ) -> None:
     """Send dead letters back to their consumer's queue. It is safe to interrupt."""
-    selection = _selection(claim, reason, version_id)
+    selection = dlq.Selection(reason, claim, version_id)
     _act(deployment, consumer, selection, "redrive", dry_run, rate, as_json)
 
 
@@ -149,11 +141,8 @@ def discard(
     as_json: Json = False,
 ) -> None:
     """Give up on dead letters, and delete them. A CLAIM is also stopped while it is retrying."""
-    states = (State.DEAD, State.RETRYING, State.RUNNING)
-    # Without both, that would also give up on the versions that are waiting behind it.
-    pending = (State.PENDING,) if version_id and consumer else ()
-    selection = _selection(claim, reason, version_id)
-    selection = replace(selection, only_stale=stale, states=(*states, *pending))
+    selection = dlq.Selection(reason, claim, version_id, only_stale=stale)
+    selection = selection.for_discarding(of_one_consumer=bool(consumer))
     ask = not (yes or dry_run or stale)
     _act(deployment, consumer, selection, "discard", dry_run, rate, as_json, ask=ask)
 

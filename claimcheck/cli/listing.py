@@ -20,16 +20,15 @@ from claimcheck.cli.options import (
     Since,
     Until,
     on_deployment,
-    period,
 )
 from claimcheck.cli.output import notify, say, stream_items, until_pipe_closes
+from claimcheck.client import Stage
 from claimcheck.model.errors import ClaimCheckError, UsageError
-from claimcheck.model.rows import State
 from claimcheck.model.text import iso, local, moment, plain
 from claimcheck.ops.dlq import key_of
 from claimcheck.ops.logs import Line, LogReader, sources
 from claimcheck.stage.deployment import Deployment
-from claimcheck.stage.listing import Listing, Wanted, list_statuses
+from claimcheck.stage.listing import Listing
 from claimcheck.stage.status import Status
 
 
@@ -48,24 +47,14 @@ def list_rows(
     """List each version with each consumer, the latest change first. It scans the ledgers."""
     if as_csv and as_json:
         raise UsageError("give --csv or --json, not both")
-    wanted = Wanted(_states(state), *period(since, until))
-    consumers = deployment.select(consumer)
-    with list_statuses(deployment, consumers, wanted) as found, until_pipe_closes():
+    listing = Stage._on(deployment, notify)._listing(state, consumer, since, until)
+    with listing as found, until_pipe_closes():
         if as_csv:
             print_csv(found)
         elif as_json:
             stream_items(map(vars, found))
         else:
             _show(found)
-
-
-def _states(given: list[str] | None) -> list[State]:
-    names = " ".join(given or State).replace(",", " ").lower().split()
-    for name in names or [""]:
-        if name not in list(State):
-            hint = ". What has failed is dead or retrying" if name == "failed" else ""
-            raise UsageError(f"the state {name!r} is not one of: {', '.join(State)}{hint}")
-    return list(map(State, names))
 
 
 def _show(found: Listing) -> None:

@@ -76,7 +76,7 @@ def run(arguments: list[str] | None = None) -> None:
     try:
         _app(first)(arguments, prog_name="claimcheck")
     except Exception as error:
-        from claimcheck.cli.problems import EXPECTED, one_line  # which loads botocore
+        from claimcheck.stage.problems import EXPECTED, one_line  # which loads botocore
 
         if not isinstance(error, EXPECTED):
             raise

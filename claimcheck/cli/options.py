@@ -11,7 +11,6 @@ import typer
 
 from claimcheck.bundling.project import project_root
 from claimcheck.model.errors import UsageError
-from claimcheck.model.text import moment
 
 if TYPE_CHECKING:
     from claimcheck.stage.deployment import Deployment
@@ -62,14 +61,6 @@ def _a_number(rate: float) -> float:
 Rate = Annotated[
     float, typer.Option("--rate", min=0.01, callback=_a_number, help="At most this many a second.")
 ]
-
-
-def period(since: str | None, until: str | None) -> tuple[float, float]:
-    start = 0 if since is None else moment("--since", since)
-    end = math.inf if until is None else moment("--until", until, end_of_day=True)
-    if start > end:
-        raise UsageError(f"--since {since} is later than --until {until}, so nothing can match")
-    return start, end
 
 
 def pairs(flag: str, given: list[str] | None) -> dict[str, str]:

@@ -26,7 +26,6 @@ from claimcheck.cli.options import (
     pairs,
 )
 from claimcheck.cli.output import notify, print_json, progress_bar, say
-from claimcheck.cli.problems import EXPECTED, one_line
 from claimcheck.model.errors import UsageError
 from claimcheck.model.labels import Labels
 from claimcheck.model.names import key_for_path, requested_type
@@ -37,6 +36,7 @@ from claimcheck.s3 import uploads
 from claimcheck.s3.files import require_readable
 from claimcheck.stage.deployment import Deployment
 from claimcheck.stage.names import find_version
+from claimcheck.stage.problems import EXPECTED, one_line
 from claimcheck.stage.status import Status, wait_for
 
 FILES_AT_ONCE = 4

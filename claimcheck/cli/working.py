@@ -16,7 +16,6 @@ from botocore.config import Config
 from claimcheck.cli.handlers import locate
 from claimcheck.cli.options import Code, ConsumerArgument, Yes, on_deployment, pairs
 from claimcheck.cli.output import confirm, notify
-from claimcheck.cli.problems import EXPECTED, one_line
 from claimcheck.model.config import DEFAULT_LEASE_SECONDS
 from claimcheck.model.errors import UsageError
 from claimcheck.runtime.reporting import Telemetry
@@ -24,6 +23,7 @@ from claimcheck.runtime.worker.child import Program, TerminalTelemetry
 from claimcheck.runtime.worker.supervisor import Supervisor
 from claimcheck.s3.clients import Clients, fitted_config
 from claimcheck.stage.deployment import DeployedConsumer, Deployment, is_paused, set_polling
+from claimcheck.stage.problems import EXPECTED, one_line
 
 Env = Annotated[
     list[str] | None,

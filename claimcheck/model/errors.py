@@ -32,6 +32,10 @@ class UsageError(ClaimCheckError, ValueError):
     """A request that was wrong in itself, refused before it changed anything."""
 
 
+class NoSuchClaim(ClaimCheckError, LookupError):
+    """No claim has that name, or that version."""
+
+
 class SettingsError(ValueError):
     """A setting or a consumer's option that must not be deployed."""
 

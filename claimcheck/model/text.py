@@ -1,5 +1,6 @@
 """Text for and from people: users' words made inert, and times as they are typed and shown."""
 
+import math
 import re
 import shlex
 import time
@@ -62,6 +63,14 @@ def moment(flag: str, text: str, *, end_of_day: bool = False) -> float:
             f"{flag} takes an age (90s, 15m, 1h, 2d), a date with the year first (2026-03-01) "
             f"or a time (14:30, 2026-03-01T14:30Z), not {text!r}"
         ) from None
+
+
+def period(since: str | date | None, until: str | date | None) -> tuple[float, float]:
+    start = 0 if since is None else moment("--since", str(since))
+    end = math.inf if until is None else moment("--until", str(until), end_of_day=True)
+    if start > end:
+        raise UsageError(f"--since {since} is later than --until {until}, so nothing can match")
+    return start, end
 
 
 def age_in_seconds(flag: str, text: str) -> int:

@@ -4,12 +4,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Any, Self
 
 from claimcheck.model.checks import REDRIVEN, Check, carried_attributes
-from claimcheck.model.letters import remedy
+from claimcheck.model.errors import UsageError
+from claimcheck.model.letters import REASONS, remedy
 from claimcheck.model.rows import FINAL, Identity, Reason, Row, State
 from claimcheck.model.text import Notify, iso
 from claimcheck.ops.resend import order_of
@@ -30,6 +31,15 @@ class Selection:
     since: float = 0  # by the newest letter
     # A claim that is named is selected in these states, with a letter or without.
     states: tuple[State, ...] = (State.DEAD,)
+
+    def __post_init__(self) -> None:
+        if self.reason is not None and self.reason not in REASONS:
+            raise UsageError(f"the reason {self.reason!r} is not one of: {', '.join(REASONS)}")
+
+    def for_discarding(self, *, of_one_consumer: bool) -> Self:
+        # Without both, that would also give up on the versions that are waiting behind it.
+        pending = (State.PENDING,) if self.version_id and of_one_consumer else ()
+        return replace(self, states=(State.DEAD, State.RETRYING, State.RUNNING, *pending))
 
 
 @dataclass(frozen=True)
@@ -219,6 +229,7 @@ def select(
         if key and (not consumer.config.intake or State.RETRYING in selection.states):
             rows = _named_rows(deployment, consumer, selection, key)
             groups += list(without_letters(deployment, rows, groups))
+        groups = [x for x in groups if deployment.may_touch(x.check.key if x.check else "")]
         groups = selected(groups, selection, key)
         scanned.keep_only([letter for group in groups for letter in group.letters])
         yield SelectedLetters(deployment, consumer, scanned, groups)

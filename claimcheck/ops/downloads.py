@@ -12,7 +12,7 @@ from typing import IO
 
 from claimcheck.model.checks import Check
 from claimcheck.model.config import Client
-from claimcheck.model.errors import ClaimCheckError, UsageError
+from claimcheck.model.errors import ClaimCheckError, NoSuchClaim, UsageError
 from claimcheck.model.names import (
     ORDER_METADATA,
     extension_of,
@@ -75,7 +75,7 @@ def find_output(
         if name not in named:
             raise UsageError(f"pick an output with --output-name: {', '.join(named)}")
         return Output(key, name, named[name], row.outputs is not None or None)
-    raise ClaimCheckError(f"no claim {claim!r}, in the bucket or in the output of {consumer.name}")
+    raise NoSuchClaim(f"no claim {claim!r}, in the bucket or in the output of {consumer.name}")
 
 
 def destination(given: str, name: str) -> Path:

@@ -223,7 +223,7 @@ def order_of(deployment: Deployment, consumer: DeployedConsumer, check: Check) -
     if consumer.config.versions == "unordered":
         return None
     clients = Clients(*map(deployment.client, ("s3", "sqs", "dynamodb")))
-    return Order(consumer.config, clients, check, lambda: consumer.covered_since)
+    return Order(consumer.config, clients, check, lambda: consumer.covered_since, time.time)
 
 
 def _refuse_closed(deployment: Deployment, rows: Iterable[Row]) -> None:

@@ -130,13 +130,15 @@ class Producer:
             warnings.warn(warning, stacklevel=3)
 
     def _target(self, source: Source, id: str | None, type: str | None, labels: Labels) -> Target:
-        if isinstance(source, str | os.PathLike):
-            key = key_for_path(Path(source), id, self._deployment.prefix)
-        elif id is None:
-            raise UsageError("bytes and streams have no name, so give the claim an id")
-        else:
-            key = key_for(id, self._deployment.prefix)
+        key = self._key(source, id)
         return Target(self._bucket, key, requested_type(type, self._deployment.types), labels)
+
+    def _key(self, source: Source, id: str | None) -> str:
+        if isinstance(source, str | os.PathLike):
+            return key_for_path(Path(source), id, self._deployment.prefix)
+        if id is None:
+            raise UsageError("bytes and streams have no name, so give the claim an id")
+        return key_for(id, self._deployment.prefix)
 
 
 def _given_storage(bucket: str | None, types: Sequence[str] | None) -> StorageConfig:

@@ -100,9 +100,9 @@ def outcome_of(work: Callable[[], Outcome], config: ConsumerConfig, row: Row) ->
     try:
         return work()
     except Unprocessable as failure:
-        return dead(failure.reason, failure.detail)
+        return replace(dead(failure.reason, failure.detail), error=failure)
     except Reject as rejection:
-        return dead(Reason.REJECTED, str(rejection))
+        return replace(dead(Reason.REJECTED, str(rejection)), error=rejection)
     except Skip as skip:
         return Outcome(Ending.SKIPPED, Reason.BY_HANDLER, readable(str(skip)))
     except KeyboardInterrupt:  # the process is being stopped, which is not the handler's failure

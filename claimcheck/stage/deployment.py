@@ -102,11 +102,14 @@ class Deployment:
         prefix: str = CLAIMS_PREFIX,
         *,
         results: bool = True,
+        paths: bool = True,
         client_config: Config = _CONFIG,
     ) -> None:
         self._client_config = client_config
         self._results = results
         self.prefix = prefix
+        self.confined = prefix != CLAIMS_PREFIX  # the rest of the bucket is someone else's
+        self.paths = paths  # whether a file of this machine names the claim that `upload` made
         self.name = name
         self.stage = stage
         self.session = session
@@ -121,6 +124,16 @@ class Deployment:
                 else self.session.create_client(service, config=self._client_config)
             )
         return self._clients[service]
+
+    def may_touch(self, key: str) -> bool:
+        return not self.confined or key.startswith(self.prefix)
+
+    def within_prefix(self, prefix: str) -> str:
+        if self.may_touch(prefix):
+            return prefix
+        if not self.prefix.startswith(prefix):
+            raise UsageError(f"the prefix {prefix!r} is outside {self.prefix!r}")
+        return self.prefix
 
     def command(self, words: str) -> str:
         return command(words, self.name, self.stage)
@@ -314,6 +327,8 @@ def in_batches(operation: Any, queue_url: str, entries: Sequence[dict[str, Any]]
 
 def paced(items: Iterable[T], rate: float) -> Iterator[list[T]]:
     """Batches of them, no more than `rate` a second."""
+    if not rate > 0:
+        raise UsageError(f"the rate is {rate}, but must be above 0")
     remaining, started, given = iter(items), time.monotonic(), 0
     while batch := list(islice(remaining, max(1, int(min(BATCH, rate))))):
         time.sleep(max(0, started + given / rate - time.monotonic()))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import groupby
 
-from claimcheck.model.errors import ClaimCheckError
+from claimcheck.model.errors import ClaimCheckError, UsageError
 from claimcheck.model.rows import State
 from claimcheck.s3.versions import versions_of
 from claimcheck.stage.deployment import DeployedConsumer, Deployment
@@ -30,6 +30,16 @@ class Wanted:
     def matches(self, status: Status) -> bool:
         at = datetime.fromisoformat(status.updated_at or "").timestamp()
         return status.state in self.states and int(self.since) <= at <= self.until
+
+
+def states_named(given: str | Sequence[str] | None) -> list[State]:
+    text = given if isinstance(given, str) else " ".join(given or State)
+    names = text.replace(",", " ").lower().split()
+    for name in names or [""]:
+        if name not in list(State):
+            hint = ". What has failed is dead or retrying" if name == "failed" else ""
+            raise UsageError(f"the state {name!r} is not one of: {', '.join(State)}{hint}")
+    return list(map(State, names))
 
 
 class Listing:
@@ -52,7 +62,8 @@ def list_statuses(
             database.execute("CREATE TABLE facts (key, source, fact)")
             database.execute("CREATE TABLE found (updated_at, status)")
             indexed = _in_trouble(deployment, consumers, wanted.states)
-            found = filter(wanted.matches, indexed or _statuses(deployment, consumers, database))
+            every = indexed or _statuses(deployment, consumers, database)
+            found = (x for x in every if wanted.matches(x) and deployment.may_touch(x.key))
             database.executemany(
                 "INSERT INTO found VALUES (?, ?)", ((x.updated_at, pickle.dumps(x)) for x in found)
             )

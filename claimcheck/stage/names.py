@@ -8,7 +8,7 @@ from unicodedata import normalize
 from urllib.parse import unquote_plus
 
 from claimcheck.model.config import Client
-from claimcheck.model.errors import ClaimCheckError, UsageError
+from claimcheck.model.errors import ClaimCheckError, NoSuchClaim, UsageError
 from claimcheck.model.names import (
     CLAIMS_PREFIX,
     MAX_KEY_BYTES,
@@ -83,7 +83,7 @@ def possible_keys(
         keys = _only(claim, exact) or _short_enough([f"{named.removesuffix('.zip')}.zip"])
         yield from keys
         tried += keys
-    if as_path and not is_uri:
+    if as_path and deployment.paths and not is_uri:
         uploaded = set(keys_from_upload(claim, deployment.prefix)) - set(tried)
         # As any exact key, the one that `upload` made wins over its twin in another form.
         yield from _only(claim, {key for key in uploaded if is_known(deployment, key, expired)})
@@ -168,9 +168,7 @@ def _exact_keys(deployment: Deployment, claim: str) -> list[str]:
         keys = [key]
     if not keys[0] or claim.encode(errors="replace").decode() != claim:
         raise UsageError("name a claim by its id, its key or its s3:// URI, in UTF-8")
-    if deployment.prefix != CLAIMS_PREFIX:  # the rest of the bucket is someone else's
-        keys = [key for key in keys if key.startswith(deployment.prefix)]
-    return _short_enough(keys)
+    return _short_enough(list(filter(deployment.may_touch, keys)))
 
 
 def _short_enough(keys: list[str]) -> list[str]:
@@ -195,7 +193,7 @@ def _keys_with_output(deployment: Deployment, start: str) -> Iterator[str]:
                     yield claim_key
 
 
-def no_such_claim(deployment: Deployment, claim: str, version_id: str | None) -> ClaimCheckError:
+def no_such_claim(deployment: Deployment, claim: str, version_id: str | None) -> NoSuchClaim:
     what = f"version {version_id!r} of claim" if version_id else "claim"
     keys = _exact_keys(deployment, claim)
     hint = ""
@@ -204,7 +202,7 @@ def no_such_claim(deployment: Deployment, claim: str, version_id: str | None) ->
         if not extension_of(claim):
             hint = ". If its payload is gone or was never committed, name it with its extension"
     tried = (", ".join(map(repr, keys)) or "nothing: it is too long, or outside the prefix") + hint
-    return ClaimCheckError(f"no {what} {claim!r} in s3://{deployment.bucket}; looked for {tried}")
+    return NoSuchClaim(f"no {what} {claim!r} in s3://{deployment.bucket}; looked for {tried}")
 
 
 def find_version(

@@ -1,4 +1,4 @@
-"""Testing a handler with bytes and a type: no emulator, no AWS."""
+"""Testing one handler with `run`, or several with `Stage`: no emulator, no AWS."""
 
 import json
 import tempfile
@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from claimcheck.model.checks import Check
 from claimcheck.model.errors import Reject, Unprocessable
@@ -15,7 +15,20 @@ from claimcheck.runtime.claim import run_handler, storable
 from claimcheck.runtime.entry import handler_in
 from claimcheck.testing.claims import LocalPayload
 
-__all__ = ["Handled", "run"]
+if TYPE_CHECKING:
+    from claimcheck.testing.stage import Stage
+else:
+
+    def __getattr__(name: str) -> type:
+        """`Stage` loads botocore, which `run` does without."""
+        if name != "Stage":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from claimcheck.testing.stage import Stage
+
+        return Stage
+
+
+__all__ = ["Handled", "Stage", "run"]
 
 
 @dataclass(frozen=True)

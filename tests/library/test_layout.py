@@ -21,7 +21,8 @@ BELOW = {
     "stage": "model s3",
     "messages": "model s3",
     "producer": "model s3 stage",
-    "testing": "model s3 runtime",
+    "client": "model s3 stage ops",
+    "testing": "model s3 runtime stage producer functions client cdk",  # of cdk, the settings alone
     "ops": "model s3 runtime stage producer",
     "functions": "model s3 runtime stage messages ops",
     "local": "model bundling stage",

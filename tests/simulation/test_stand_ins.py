@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 from botocore.exceptions import ClientError
 
-from simulation.stand_ins.dynamodb import DynamoDB
-from simulation.stand_ins.s3 import S3
-from simulation.stand_ins.services import SSM, EventBridge
-from simulation.stand_ins.sqs import SQS
+from claimcheck.testing.stand_ins.dynamodb import DynamoDB
+from claimcheck.testing.stand_ins.s3 import S3
+from claimcheck.testing.stand_ins.services import SSM, EventBridge
+from claimcheck.testing.stand_ins.sqs import SQS
 from tests.support.fast_moto import on_moto, shared_session
 from tests.support.rig import create_ledger
 

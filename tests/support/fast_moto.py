@@ -16,22 +16,16 @@ from botocore.client import BaseClient
 from botocore.config import Config
 from botocore.validate import validate_parameters
 
-from simulation.stand_ins.dynamodb import DynamoDB
-from simulation.stand_ins.s3 import S3
-from simulation.stand_ins.services import SSM, EventBridge
-from simulation.stand_ins.sqs import SQS
+from claimcheck.testing.stand_ins.dynamodb import DynamoDB
+from claimcheck.testing.stand_ins.s3 import S3
+from claimcheck.testing.stand_ins.services import SSM, EventBridge, pages
+from claimcheck.testing.stand_ins.sqs import SQS
 
 # Every new session would inspect each built-in hook's signature, and alias its event, again.
 _aliased = staticmethod(botocore.hooks.EventAliaser(None)._alias_event_name)
 _accepts_kwargs = functools.lru_cache(maxsize=1024)(botocore.hooks.accepts_kwargs)
 _create_client = botocore.session.Session.create_client
 shared_session = functools.cache(boto3.Session)
-_NEXT_PAGE = {
-    "NextKeyMarker": "KeyMarker",
-    "NextVersionIdMarker": "VersionIdMarker",
-    "NextToken": "NextToken",
-    "LastEvaluatedKey": "ExclusiveStartKey",
-}
 
 
 @functools.cache
@@ -63,14 +57,7 @@ class ThinClient(BaseClient):
         raise AttributeError(name)
 
     def get_paginator(self, name):
-        def paginate(**request):
-            while True:
-                yield (page := getattr(self, name)(**request))
-                if not (after := {new: page[x] for x, new in _NEXT_PAGE.items() if x in page}):
-                    return
-                request |= after
-
-        return SimpleNamespace(paginate=paginate)
+        return pages(getattr(self, name))
 
 
 def _thin_client(session, service_name, *arguments, **options):

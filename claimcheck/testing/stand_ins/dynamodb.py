@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any, cast
 
-from simulation.stand_ins.services import Reply, refusal
+from claimcheck.testing.stand_ins.services import Reply, refusal
 
 Value = dict[str, Any]
 Item = dict[str, Value]

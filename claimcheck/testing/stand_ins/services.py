@@ -3,8 +3,9 @@
 import json
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
+from types import SimpleNamespace
 from typing import Any
 
 from botocore.exceptions import ClientError
@@ -12,11 +13,30 @@ from botocore.exceptions import ClientError
 Event = dict[str, Any]
 Reply = dict[str, Any]
 _PARAMETERS_A_PAGE = 10
+_NEXT_PAGE = {
+    "NextKeyMarker": "KeyMarker",
+    "NextVersionIdMarker": "VersionIdMarker",
+    "NextToken": "NextToken",
+    "LastEvaluatedKey": "ExclusiveStartKey",
+}
 
 
 def refusal(code: str, **more: Any) -> ClientError:
     """An error in the form that botocore raises."""
     return ClientError({"Error": {"Code": code, "Message": ""}, **more}, "a call")
+
+
+def pages(operation: Callable[..., Reply]) -> SimpleNamespace:
+    """A paginator, as botocore makes them."""
+
+    def paginate(**request: Any) -> Iterator[Reply]:
+        while True:
+            yield (page := operation(**request))
+            if not (after := {new: page[x] for x, new in _NEXT_PAGE.items() if x in page}):
+                return
+            request |= after
+
+    return SimpleNamespace(paginate=paginate)
 
 
 class EventBridge:

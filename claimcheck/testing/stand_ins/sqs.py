@@ -9,7 +9,7 @@ from typing import Any
 
 from botocore.exceptions import ClientError
 
-from simulation.stand_ins.services import Reply, refusal
+from claimcheck.testing.stand_ins.services import Reply, refusal
 
 Entries = list[dict[str, Any]]
 _MAX_BYTES, _MAX_DELAY_SECONDS, _MAX_ENTRIES, _MAX_ATTRIBUTES = 2**20, 900, 10, 10

@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from typing import IO, Any
 from urllib.parse import parse_qsl, quote_plus
 
-from simulation.stand_ins.services import Reply, refusal
+from claimcheck.testing.stand_ins.services import Reply, refusal
 
 _MIN_PART_BYTES = 5 * 2**20
 _HEADERS = ("CacheControl", "ContentDisposition", "ContentEncoding", "ContentLanguage")

@@ -37,8 +37,8 @@ def one_line(error: Exception) -> str:
             said = error.response["Error"].get("Message", "")
             text = (
                 f"access denied to {error.operation_name} ({said}). Uploading needs the stage's "
-                "producer policy, and erasing its eraser policy; everything else, --wait "
-                "included, its operator policy"
+                "producer policy, erasing its eraser policy, and status and outputs at least "
+                "grant_status; everything else needs its operator policy"
             )
         case exceptions.ClientError() if aws_code(error) in _BAD_CREDENTIALS:
             text = f"AWS refused your credentials ({aws_code(error)}): sign in again"

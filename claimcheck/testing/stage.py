@@ -1,0 +1,323 @@
+"""A whole stage in memory: the real loop, ledger and sweep, on stand-ins and a clock that jumps."""
+
+import json
+import logging
+import math
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
+from types import SimpleNamespace
+from typing import Any, Literal, Unpack, cast
+from unittest import mock
+
+from claimcheck import client
+from claimcheck.cdk.settings import ConsumerOptions, OptionKeywords, SettingKeywords, StageSettings
+from claimcheck.cdk.validation import build, require
+from claimcheck.functions.sweep import Sweep
+from claimcheck.model.checks import Check
+from claimcheck.model.config import (
+    CLAIM_DONE,
+    ConsumerConfig,
+    OperationsConfig,
+    parameter_path,
+)
+from claimcheck.model.errors import SettingsError, UsageError
+from claimcheck.producer import Producer
+from claimcheck.runtime.attempt import Setup
+from claimcheck.runtime.delivery import Delivery
+from claimcheck.runtime.entry import handler_in
+from claimcheck.runtime.outcomes import Outcome
+from claimcheck.runtime.reporting import Telemetry
+from claimcheck.s3.clients import Clients
+from claimcheck.s3.files import Source
+from claimcheck.s3.uploads import Upload
+from claimcheck.stage.deployment import Deployment
+from claimcheck.stage.standings import DEFAULT_AGE_SECONDS
+from claimcheck.stage.status import Status
+from claimcheck.testing.stand_ins.dynamodb import DynamoDB
+from claimcheck.testing.stand_ins.s3 import S3, Stored
+from claimcheck.testing.stand_ins.services import SSM, EventBridge, pages
+from claimcheck.testing.stand_ins.sqs import SQS
+
+_BUCKET, _DAY = "payloads", 86_400
+_COPIES = {"once": 1, "twice": 2, "never": 0}
+
+
+@dataclass(frozen=True)
+class Failure:
+    """One attempt that raised, with the exception itself."""
+
+    consumer: str
+    key: str
+    version_id: str
+    error: BaseException
+
+
+class Stage(client.Stage):
+    """Takes the settings of `ClaimCheck`. Nothing runs until `settle` or `wait` is called."""
+
+    def __init__(self, **settings: Unpack[SettingKeywords]) -> None:
+        self.failures: list[Failure] = []
+        self._settings = chosen = StageSettings.given(settings, existing_bucket=False)
+        self._clock = clock = _Clock()
+        self._next_sweep = clock.now + _DAY
+        self._s3, self._sqs, self._ssm = S3(clock.time), SQS(clock.time), SSM(clock.time)
+        self._tables, self._bus = DynamoDB(), EventBridge(clock.time, self._sqs.send_message)
+        self._options: dict[str, ConsumerOptions] = {}
+        self._setups: dict[str, Setup] = {}
+        self._created: list[Stored] = []
+        self._s3.on_put = lambda x: self._created.append(x) if x.bucket == _BUCKET else None
+        self._describe("storage", asdict(chosen.storage_config(_BUCKET, existing=False)))
+        operations = OperationsConfig(
+            **dict.fromkeys(
+                ["dashboard_url", "sweep_function", "sweep_failed_alarm"], cast(Any, "")
+            ),
+            sweep_log_group="",
+            sweep_machine="",
+            delete_after_done_hours=chosen.delete_after_done_hours,
+        )
+        self._describe("operations", asdict(operations))
+        deployment = Deployment(chosen.name, chosen.stage, cast(Any, None), paths=False)
+        services = {"s3": self._s3, "sqs": self._sqs, "ssm": self._ssm, "dynamodb": self._tables}
+        lock = threading.RLock()
+        for name, service in (services | {"events": self._bus}).items():
+            deployment._clients[name] = _Client(service, lock)
+        with clock.in_charge():
+            self._use(deployment)
+
+    @property
+    def now(self) -> datetime:
+        """The stage's own time. Handlers still see the real one."""
+        return datetime.fromtimestamp(self._clock.now, UTC)
+
+    def add_consumer(
+        self, name: str, handler: Callable[..., Any], **options: Unpack[OptionKeywords]
+    ) -> None:
+        """Takes a `@consumer` handler, and the options of `ClaimCheck.add_consumer`."""
+        settings, run = self._settings, handler_in(handler)
+        try:
+            chosen = build(ConsumerOptions, {"name": name, **options}, "an option")
+            chosen.validate(settings)
+            require(name not in self._options, "its name", name, "unique")
+            chosen = chosen.inheriting(self._options)
+        except SettingsError as error:
+            raise SettingsError(f"consumer {name!r}: {error}") from None
+        above = [self._setups[each].config for each in dict.fromkeys(chosen.after)]
+        places = {"queue_url": f"{name}/queue", "dlq_url": f"{name}/dlq", "table": name}
+        storage, coverage = self._deployment.storage, chosen.coverage(above)
+        config = replace(
+            chosen.config(settings, storage, **places),
+            versions=chosen.versions,
+            output_bucket=f"{name}-outputs" if chosen.output else None,
+            after={x.name: {"table": x.table, "output_bucket": x.output_bucket} for x in above},
+            announce=True,
+            **coverage,
+        )
+        self._clock.now += 1  # a deploy comes after whatever was uploaded before it
+        added = self._tables.made_at[name] = self._clock.now = math.ceil(self._clock.now)
+        self._sqs.redrive[config.queue_url] = config.dlq_url, chosen.max_receives(settings)
+        if above:
+            pattern = {"detail-type": [CLAIM_DONE], "detail": {"consumer": list(config.after)}}
+            self._bus.rules.append((pattern, config.queue_url))
+        self._describe(f"coverage/{name}", coverage)
+        unused = {"function": None, "log_group": name, "poller": None}
+        self._describe(f"consumers/{name}", asdict(config) | unused)
+        self._deployment.refresh()
+        clients = Clients(*map(self._deployment.client, ("s3", "sqs", "dynamodb", "events")))
+        telemetry, clock = _Recorder(config, self.failures), self._clock
+        self._options[name] = chosen
+        self._setups[name] = Setup(
+            run, config, clients, telemetry, clock.time, clock.sleep, lambda: added
+        )
+
+    def upload(
+        self,
+        source: Source,
+        *,
+        key: str | None = None,
+        id: str | None = None,
+        type: str | None = None,
+        tags: Mapping[str, str] | None = None,
+        metadata: Mapping[str, str] | None = None,
+        event: Literal["once", "twice", "never"] = "once",
+        delay: float = 0,
+    ) -> Upload:
+        """As `Producer.upload`, or to any `key`. S3's event comes `delay` seconds late."""
+        if event not in _COPIES:
+            raise UsageError(f"event is {event!r}, but must be one of: {', '.join(_COPIES)}")
+        if key is not None and id is not None:
+            raise UsageError("give a key or an id, not both")
+        with self._asking():
+            uploader = _Uploader._on(self._deployment)
+            uploader.key = key
+            sent = uploader.upload(source, type=type, id=id or key, tags=tags, metadata=metadata)
+        stored = self._created.pop()
+        check = Check(_BUCKET, stored.key, stored.version_id, len(stored.body), stored.time)
+        body = json.loads(check.to_body())
+        body["detail"]["object"]["sequencer"] = f"{stored.number:018X}"
+        for setup in [*self._setups.values()] * _COPIES[event]:
+            if not setup.config.after and check.key.startswith(setup.config.prefix):
+                url = setup.config.queue_url
+                message = self._sqs.send_message(url, json.dumps(body))["MessageId"]
+                self._sqs.queues[url][message].visible_at += delay
+        return sent
+
+    def settle(self, seconds: float | None = None) -> None:
+        """Delivers until every queue is empty, and jumps over each wait. With `seconds`, exactly
+        that long passes instead. The sweep runs whenever a day has."""
+        until = math.inf if seconds is None else self._clock.now + seconds
+        with self._asking():
+            while self._step(until):
+                pass
+
+    def wait(
+        self, claim: str | Upload, *, timeout: float = 60, version_id: str | None = None
+    ) -> list[Status]:
+        until = self._clock.now + timeout
+        with self._asking():
+            while True:
+                found = super().wait(claim, timeout=0, version_id=version_id)
+                if all(each.settled for each in found) or not self._step(until):
+                    return found
+
+    def sweep(self, older_than: float = 0) -> dict[str, int]:
+        """Sweeps now, which sends lost checks again. Returns what it would raise its alarm for:
+        each consumer's count of unfinished versions."""
+        with self._asking():
+            sweep = Sweep(self._deployment, cast(Any, mock.Mock(logging.Logger)), older_than, None)
+            while sweep.advance():
+                pass
+        return sweep.cursor.unfinished
+
+    def _step(self, until: float) -> bool:
+        """Does the next thing that is due by then. False if nothing was."""
+        queues, clock = self._sqs.queues, self._clock
+        waiting = [
+            (message.visible_at, name)
+            for name, setup in self._setups.items()
+            for message in queues[setup.config.queue_url].values()
+        ]
+        due, name = min(waiting, key=lambda each: each[0], default=(math.inf, ""))
+        if (soonest := min(due, until)) == math.inf:
+            return False
+        clock.now = max(clock.now, min(soonest, self._next_sweep))
+        if clock.now >= self._next_sweep:
+            self._next_sweep += _DAY
+            self._expire()
+            self.sweep(DEFAULT_AGE_SECONDS)
+        elif due <= until:
+            self._deliver(self._setups[name], self._options[name])
+        else:
+            return False
+        return True
+
+    def _expire(self) -> None:
+        settings, queues = self._settings, self._sqs.queues
+        for url, queue in list(queues.items()):
+            is_dlq = url.endswith("/dlq")
+            days = settings.dlq_retention_days if is_dlq else settings.queue_retention_days
+            queues[url] = {
+                k: x for k, x in queue.items() if self._clock.now < x.sent_at + days * _DAY
+            }
+
+    def _deliver(self, setup: Setup, options: ConsumerOptions) -> None:
+        url = setup.config.queue_url
+        reply = self._sqs.receive_message(
+            url, options.visibility_seconds, MessageAttributeNames=["All"]
+        )
+        for message in reply.get("Messages", []):
+            given = message.get("MessageAttributes", {})
+            record = {
+                "messageId": message["MessageId"],
+                "receiptHandle": message["ReceiptHandle"],
+                "body": message["Body"],
+                "attributes": message["Attributes"],
+                "messageAttributes": {
+                    k: {"stringValue": x["StringValue"]} for k, x in given.items()
+                },
+                "eventSourceARN": f"arn:aws:sqs:us-east-1:123456789012:{options.name}",
+            }
+            environment = options.environment
+            with mock.patch.dict(os.environ, environment) if environment else ExitStack():
+                if Delivery(setup, record, self._clock.now + options.timeout_seconds).run():
+                    self._sqs.delete_message(url, message["ReceiptHandle"])
+        self._clock.sleep(0.001)  # so that what comes later is dated later
+
+    def _describe(self, part: str, value: object) -> None:
+        path = parameter_path(self._settings.name, self._settings.stage)
+        self._ssm.put_parameter(f"{path}/{part}", json.dumps(value))
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        with self._clock.in_charge(), super()._asking():
+            yield
+
+
+class _Clock:
+    """Stands in for the module `time`, in the library's modules alone."""
+
+    def __init__(self) -> None:
+        self.now = float(int(time.time()))
+
+    def time(self) -> float:
+        return self.now
+
+    monotonic = time
+
+    def sleep(self, seconds: float) -> None:
+        self.now += seconds
+
+    @contextmanager
+    def in_charge(self) -> Iterator[None]:
+        with ExitStack() as patches:
+            for name, module in list(sys.modules.items()):
+                ours = name.startswith("claimcheck.") and name != __name__
+                if ours and vars(module).get("time") is time:
+                    patches.callback(setattr, module, "time", time)
+                    vars(module)["time"] = self
+            yield
+
+
+class _Client:
+    """A stand-in, with the parts of a botocore client that the library uses."""
+
+    meta = SimpleNamespace(region_name="us-east-1", config=SimpleNamespace(read_timeout=60))
+
+    def __init__(self, service: object, lock: threading.RLock) -> None:
+        self._service, self._lock = service, lock
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        operation = getattr(self._service, name)
+
+        def call(**request: Any) -> Any:
+            with self._lock:
+                return operation(**request)
+
+        return call
+
+    def get_paginator(self, name: str) -> SimpleNamespace:
+        return pages(getattr(self, name))
+
+
+class _Recorder(Telemetry):
+    def __init__(self, config: ConsumerConfig, failures: list[Failure]) -> None:
+        self._config, self._failures = config, failures
+
+    def note(self, message: str, check: Check | None, level: str = "info", **more: object) -> None:
+        pass
+
+    def finished(self, check: Check | None, outcome: Outcome, **more: object) -> None:
+        if check and outcome.error:
+            self._failures.append(Failure(self._config.name, *check.identity, outcome.error))
+
+
+class _Uploader(Producer):
+    key: str | None = None
+
+    def _key(self, source: Source, id: str | None) -> str:
+        return self.key or super()._key(source, id)
