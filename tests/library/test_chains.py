@@ -9,7 +9,7 @@ import pytest
 from claimcheck import Reject, consumer
 from claimcheck.functions import sweep
 from claimcheck.model.names import output_key
-from claimcheck.testing import Handled, run
+from claimcheck.testing import Handled, Stage, run
 from tests.library.test_failures import Killed, raising
 from tests.support import released
 from tests.support.chain import Chain
@@ -54,22 +54,17 @@ def test_a_join_writes_nothing_until_all_its_upstreams_are_done(rig, diamond):
     assert set(rig.calls) == {"BatchGetItem"}
 
 
-def test_steps_wait_for_a_dead_upstream_and_a_redrive_completes_them(rig, diamond):
-    event = rig.put()
-    diamond.deliver("a", event, raising(Reject("bad")))
-    diamond.deliver("b", event)
-    diamond.flow()
-    for step in map(diamond.statuses().get, "cd"):
-        assert (step["state"], step["waiting_for"], step["detail"]) == (
-            "waiting",
-            ["a"],
-            "a is dead",
-        )
-        assert step["settled"]
-    assert swept() == {}
-    rig.cli("dlq", "redrive")
-    diamond.flow()
-    assert {each["state"] for each in diamond.statuses().values()} == {"done"}
+def test_steps_wait_for_a_dead_upstream_and_a_redrive_completes_them(loader):
+    stage, loader.faults["payload"] = Stage(), Reject("bad")
+    stage.add_consumer("a", loader)
+    for name, after in {"b": [], "c": ["a", "b"], "d": ["c"]}.items():
+        stage.add_consumer(name, consumer(lambda claim: None), after=after)
+    steps = stage.wait(stage.upload(b"payload", id="x"))[2:]
+    waits = [(x.state, x.waiting_for, x.detail, x.settled) for x in steps]
+    assert (waits, stage.sweep()) == ([("waiting", ("a",), "a is dead", True)] * 2, {})
+    stage.redrive()
+    stage.settle()
+    assert [each.state for each in stage.status("x")] == ["done"] * 4
 
 
 @pytest.mark.parametrize("ending", ["skipped", "discarded"])

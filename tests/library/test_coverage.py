@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from claimcheck import Reject, Skip, consumer, testing
+from claimcheck import Reject, Skip, testing
 from claimcheck.model.errors import UsageError
 from claimcheck.producer import Producer
 from tests.support import released
@@ -118,24 +118,22 @@ def test_uploaded_at_is_the_versions_time_and_not_the_checks(rig, loader, backda
     assert datetime.fromisoformat(status["uploaded_at"]) == uploaded
 
 
-def test_run_rises_with_a_replay_and_not_with_a_retry(rig, loader):
-    loader.faults["payload"] = OSError()
-    event = rig.put()
-    assert not rig.deliver(loader, event)
-    rig.end_lease(event)
-    assert rig.deliver(loader, event)
+def test_run_rises_with_a_replay_and_not_with_a_retry(loader):
+    stage, loader.faults["payload"] = testing.Stage(), OSError()
+    stage.add_consumer("reader", loader)
+    assert stage.wait(stage.upload(b"payload", id="a"))[0].attempts == 2
     for _ in range(2):
-        rig.cli("replay", "a", "--consumer=reader")
-        rig.drain(loader)
+        stage.replay("a", consumer="reader")
+        stage.settle()
     assert [claim.run for claim in loader.claims] == [1, 2, 3]
     assert len({claim.idempotency_key for claim in loader.claims}) == 1
 
 
-def test_each_consumer_has_its_own_idempotency_key(rig, loader):
-    event = rig.put()
+def test_each_consumer_has_its_own_idempotency_key(loader):
+    stage = testing.Stage()
     for name in ("billing", "mail"):
-        deploy(rig, name=name, table=name)
-        assert rig.deliver(consumer(loader.__wrapped__), event)
+        stage.add_consumer(name, loader)
+    assert [x.state for x in stage.wait(stage.upload(b"payload", id="a"))] == ["done", "done"]
     assert len({claim.idempotency_key for claim in loader.claims}) == 2
 
 

@@ -7,6 +7,7 @@ import random
 import pytest
 
 from claimcheck import Reject, consumer
+from claimcheck.testing import Stage
 from tests.support.chain import Chain
 
 KEY = "claims/a.zip"
@@ -42,6 +43,25 @@ def statuses(rig):
 
 def states(rig):
     return [each["state"] for each in statuses(rig)]
+
+
+def staged(handler, versions="ordered"):
+    stage = Stage(types=["auto", "home"])
+    stage.add_consumer("reader", handler, types=["auto"], versions=versions)
+    return stage
+
+
+def send(stage, *texts, arrival=None, **more):
+    """Uploads versions of one key, whose checks come in the order of `arrival`, and settles."""
+    for n, text in enumerate(texts):
+        type, delay = "home" if text == "home" else "auto", arrival.index(n) if arrival else 0
+        stage.upload(text.encode(), key=KEY, type=type, delay=delay, **more)
+    stage.settle(len(texts))  # too short for a retry
+    if not stage.failures:  # then no check may be left in the queue, for the clock to jump to
+        before = stage.now
+        stage.settle()
+        assert stage.now == before
+    return [(each.state, each.reason) for each in stage.status(KEY)][::-1]
 
 
 @pytest.mark.parametrize("arrival", list(itertools.permutations(range(3))))
@@ -134,21 +154,22 @@ def test_a_backfill_ends_on_each_keys_newest(rig, loader, backdate, send):
         assert [x for x in loader.loaded if x[0] == key] == [f"{key}{n}" for n in range(5)]
 
 
-def test_a_version_from_before_the_consumer_holds_up_nothing_and_is_not_run(rig, loader, backdate):
-    backdate(*put(rig, "history"), days=1)
-    deliver_all(rig, loader, put(rig, "new"))
+def test_a_version_from_before_the_consumer_holds_up_nothing_and_is_not_run(loader):
+    send(stage := Stage(types=["auto"]), "history")
+    stage.add_consumer("reader", loader)
+    send(stage, "new")
     assert loader.loaded == ["new"]
 
 
-def test_a_version_whose_check_was_lost_is_run_first_by_the_next(rig, loader):
-    deliver_all(rig, loader, put(rig, "lost", "new")[1:])
+def test_a_version_whose_check_was_lost_is_run_first_by_the_next(loader):
+    send(stage := staged(loader), "lost", event="never")
+    send(stage, "new")
     assert loader.loaded == ["lost", "new"]
 
 
-def test_a_version_of_another_type_passes_the_turn_on(rig, loader):
-    events = [rig.put(b"old"), rig.put(b"home", tags="claim-type=home"), rig.put(b"new")]
-    deliver_all(rig, loader, events[::-1])
-    assert (loader.loaded, states(rig)) == (["old", "new"], ["done", "skipped", "done"])
+def test_a_version_of_another_type_passes_the_turn_on(loader):
+    ends = send(staged(loader), "old", "home", "new", arrival=(2, 1, 0))
+    assert (loader.loaded, [x for x, _ in ends]) == (["old", "new"], ["done", "skipped", "done"])
 
 
 def test_a_step_ends_on_the_newest_though_it_hears_of_it_first(rig, loader):
@@ -216,27 +237,20 @@ def test_erasing_a_key_wakes_a_version_that_was_uploaded_meanwhile(
 
 
 @pytest.mark.parametrize("arrival", [(0, 1, 2), (2, 1, 0), (1, 2, 0)])
-def test_latest_runs_only_the_newest(rig, loader, arrival):
-    use(rig, "latest")
-    events = put(rig, *"abc")
-    deliver_all(rig, loader, [events[n] for n in arrival])
-    assert loader.loaded == ["c"]
-    ends = [(each["state"], each["reason"]) for each in statuses(rig)]
-    assert ends == [("skipped", "superseded")] * 2 + [("done", None)]
+def test_latest_runs_only_the_newest(loader, arrival):
+    ends = send(staged(loader, "latest"), *"abc", arrival=arrival)
+    assert (loader.loaded, ends) == (["c"], [("skipped", "superseded")] * 2 + [("done", None)])
 
 
-@pytest.mark.parametrize("fault", [OSError(), Reject("no")])
-def test_latest_supersedes_a_retrying_or_dead_version_at_once(rig, loader, fault):
-    use(rig, "latest")
-    loader.faults["old"] = fault
-    rig.deliver(loader, old := rig.put(b"old"))
-    deliver_all(rig, loader, put(rig, "new"))
-    assert (loader.loaded, rig.row(old).reason) == (["new"], "superseded")
+@pytest.mark.parametrize(("fault", "state"), [(OSError(), "retrying"), (Reject("no"), "dead")])
+def test_latest_supersedes_a_retrying_or_dead_version_at_once(loader, fault, state):
+    stage, loader.faults["old"] = staged(loader, "latest"), fault
+    assert send(stage, "old")[0][0] == state
+    assert (send(stage, "new")[0], loader.loaded) == (("skipped", "superseded"), ["new"])
 
 
-def test_latest_means_the_newest_of_the_consumers_types(rig, loader):
-    use(rig, "latest")
-    deliver_all(rig, loader, [rig.put(b"auto"), rig.put(b"home", tags="claim-type=home")])
+def test_latest_means_the_newest_of_the_consumers_types(loader):
+    send(staged(loader, "latest"), "auto", "home")
     assert loader.loaded == ["auto"]
 
 
@@ -252,9 +266,8 @@ def test_latest_skips_a_key_that_was_deleted(rig, loader):
     )
 
 
-def test_unordered_runs_each_version_as_its_check_arrives(rig, loader):
-    use(rig, "unordered")
-    deliver_all(rig, loader, put(rig, *"abc")[::-1])
+def test_unordered_runs_each_version_as_its_check_arrives(loader):
+    send(staged(loader, "unordered"), *"abc", arrival=(2, 1, 0))
     assert loader.loaded == list("cba")
 
 
