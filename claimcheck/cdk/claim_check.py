@@ -30,6 +30,7 @@ from claimcheck.cdk.settings import (
 )
 from claimcheck.cdk.staff import (
     Staff,
+    StatusReaders,
     eraser_on_consumer,
     eraser_on_stage,
     operator_on_consumer,
@@ -43,7 +44,7 @@ from claimcheck.cdk.storage import (
     require_beside,
 )
 from claimcheck.cdk.sweep import Sweep
-from claimcheck.cdk.validation import build, one_of, require
+from claimcheck.cdk.validation import build, one_of, require, require_prefix
 from claimcheck.model.config import OperationsConfig
 from claimcheck.model.errors import SettingsError
 
@@ -128,7 +129,8 @@ class ClaimCheck(Construct):
         self._erasers = Staff("Eraser", "Erase from", stage)
         self.operator_policies = self._operators.policies
         self._given_roles: dict[iam.IRole, list[Consumer]] = {}
-        self._ids: set[str] = set()
+        self._readers: dict[str, StatusReaders] = {}  # by prefix
+        self._added: dict[str, Pipeline] = {}  # by construct id
 
         home = StackShare(self, stage.settings)
         self._shares = {Stack.of(self).node.path: home}
@@ -241,6 +243,16 @@ class ClaimCheck(Construct):
         """Lets it write and tag under the prefix, and find the stage. It can read no payload."""
         return self._storage.grant_upload(grantee, prefix)
 
+    def grant_status(self, grantee: iam.IGrantable, *, prefix: str = "claims/") -> None:
+        """Lets a role, user or group read statuses and outputs under the prefix, of consumers
+        added later too. It can read no payload, and change nothing."""
+        require_prefix(prefix)
+        if prefix not in self._readers:
+            self._readers[prefix] = StatusReaders(self, self._stage, prefix)
+            for each in self._added.values():
+                self._readers[prefix].cover(each)
+        self._readers[prefix].grant(grantee)
+
     def grant_operate(self, grantee: iam.IGrantable) -> None:
         """Lets a role, user or group run the commands, on consumers added later too."""
         self._operators.grant(grantee)
@@ -269,7 +281,12 @@ class ClaimCheck(Construct):
     def _warn_of_quotas(self) -> None:
         sweeping = self._sweep.ledger_access.policies
         parameters.warn_of_managed_policies(self._sweep, "The sweep's role", sweeping)
-        for who, staff in (("An operator", self._operators), ("An eraser", self._erasers)):
+        readers = [(f"A reader of statuses under {k!r}", x) for k, x in self._readers.items()]
+        for who, staff in (
+            ("An operator", self._operators),
+            ("An eraser", self._erasers),
+            *readers,
+        ):
             parameters.warn_of_managed_policies(self, who, staff.policies, staff.quota)
         for user in dict.fromkeys(x for each in self.consumers.values() for x in each.users):
             held = [each for each in self.consumers.values() if user in each.users]
@@ -282,18 +299,20 @@ class ClaimCheck(Construct):
     def _options(self, name: str, given: Mapping[str, Any], share: StackShare) -> ConsumerOptions:
         chosen = build(ConsumerOptions, {"name": name, **given}, "an option")
         chosen.validate(self._stage.settings)
-        taken = chosen.construct_id in self._ids or share.scope.node.try_find_child(
+        taken = chosen.construct_id in self._added or share.scope.node.try_find_child(
             chosen.construct_id
         )
         require(not taken, "its name", name, "unique")
         return chosen
 
     def _operate(self, added: Pipeline, share: StackShare) -> None:
-        self._ids.add(added.node.id)
+        self._added[added.node.id] = added
         self._alarms.watch(added)
         share.dashboard.add_consumer(added)
         self._operators.add(share.scope, operator_on_consumer(added))
         self._erasers.add(share.scope, eraser_on_consumer(added))
+        for readers in self._readers.values():
+            readers.cover(added)
         self._sweep.ledger_access.add(share.scope, self._sweep.permissions_for(added))
         CfnOutput(share.scope, f"DlqUrl{added.node.id}", value=added.dlq_console_url)
 

@@ -1,8 +1,9 @@
-"""The managed policies of operators and erasers, and those who hold them."""
+"""The managed policies of operators, erasers and status readers, and those who hold them."""
 
+import hashlib
 from typing import cast
 
-from aws_cdk import CfnOutput
+from aws_cdk import CfnOutput, Stack
 from aws_cdk import aws_iam as iam
 from aws_cdk import aws_s3 as s3
 from constructs import Construct
@@ -35,7 +36,8 @@ from claimcheck.cdk.validation import require
 from claimcheck.model.config import SMOKE_MARK, parameter_path
 
 _NAME_CHARS = 80  # the longest name of a state machine
-_UUID_CHARS = 36  # a key is named by one
+_KEY_ARN_CHARS = ARN_PREFIX_CHARS + 36  # a key is named by a UUID
+_READ_ROWS = "dynamodb:Query dynamodb:BatchGetItem"
 _ANY_RUN = "Each run of the sweep has a generated name."
 _READ_LOG = "logs:FilterLogEvents logs:StartQuery logs:GetQueryResults"
 _READ_BUCKET_SETTINGS = (
@@ -65,11 +67,46 @@ class Staff(SplitPolicy):
         return ROLE_POLICIES if roles else USER_POLICIES
 
     def _hand_out(self, policy: iam.ManagedPolicy) -> None:
+        self._publish(policy)
+        for identity in self._holders:
+            give(policy, identity, self._stage.earlier)
+
+    def _publish(self, policy: iam.ManagedPolicy) -> None:
         keep_with_data(policy, self._stage.settings)
         id = f"{self._title}PolicyArn{policy.node.id.removeprefix(self._id)}"
         CfnOutput(cast(Construct, policy.node.scope), id, value=policy.managed_policy_arn)
-        for identity in self._holders:
-            give(policy, identity, self._stage.earlier)
+
+
+class StatusReaders(Staff):
+    """Those who may ask after the claims under one prefix."""
+
+    def __init__(self, scope: Construct, stage: StageResources, prefix: str) -> None:
+        # Named by its prefix, so that no deploy turns a held policy into another prefix's.
+        digest = hashlib.sha256(str(Stack.of(scope).resolve(prefix)).encode()).hexdigest()
+        super().__init__(f"Status{digest[:12]}", "Read statuses in", stage)
+        self._keys = f"{prefix}*"  # an output's key starts with its claim's
+        self.add(scope, [*finding_the_stage(scope, stage), self._listing(stage.bucket)])
+        if key := stage.key:  # for the ledgers and the outputs
+            self.add(scope, [Permission("kms:Decrypt", key.key_arn, _KEY_ARN_CHARS)])
+
+    def cover(self, consumer: Pipeline) -> None:
+        named, dlq = longest_arn(consumer), consumer.dead_letter_queue.queue_arn
+        rows = {"ForAllValues:StringLike": {"dynamodb:LeadingKeys": [self._keys]}}
+        permissions = [
+            Permission(_READ_ROWS, consumer.ledger.table_arn, named, conditions=rows),
+            Permission("sqs:GetQueueAttributes", dlq, min(named, QUEUE_ARN_CHARS)),
+        ]
+        if output := consumer.output_bucket:
+            arn, chars = output.arn_for_objects(self._keys), BUCKET_ARN_CHARS + len(self._keys) + 1
+            permissions += [self._listing(output), Permission(READ_VERSIONS, arn, chars, ANY_KEY)]
+        self.add(cast(Construct, consumer.node.scope), permissions)
+
+    def _listing(self, bucket: s3.IBucket) -> Permission:
+        under = {"StringLike": {"s3:prefix": self._keys}}
+        return Permission("s3:ListBucketVersions", bucket.bucket_arn, BUCKET_ARN_CHARS, None, under)
+
+    def _publish(self, policy: iam.ManagedPolicy) -> None:
+        """Nobody attaches these by hand."""
 
 
 def operator_on_stage(
@@ -115,7 +152,7 @@ def finding_the_stage(scope: Construct, stage: StageResources) -> list[Permissio
 
 def using_keys(stage: StageResources) -> list[Permission]:
     keys = filter(None, (stage.key, stage.bucket.encryption_key))
-    return [Permission(USE_KEY, key.key_arn, ARN_PREFIX_CHARS + _UUID_CHARS) for key in keys]
+    return [Permission(USE_KEY, key.key_arn, _KEY_ARN_CHARS) for key in keys]
 
 
 def operator_on_consumer(consumer: Pipeline) -> list[Permission]:
