@@ -20,6 +20,7 @@ GROUPS = (
     "scaling",
     "sweeping",
     "ledger_size",
+    "status_calls",
     "edit_loop",
 )
 
