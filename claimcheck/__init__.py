@@ -1,8 +1,8 @@
 """The claim-check pattern on AWS: S3's event is the check, and each consumer redeems it."""
 
-from claimcheck.model.errors import ClaimCheckError, Reject, Skip
+from claimcheck.model.errors import ClaimCheckError, Later, Reject, Skip
 from claimcheck.model.labels import Message
 from claimcheck.runtime.claim import Claim
 from claimcheck.runtime.entry import consumer
 
-__all__ = ["Claim", "ClaimCheckError", "Message", "Reject", "Skip", "consumer"]
+__all__ = ["Claim", "ClaimCheckError", "Later", "Message", "Reject", "Skip", "consumer"]

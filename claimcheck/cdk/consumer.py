@@ -76,10 +76,8 @@ class Consumer(Pipeline):
         self._statements.append(allow(reading, self.ledger.table_arn))
         if ordered:
             parameter = f"{parameter_arns(self, stage.settings)[0]}/coverage/{options.name}"
-            self._statements += [
-                allow("sqs:SendMessage", self.queue.queue_arn),
-                allow("ssm:GetParameter", parameter),
-            ]
+            self._statements.append(allow("ssm:GetParameter", parameter))
+        self._statements.append(allow("sqs:SendMessage", self.queue.queue_arn))
         if options.output:
             self.output_bucket = output = self._output(access_logs)
             self.config = replace(self.config, output_bucket=output.bucket_name)

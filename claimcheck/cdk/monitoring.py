@@ -18,7 +18,7 @@ from claimcheck.model.config import LATENCY_METRIC, METRIC_NAMESPACE, command
 
 PERIOD = Duration.minutes(5)
 HOUR = Duration.hours(1)
-_OUTCOMES = ("Done", "Skipped", "Duplicate", "Waiting", "Retry", "Error", "Dead")
+_OUTCOMES = ("Done", "Skipped", "Duplicate", "Waiting", "Deferred", "Retry", "Error", "Dead")
 
 
 def rule_failures(rule_name: str) -> cloudwatch.Metric:

@@ -340,7 +340,7 @@ class Pipeline(Construct):
             environment=self._environment | ours,
             statements=self._statements,
             role=self.role,
-            recursive=self.config.versions != "unordered",
+            recursive=not self.config.intake,
         )
         # One check per invocation: a crash has one suspect, and no claim waits behind another.
         # The cap sits here because throttling by reserved concurrency would use up receives.

@@ -248,6 +248,11 @@ class OptionKeywords(LimitKeywords, total=False):
     log_exception_text: bool
     environment: Mapping[str, str]
     acknowledge: Mapping[str, str]
+    retry_base_seconds: int | None
+    retry_max_seconds: int | None
+    max_wait_days: int
+    rate_per_second: float | None
+    rate_by: str | None
 
 
 @dataclass(frozen=True)
@@ -271,6 +276,11 @@ class ConsumerOptions:
     max_concurrency: int = 10
     max_payload_bytes: int = 256 * MIB
     max_attempts: int = 10
+    retry_base_seconds: int | None = None  # the stage's
+    retry_max_seconds: int | None = None
+    max_wait_days: int = 7
+    rate_per_second: float | None = None
+    rate_by: str | None = None
     log_exception_text: bool = False
     environment: Mapping[str, str] = field(default_factory=dict)
     grants: Sequence["iam.PolicyStatement"] = ()
@@ -310,15 +320,20 @@ class ConsumerOptions:
     def tmp_mib(self) -> int:
         return min(10_240, max(512, math.ceil(self.max_payload_bytes / MIB) + 256))
 
+    def retry_waits(self, settings: StageSettings) -> tuple[int, int]:
+        """The first, and the longest."""
+        base = self.retry_base_seconds or settings.retry_base_seconds
+        return base, self.retry_max_seconds or settings.retry_max_seconds
+
     def max_receives(self, settings: StageSettings) -> int:
         """High, since waiting uses up receives, yet reached before the message expires."""
-        usual = min(100, 3 * 86_400 // max(self.visibility_seconds, settings.retry_max_seconds))
+        usual = min(100, 3 * 86_400 // max(self.visibility_seconds, self.retry_waits(settings)[1]))
         # A duplicate keeps coming back for as long as a worker may hold the lease.
         return usual + (self._longest_life(settings) // MAX_BUSY_WAIT_SECONDS if self.worker else 0)
 
     def _longest_life(self, settings: StageSettings) -> int:
         """Of a check whose every attempt runs to the timeout. Three crashes may come instead."""
-        base, longest = settings.retry_base_seconds, settings.retry_max_seconds
+        base, longest = self.retry_waits(settings)
         waits = sum(min(longest, base << n) for n in range(self.max_attempts - 1))  # no jitter
         return max(3, self.max_attempts) * self.timeout_seconds + math.ceil(1.2 * waits)
 
@@ -372,8 +387,11 @@ class ConsumerOptions:
             timeout_seconds=self.timeout_seconds,
             max_payload_bytes=self.max_payload_bytes,
             max_attempts=self.max_attempts,
-            retry_base_seconds=settings.retry_base_seconds,
-            retry_max_seconds=settings.retry_max_seconds,
+            retry_base_seconds=self.retry_waits(settings)[0],
+            retry_max_seconds=self.retry_waits(settings)[1],
+            max_wait_days=self.max_wait_days,
+            rate_per_second=self.rate_per_second,
+            rate_by=self.rate_by,
             tag_wait_seconds=settings.tag_wait_seconds,
             ledger_ttl_days=row_days,
             unfinished_days=storage.unfinished_days or 0,
@@ -415,7 +433,25 @@ class ConsumerOptions:
             require(isinstance(flag, bool), name, flag, "True or False")
         for name, value in self.environment.items():
             require_variable(name, value)
+        self._validate_waits()
         self._validate_limits(settings)
+
+    def _validate_waits(self) -> None:
+        for name, most in (("retry_base_seconds", 3600), ("retry_max_seconds", 6 * 3600)):
+            if (seconds := getattr(self, name)) is not None:
+                require_int(name, seconds, 1, most)
+        require_int("max_wait_days", self.max_wait_days, 1, 365)
+        if (rate := self.rate_per_second) is not None:
+            valid = type(rate) in (int, float) and 0.001 <= rate <= 200
+            require(valid, "rate_per_second", rate, "a number from 0.001 to 200")
+        if (folders := self.rate_by) is not None:
+            require(rate, "rate_per_second", rate, "given with rate_by")
+            start = str(folders).partition("*")[0]
+            fits = start.startswith(self.prefix) or self.prefix.startswith(start)
+            valid = matches(r"(?!/)[^?\[]*\*[^?\[]*/", folders) and (
+                fits or holds_token(self.prefix)
+            )
+            require(valid, "rate_by", folders, "a key's folders with a *, such as 'suppliers/*/'")
 
     def _validate_limits(self, settings: StageSettings) -> None:
         if self.output_cold_after_days is not None:

@@ -153,6 +153,21 @@ def tag(
 
 
 @on_deployment
+def wake(
+    deployment: Deployment,
+    token: Annotated[str, typer.Argument(metavar="TOKEN", help="The handler's claim.token.")],
+    answer: Annotated[str, typer.Option(metavar="JSON", help="Its claim.answer.")] = "null",
+) -> None:
+    """End a deferred claim's wait, and give it an answer."""
+    try:
+        given = json.loads(answer)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"--answer takes JSON, such as '\"yes\"' for text: {error}") from None
+    Stage._on(deployment, notify).wake(token, given)
+    say("Woken.")
+
+
+@on_deployment
 def replay(
     deployment: Deployment,
     consumer: Annotated[str, typer.Option(help="The consumer to run again.")],

@@ -71,7 +71,8 @@ def _show(found: Listing) -> None:
     say("  ".join([*map(str.ljust, headers, widths), "Why"]))
     for x in found:
         cells = [local(x.updated_at), x.consumer or "", x.state, x.key, x.version_id]
-        why = ": ".join(filter(None, [x.reason, x.detail]))
+        until = x.deferred_until and f"until {local(x.deferred_until)}"
+        why = ": ".join(filter(None, [until, x.reason, x.detail]))
         say("  ".join([*map(str.ljust, cells, widths), why]).rstrip())
 
 

@@ -26,6 +26,7 @@ COMMANDS = {
     "get": "claims.get",
     "tag": "claims.tag",
     "replay": "claims.replay",
+    "wake": "claims.wake",
     "info": "stage.info",
     "reconcile": "stage.reconcile",
     "sweep": "ending.sweep",

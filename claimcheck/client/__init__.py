@@ -13,11 +13,12 @@ from typing import IO, TYPE_CHECKING, Self, TypeVar
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from claimcheck.model.checks import Check
+from claimcheck.model.checks import Check, Token
 from claimcheck.model.errors import (
     DENIED,
     ClaimCheckError,
     NoSuchClaim,
+    RunEnded,
     Unprocessable,
     UsageError,
     aws_code,
@@ -37,7 +38,7 @@ from claimcheck.stage.status import Status
 if TYPE_CHECKING:
     import boto3
 
-__all__ = ["NoSuchClaim", "Sent", "Stage", "State", "Status"]
+__all__ = ["NoSuchClaim", "RunEnded", "Sent", "Stage", "State", "Status"]
 
 T = TypeVar("T")
 When = str | date | None
@@ -127,6 +128,11 @@ class Stage:
             file.seek(0)
             on_failure.pop_all()
             return file
+
+    def wake(self, token: str, answer: object = None) -> None:
+        """Ends the `Later` of the run that `claim.token` names, and gives it `claim.answer`."""
+        with self._asking():
+            resend.wake(self._deployment, Token.parse(token), answer)
 
     def replay(
         self,

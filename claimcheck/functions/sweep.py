@@ -146,7 +146,7 @@ class Sweep:
                 )  # its version lives on
             if not each.open or each.state == State.DEAD:  # which its letter speaks for
                 continue
-            if not is_older(each.changed_at, self._older_than) or row.lease_until > time.time():
+            if not is_older(each.changed_at, self._older_than) or row.held_until > time.time():
                 continue
             if each.owed and not each.ahead and not self._holds_back(each.consumer):
                 sending.append(each)

@@ -4,12 +4,13 @@ import base64
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import astuple, dataclass, field, fields
 from datetime import UTC, datetime
 from typing import Any, Self
 
 from claimcheck.model.config import CLAIM_DONE, EVENT_SOURCE, ConsumerConfig
-from claimcheck.model.errors import Unprocessable
+from claimcheck.model.errors import Unprocessable, UsageError
 from claimcheck.model.labels import Attributes, Message
 from claimcheck.model.names import MAX_KEY_BYTES, intake_prefix
 from claimcheck.model.rows import Reason
@@ -18,6 +19,7 @@ NULL_VERSION = "null"
 # A message with one of these was a dead letter. The console's redrive keeps a letter's attributes.
 REDRIVEN = "redriven"
 REDRIVE_MARKS = frozenset({REDRIVEN, "reason", "ERROR_CODE"})
+HOP = "claimcheck_hop"  # on a check that a wait or a wake sent: how many came before it
 # Where each kind of event holds the bucket, the key, the version id and the size.
 _PATHS = {
     ("aws.s3", "Object Created"): ("bucket.name", "object.key", "object.version-id", "object.size"),
@@ -103,6 +105,39 @@ class Check:
     def address(self) -> dict[str, str]:
         """The arguments that pin an S3 call to this version."""
         return {"Bucket": self.bucket, "Key": self.key, "VersionId": self.version_id}
+
+
+@dataclass(frozen=True)
+class Token:
+    """Names one run of one version by one consumer, and holds enough to make its check."""
+
+    consumer: str
+    run: int
+    key: str
+    version_id: str
+    size: int
+    uploaded: int
+
+    def __str__(self) -> str:
+        text = json.dumps(astuple(self), separators=(",", ":"), ensure_ascii=False)
+        return base64.urlsafe_b64encode(text.encode()).decode().rstrip("=")
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        with suppress(ValueError, TypeError, AttributeError, RecursionError):
+            parts = json.loads(base64.urlsafe_b64decode(text.strip() + "==").decode())
+            typed = list(map(type, parts)) == [each.type for each in fields(cls)]
+            if typed and str(token := cls(*parts)) == text.strip() and 0 <= token.uploaded < 2**33:
+                return token
+        raise UsageError("that is not a whole claim.token")
+
+    def check(self, bucket: str) -> Check:
+        time = datetime.fromtimestamp(self.uploaded, UTC)
+        return Check(bucket, self.key, self.version_id, self.size, time)
+
+
+def hop_attributes(hop: int) -> dict[str, dict[str, str]]:
+    return {HOP: {"DataType": "Number", "StringValue": str(hop)}}
 
 
 def _field(event: Any, path: str, kind: type) -> Any:

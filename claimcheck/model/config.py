@@ -1,5 +1,6 @@
 """What the stack tells a consumer's function, and the operator's commands, about the consumer."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import datetime
@@ -57,6 +58,9 @@ class ConsumerConfig:
     intake: dict[str, Any] | None = None  # `buckets` and `type`, for a queue that senders write to
     lease_seconds: int | None = None  # for a worker, which renews it; Lambda's lasts the invocation
     tracing: bool = False
+    max_wait_days: int = 7
+    rate_per_second: float | None = None
+    rate_by: str | None = None
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
@@ -76,6 +80,11 @@ class ConsumerConfig:
 
         too_old = uploaded is not None and uploaded.timestamp() < self.since
         return not too_old and all(map(fits, self.match)) and not fits(self.ignore)
+
+    def tenant(self, key: str) -> str:
+        """The folder whose rate the key shares. Keys that `rate_by` does not fit share one."""
+        pattern = "[^/]*".join(map(re.escape, (self.rate_by or "").split("*")))
+        return found[0] if (found := re.match(pattern, key)) else ""
 
     @property
     def gets_spare_checks(self) -> bool:

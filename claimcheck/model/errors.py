@@ -1,13 +1,18 @@
 """The errors this package raises, and how to describe any other without quoting it."""
 
 import errno
+import math
 import os
 import traceback
+from datetime import timedelta
 from pathlib import PurePath
 
 from claimcheck.model.rows import Reason
 
 DENIED = {"AccessDenied", "AccessDeniedException", "403"}  # AWS's codes for a missing permission
+
+_THROTTLED = {"SlowDown", "RequestLimitExceeded", "ProvisionedThroughputExceededException"}
+_THROTTLED |= {"TooManyRequestsException"}
 
 
 class Reject(Exception):
@@ -24,6 +29,20 @@ class Skip(Exception):
     """
 
 
+class Later(Exception):
+    """Raise in a handler to be called again after that long, or when the claim is woken.
+
+    No attempt is spent. `note` comes back as `claim.note`, and without one the last note stays.
+    """
+
+    def __init__(self, seconds: float | timedelta, note: object = None) -> None:
+        length = seconds.total_seconds() if isinstance(seconds, timedelta) else float(seconds)
+        if math.isnan(length):
+            raise ValueError("Later needs a number of seconds or a timedelta")
+        self.seconds, self.note = max(1.0, length), note
+        super().__init__(f"the handler asks to be called again in {self.seconds:,.0f} s")
+
+
 class ClaimCheckError(Exception):
     """A request that could not be met. Its text is one line for the person who made it."""
 
@@ -34,6 +53,10 @@ class UsageError(ClaimCheckError, ValueError):
 
 class NoSuchClaim(ClaimCheckError, LookupError):
     """No claim has that name, or that version."""
+
+
+class RunEnded(ClaimCheckError):
+    """A token's run is over, so its answer has come too late."""
 
 
 class SettingsError(ValueError):
@@ -80,6 +103,11 @@ def aws_code(error: BaseException) -> str | None:
     if isinstance(error, ClientError):
         return str(error.response.get("Error", {}).get("Code"))
     return None
+
+
+def is_throttling(error: BaseException) -> bool:
+    code = aws_code(error) or (error.__cause__ and aws_code(error.__cause__)) or ""
+    return code in _THROTTLED or "throttl" in code.lower()
 
 
 def describe(error: BaseException) -> str:

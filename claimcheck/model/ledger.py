@@ -1,5 +1,6 @@
 """One consumer's record of every version: who holds it now, and how it ended."""
 
+import hashlib
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,7 @@ from claimcheck.model.rows import (
     FINAL,
     FORMAT,
     SMALL_FIELDS,
+    WAITS,
     Basis,
     Identity,
     Reason,
@@ -25,7 +27,10 @@ from claimcheck.model.rows import (
 
 MAX_BATCH = 100
 _SMALL = ", ".join(f"#{name}" for name in SMALL_FIELDS)
-_NO_TROUBLE = (Reason.SUPERSEDED, Reason.DELETED, Reason.BY_HANDLER, Reason.UNFINISHED)
+_NO_TROUBLE = (Reason.SUPERSEDED, Reason.DELETED, Reason.BY_HANDLER, Reason.UNFINISHED, *WAITS)
+_RATE = "rate"  # the version id of a row that holds a rate's next free start
+_RATE_ROW_SECONDS = 90 * 86_400
+_OF_A_WAIT = ("note", "answer", "due_at", "waited", "waited_on", "hop")
 _UNLEASED = "(attribute_not_exists(#lease_until) OR #lease_until <= :now)"
 _UNSEALED = "(attribute_not_exists(#sealed_until) OR #sealed_until <= :now)"
 _ERASED = (
@@ -37,6 +42,7 @@ _ERASED = (
     "outputs",
     "letter_failures",
     "stamp",
+    *_OF_A_WAIT,
 )
 _REVISED = {"revision": 1}
 Changes = dict[str, str | float | None]
@@ -93,9 +99,47 @@ class Ledger:
         _, row = self._update(check, changes, condition, operands, open_leases=1)
         # Each refusal means that another write came first, and shows the row that it left.
         while basis and row.is_behind(basis):
-            changes |= {"commits": row.commits, "failures": 0, "open_leases": 1}
-            _, row = self._update(check, changes, *_unchanged(row), reruns=row.state == State.DONE)
-        return row
+            again = changes | {"commits": row.commits, "failures": 0, "open_leases": 1}
+            _, row = self._update(check, again, *_unchanged(row), reruns=row.state == State.DONE)
+        while True:
+            ours = row.state == State.RUNNING and row.lease_token == token
+            if (ours or row.deferred) and row.waited_in_vain(basis or {}):
+                # A new run, so that no note or answer about the old inputs reaches the commit.
+                anew = changes | dict.fromkeys(_OF_A_WAIT)
+                _, row = self._update(check, anew, *_unchanged(row), reruns=1, open_leases=not ours)
+            elif row.woken:
+                _, row = self._update(check, changes, *_unchanged(row), open_leases=1)
+            else:
+                return row
+
+    def note_hop(self, shown: Row, hop: int) -> None:
+        """Once that check has been sent. From then on, those with a lower number are spare."""
+        same_wait = "#lease_token = :token AND (attribute_not_exists(#hop) OR #hop < :hop)"
+        self._write(shown, {"hop": hop}, same_wait, {"token": shown.lease_token, "hop": hop}, {})
+
+    def wake(self, check: Check, run: int, answer: str | None) -> bool:
+        """False if that run has ended. It asks for no row, since a waker may read none."""
+        unended, operands = _not_among(ENDED)
+        same_run = "#reruns = :reruns" if run > 1 else "attribute_not_exists(#reruns)"
+        operands |= {"reruns": run - 1} if run > 1 else {}
+        condition = f"attribute_exists(#state) AND {unended} AND {same_run}"
+        changes: Changes = {} if answer is None else {"answer": answer}
+        counters = _REVISED | {"wakes": 1, "answers": answer is not None}
+        return self._write(check, changes, condition, operands, counters, blind=True)[0]
+
+    def reserve_start(self, tenant: str, rate: float) -> float:
+        """The next free start. A time cannot leak: one that nobody uses just passes."""
+        # A digest, since a folder may name a person, and no erasure finds this row.
+        row, step = Row(hashlib.sha256(tenant.encode()).hexdigest(), _RATE), round(1e6 / rate)
+        while True:  # `free_at` is in microseconds
+            now = int(self._clock() * 1e6)
+            kept: Changes = {"expires_at": now // 10**6 + _RATE_ROW_SECONDS}
+            busy, left = self._write(row, kept, "#free_at > :now", {"now": now}, {"free_at": step})
+            if busy:
+                return (left.free_at - step) / 1e6
+            idle = "attribute_not_exists(#free_at) OR #free_at <= :now"
+            if self._write(row, kept | {"free_at": now + step}, idle, {"now": now}, {})[0]:
+                return now / 1e6
 
     def record(self, check: Check, token: str, **changes: str | float | None) -> Row | None:
         """Writes an outcome, and returns the row; None if the lease has passed to someone else.
@@ -166,6 +210,7 @@ class Ledger:
         fresh: Changes = {"state": State.PENDING, "reopened": True}
         fresh |= {"reopened_at": self._clock(), "letter_failures": None}
         fresh |= dict.fromkeys(("attempts", "failures", "open_leases"), 0)
+        fresh |= dict.fromkeys(_OF_A_WAIT)
         return fresh | dict.fromkeys(("lease_token", "reason", "detail"))  # its commit stands
 
     def _count_first_commit(self, check: Check | Row) -> None:
@@ -192,6 +237,8 @@ class Ledger:
     def discard(self, shown: Row, reason: str) -> bool:
         """Gives up on the row as an operator saw it. False if anyone has written to it since."""
         changes: Changes = {"state": State.DISCARDED, "reason": reason, "lease_token": None}
+        if shown.deferred:  # or a replay or an erasure would wait for days, with no worker
+            changes["lease_until"] = 0
         written, row = self._update(shown, changes, *_unchanged(shown))
         return written or row.state == State.DISCARDED  # its reply was lost, and the client retried
 
@@ -271,7 +318,7 @@ class Ledger:
             {"ExclusiveStartKey": marker} if marker else {}
         )
         page = self._dynamodb.scan(TableName=self._table, **request)
-        return list(map(Row.from_item, page["Items"])), page.get("LastEvaluatedKey")
+        return list(_versions(page["Items"])), page.get("LastEvaluatedKey")
 
     def rows_for_key(self, key: str) -> Iterator[Row]:
         return self._read("query", {"key": key}, KeyCondition="#key = :key")
@@ -281,7 +328,7 @@ class Ledger:
     ) -> Iterator[Row]:
         request = self._request(operands or {}, **texts)
         pages = self._dynamodb.get_paginator(call).paginate(TableName=self._table, **request)
-        return (Row.from_item(item) for page in pages for item in page["Items"])
+        return (row for page in pages for row in _versions(page["Items"]))
 
     def _request(self, operands: dict[str, Any], **texts: str) -> dict[str, Any]:
         if not self._results:
@@ -341,6 +388,8 @@ class Ledger:
         condition: str | None,
         operands: dict[str, Any],
         counters: dict[str, int],
+        *,
+        blind: bool = False,
     ) -> tuple[bool, Row]:
         """One conditional write, in which None removes an attribute. Returns the row it left."""
         values = {f"new_{name}": value for name, value in changes.items() if value is not None}
@@ -359,8 +408,8 @@ class Ledger:
             response = self._dynamodb.update_item(
                 TableName=self._table,
                 Key=_primary_key(check.key, check.version_id),
-                ReturnValues="ALL_NEW",
-                ReturnValuesOnConditionCheckFailure="ALL_OLD",
+                ReturnValues="NONE" if blind else "ALL_NEW",
+                ReturnValuesOnConditionCheckFailure="NONE" if blind else "ALL_OLD",
                 **_expressions(values | operands, Update=update, Condition=condition or ""),
             )
         except ClientError as error:
@@ -368,7 +417,11 @@ class Ledger:
                 raise
             item = error.response.get("Item") or _primary_key(check.key, check.version_id)
             return False, Row.from_item(item)
-        return True, Row.from_item(response["Attributes"])
+        return True, Row.from_item(response.get("Attributes") or _primary_key(*check.identity))
+
+
+def _versions(items: list[dict[str, Any]]) -> Iterator[Row]:
+    return (row for row in map(Row.from_item, items) if row.version_id != _RATE)
 
 
 def _expressions(operands: dict[str, Any], **texts: str) -> dict[str, Any]:

@@ -53,6 +53,8 @@ _REMEDIES: dict[str, str] = {
     Reason.RETRIES_EXHAUSTED: "Fix the error in the detail, then:\n{redrive}",
     Reason.CRASHED: "Look in its log for a time-out or lack of memory, raise "
     "timeout_seconds or memory_mb, deploy, then:\n{redrive}",
+    Reason.WAIT_EXPIRED: "Find out why its wait did not end, or raise max_wait_days, then:\n"
+    "{redrive}",
     Reason.UNDELIVERABLE: "Repair the queue's policy or its key, then:\n{redrive}",
     Reason.RECEIVES_EXHAUSTED: "See that it starts and reaches its ledger, then:\n{redrive}",
 }

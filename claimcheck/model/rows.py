@@ -21,6 +21,7 @@ class State(StrEnum):
     PENDING = "pending"
     RUNNING = "running"
     RETRYING = "retrying"
+    DEFERRED = "deferred"  # stored as `retrying`, with one of WAITS as its reason
     WAITING = "waiting"  # for an upstream or an older version. Never stored, but derived
     UNCLAIMED = "unclaimed"  # no consumer covers it. Never stored
     DEAD = "dead"
@@ -47,6 +48,7 @@ class Reason(StrEnum):
     REJECTED = "rejected"
     RETRIES_EXHAUSTED = "retries_exhausted"
     CRASHED = "crashed"
+    WAIT_EXPIRED = "wait_expired"
     UNDELIVERABLE = "undeliverable"
     RECEIVES_EXHAUSTED = "receives_exhausted"
     # No letter gives these.
@@ -55,7 +57,12 @@ class Reason(StrEnum):
     SUPERSEDED = "superseded"
     DELETED = "deleted"
     BY_HANDLER = "by_handler"
+    LATER = "later"
+    THROTTLED = "throttled"
+    RATE_LIMITED = "rate_limited"
 
+
+WAITS = (Reason.LATER, Reason.THROTTLED, Reason.RATE_LIMITED)
 
 Identity = tuple[str, str]  # key, version id
 Basis = dict[str, int]  # each upstream's count of commits and, under name@, its first's time
@@ -92,6 +99,17 @@ class Row:
     outputs: dict[str, str] | None = None  # version ids by name; None if they were not recorded
     uploaded: str | None = None  # the payload's place among its key's versions
     sealed_until: float = 0  # till then the sweep may delete the payload, so it cannot be reopened
+    note: Any = None  # from the handler's last `Later`
+    answer: Any = None
+    wakes: int = 0  # ever, with an answer or without
+    answers: int = 0
+    wakes_seen: int = 0  # each count as it was at the last `Later` or commit
+    answers_seen: int = 0
+    due_at: float = 0  # the end of its wait, or the start that its rate has reserved
+    waited: float = 0  # seconds spent of `max_wait_days`, its present wait included
+    waited_on: Basis = field(default_factory=dict)  # the basis that its note belongs to
+    hop: int = 0  # a check with at least this number is in the queue for its present wait
+    free_at: int = 0  # only in a rate's own row
     revision: int = 0  # counts the writes
     updated_at: int | None = None  # None until a delivery or an operator has written to it
     expires_at: int | None = None
@@ -103,6 +121,26 @@ class Row:
     @property
     def exists(self) -> bool:
         return self.updated_at is not None or self.followed or self.reason is not None
+
+    @property
+    def deferred(self) -> bool:
+        return self.state == State.RETRYING and self.reason in WAITS
+
+    @property
+    def woken(self) -> bool:
+        return self.deferred and self.reason == Reason.LATER and self.wakes > self.wakes_seen
+
+    @property
+    def held_until(self) -> float:
+        return 0 if self.woken else self.lease_until
+
+    @property
+    def unseen_answer(self) -> Any:
+        return self.answer if self.answers > self.answers_seen else None
+
+    def waited_in_vain(self, basis: Basis) -> bool:
+        """Whether an upstream has committed since its handler asked to wait."""
+        return any(basis.get(name, 0) > count for name, count in self.waited_on.items())
 
     def is_behind(self, basis: Basis) -> bool:
         """Whether it is done or dead, and an upstream has committed since."""
@@ -147,8 +185,9 @@ def _read_result(text: str) -> Any:
     return text
 
 
-SMALL_FIELDS = [each.name for each in fields(Row) if each.name not in ("result", "outputs")]
-_JSON_FIELDS = ("basis", "died_on", "outputs")
+_LARGE_FIELDS = ("result", "outputs", "note", "answer")
+SMALL_FIELDS = [each.name for each in fields(Row) if each.name not in _LARGE_FIELDS]
+_JSON_FIELDS = ("basis", "died_on", "outputs", "note", "answer", "waited_on")
 _READ_AS: dict[Any, Any] = {State: State, bool: bool, int: int, int | None: int, float: float}
 _READERS = {
     each.name: json.loads if each.name in _JSON_FIELDS else _READ_AS.get(each.type, str)
@@ -206,6 +245,6 @@ def position(name: str, configs: Mapping[str, ConsumerConfig], rows: Mapping[str
         return Position(State.WAITING if roots else row.state, roots, behind)
     running = row.state == State.RUNNING and row.lease_until > time.time()
     if not undone or running or row.state in FINAL:
-        return Position(row.state)
+        return Position(State.DEFERRED if row.deferred else row.state)
     ended = {each: state for each, state in roots.items() if state in FINAL}
     return Position(State.SKIPPED, ended) if ended else Position(State.WAITING, roots)

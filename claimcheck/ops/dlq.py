@@ -205,7 +205,7 @@ class SelectedLetters:
             group.row,
             group.check and order_of(self.deployment, self.consumer, group.check),
         )
-        if order and row.state != State.DEAD and (row.failures or row.open_leases):
+        if order and row.state != State.DEAD and (row.failures or row.open_leases or row.waited):
             order.reopen_newest()  # its attempts may have run out of turn
         discarded = self.consumer.ledger.discard(row, group.reason)
         if order:

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import groupby
 
-from claimcheck.model.checks import Check
+from claimcheck.model.checks import Check, Token, hop_attributes
 from claimcheck.model.config import Client
-from claimcheck.model.errors import ClaimCheckError
+from claimcheck.model.errors import ClaimCheckError, RunEnded, Unprocessable, UsageError
 from claimcheck.model.names import TYPE_TAG, names_the_type, requested_type
 from claimcheck.model.rows import FINAL, Identity, Row, State
 from claimcheck.model.text import Notify, iso, local, shell_word
 from claimcheck.ops.scan import Scan, scan
+from claimcheck.runtime.claim import storable
 from claimcheck.runtime.order import Order
 from claimcheck.s3.clients import Clients
 from claimcheck.s3.downloads import Payload
@@ -22,6 +23,7 @@ from claimcheck.stage.deployment import (
     Deployment,
     paced,
     send_checks,
+    send_entries,
 )
 from claimcheck.stage.standings import Standing, of_key, read_rows
 
@@ -216,6 +218,19 @@ def _reopen(
             f"Its old letter may still be in the DLQ, where it does no harm. To clear it: {tidy}"
         )
     return bool(reopened)
+
+
+def wake(deployment: Deployment, token: Token, answer: object) -> None:
+    """Store, then send: if the send fails, the wait's own check still finds the answer."""
+    consumer, check = deployment.consumer(token.consumer), token.check(deployment.bucket)
+    try:
+        stored = None if answer is None else storable(answer)
+    except Unprocessable as refusal:
+        raise UsageError(f"an answer has a result's limits, and {refusal.detail}") from None
+    if not consumer.ledger.wake(check, token.run, stored):
+        raise RunEnded(f"{consumer.name} is no longer waiting for that run of {check.key}")
+    entry = {"MessageBody": check.to_body(), "MessageAttributes": hop_attributes(0)}
+    send_entries(deployment.client("sqs"), consumer, [entry])
 
 
 def order_of(deployment: Deployment, consumer: DeployedConsumer, check: Check) -> Order | None:

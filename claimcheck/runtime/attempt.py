@@ -9,16 +9,28 @@ from typing import Self
 
 from claimcheck.model.checks import Check
 from claimcheck.model.config import ConsumerConfig
-from claimcheck.model.errors import Reject, Skip, Unprocessable
+from claimcheck.model.errors import Later, Reject, Skip, Unprocessable, is_throttling
+from claimcheck.model.ledger import Ledger
 from claimcheck.model.names import listed_type
 from claimcheck.model.rows import Reason, Row
-from claimcheck.runtime.claim import Claim, Handler, Upstream, run_handler
-from claimcheck.runtime.outcomes import Ending, Outcome, after_failure, dead, readable, without_type
+from claimcheck.runtime.claim import Claim, Handler, Upstream, run_handler, storable
+from claimcheck.runtime.outcomes import (
+    Ending,
+    Outcome,
+    after_failure,
+    after_throttling,
+    dead,
+    deferral,
+    readable,
+    without_type,
+)
 from claimcheck.runtime.outputs import Outputs, committed_outputs
 from claimcheck.runtime.reporting import Telemetry
 from claimcheck.s3.clients import Clients
 from claimcheck.s3.downloads import Payload
 from claimcheck.s3.files import remove_abandoned_folders
+
+_RATE_LEEWAY_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -53,6 +65,7 @@ class Attempt:
     upstreams: Mapping[str, Row]
     read_tags: Callable[[], dict[str, str]]
     out_of_time: Callable[[], bool]
+    ledger: Ledger
     _started: bool = False
 
     def run(self) -> Outcome:
@@ -79,9 +92,24 @@ class Attempt:
                 return Outcome(Ending.SKIPPED)
         if not config.after:  # a later step may never open the payload, and is refused if it does
             self.payload.require_within_limit()
+        if wait := self._wait_for_rate():
+            return wait
+        claim.note, claim.answer = self.row.note, self.row.unseen_answer
+        claim._consumer = config.name
         self.setup.telemetry.note("handler started", check)
         self._started = True
-        result, integrity = run_handler(self.setup.handler, claim)
+        try:
+            result, integrity = run_handler(self.setup.handler, claim)
+        except Later as later:
+            note = None if later.note is None else storable(later.note)
+            now, why = self.setup.clock(), "its handler asked to wait"
+            return replace(
+                deferral(config, self.row, now, later.seconds, Reason.LATER, why), note=note
+            )
+        except Exception as error:
+            if not is_throttling(error):
+                raise
+            return after_throttling(config, self.row, self.setup.clock(), error)
         return Outcome(
             Ending.DONE,
             result=result,
@@ -89,6 +117,23 @@ class Attempt:
             outputs=outputs.written if all(outputs.written.values()) else None,
             uploaded=uploaded,
         )
+
+    def _wait_for_rate(self) -> Outcome | None:
+        """A check can be delayed only by whole seconds, so it comes early and the rest is slept."""
+        config, clock, row = self.setup.config, self.setup.clock, self.row
+        if not config.rate_per_second:
+            return None
+        start = row.due_at if row.reason == Reason.RATE_LIMITED and row.open_leases == 1 else 0
+        longest_sleep = _RATE_LEEWAY_SECONDS
+        if clock() > start + _RATE_LEEWAY_SECONDS:
+            start = self.ledger.reserve_start(config.tenant(row.key), config.rate_per_second)
+            longest_sleep /= 20  # or one tenant's backlog would fill every function with sleepers
+        if (early := start - clock()) <= longest_sleep + 0.001:  # the ledger rounds times
+            self.setup.sleep(max(0, early))
+            return None
+        why = f"it waits its turn at {config.rate_per_second:g} a second"
+        wait = max(0, early - _RATE_LEEWAY_SECONDS)
+        return Outcome(Ending.DEFERRED, Reason.RATE_LIMITED, why, retry_after=wait, due_at=start)
 
 
 def upload_order(check: Check, upstreams: Mapping[str, Row]) -> str:

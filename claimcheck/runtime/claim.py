@@ -21,7 +21,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any, Protocol
 
-from claimcheck.model.checks import Check
+from claimcheck.model.checks import Check, Token
 from claimcheck.model.errors import NoSuchOutput, Unprocessable
 from claimcheck.model.labels import MESSAGE_METADATA, Message, from_headers
 from claimcheck.model.names import declared_types
@@ -79,6 +79,9 @@ class Claim:
         scope: Sequence[str] = (),
     ) -> None:
         self.run = run  # from 1. It rises with each replay or rerun, and not with a retry
+        self.note: Any = None  # from this run's last `Later`
+        self.answer: Any = None  # from `Stage.wake`, until the next `Later`
+        self._consumer = ""
         self._scope = scope
         self.bucket = source.check.bucket
         self.key = source.check.key
@@ -127,6 +130,12 @@ class Claim:
         """The same on every run of this version by this consumer. Pass it to what you call."""
         identity = json.dumps([self.bucket, self.key, self.version_id, *self._scope])
         return hashlib.sha256(identity.encode()).hexdigest()
+
+    @property
+    def token(self) -> str:
+        """For `Stage.wake`. It names this run, is the same on each attempt, and is no secret."""
+        uploaded = int(self.uploaded_at.timestamp())
+        return str(Token(self._consumer, self.run, self.key, self.version_id, self.size, uploaded))
 
     def open(self) -> IO[bytes]:
         """Downloads and verifies the payload, and returns it as a seekable file."""

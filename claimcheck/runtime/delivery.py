@@ -10,7 +10,14 @@ from typing import Any, TypeVar
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from claimcheck.model.checks import REDRIVE_MARKS, Check, carried_attributes, record_attributes
+from claimcheck.model.checks import (
+    HOP,
+    REDRIVE_MARKS,
+    Check,
+    carried_attributes,
+    hop_attributes,
+    record_attributes,
+)
 from claimcheck.model.errors import NotAnnounced, Unprocessable, describe
 from claimcheck.model.ledger import Ledger
 from claimcheck.model.letters import letter_attributes
@@ -32,6 +39,8 @@ from claimcheck.s3.downloads import Payload
 T = TypeVar("T")
 LEASE_MARGIN_SECONDS = 10
 _AWS_ERRORS = (BotoCoreError, ClientError, NotAnnounced)
+_MAX_DELAY_SECONDS = 900  # SQS's
+_CLOCK_DOUBT_SECONDS = 10
 _OUTCOME_PAUSES = (0.2, 0.5, 1, 2, 4)
 
 
@@ -61,8 +70,12 @@ class Delivery:
         self._order: Order | None = None
         self._follows_replay = False
         self._timing: dict[str, float] = {}
-        redriven = not REDRIVE_MARKS.isdisjoint(record.get("messageAttributes") or ())
-        self._revives = redriven or not setup.config.gets_spare_checks
+        attributes = record.get("messageAttributes") or {}
+        hop = attributes.get(HOP, {}).get("stringValue", "")
+        self._hop = int(hop) if hop.isdecimal() else 0
+        # A wait that is woken early leaves a spare check too.
+        spare = setup.config.gets_spare_checks or HOP in attributes
+        self._revives = not (spare and REDRIVE_MARKS.isdisjoint(attributes))
 
     def run(self) -> bool:
         """Whether the check may be acknowledged."""
@@ -107,7 +120,9 @@ class Delivery:
         upstreams = {name: each.row(check) for name, each in self._ledger.upstreams().items()}
         if any(x.state != State.DONE or x.is_for_other_bytes(check) for x in upstreams.values()):
             # This may be the very check that was kept for an announcement that failed.
-            own = self._ledger.row(check) if config.announce else None
+            own = self._ledger.row(check) if config.announce or self._hop else None
+            if own and own.deferred and self._hop and own.held_until > self._clock():
+                return self._keep_waiting(own)  # or the next check would pass for a spare one
             return self._pass_on(check, own, Outcome(Ending.BLOCKED), wake=True)
         if float(upload_order(check, upstreams).split()[0]) < config.since:
             return Outcome(Ending.IGNORED)
@@ -127,7 +142,13 @@ class Delivery:
             # Acting on it would close the row under the old type, with no fence to stop us.
             read_tags = payload.read_tags if row.reopened else early_tags.result
             return Attempt(
-                self._setup, payload, row, upstreams, read_tags, self._nearly_out_of_time
+                self._setup,
+                payload,
+                row,
+                upstreams,
+                read_tags,
+                self._nearly_out_of_time,
+                self._ledger,
             ).run()
 
         return self._under_lease(check, basis, leased, attempt)
@@ -150,6 +171,7 @@ class Delivery:
         if has_older and skip != Reason.SUPERSEDED:
             own = self._ledger.row(check)
             again = own.is_behind(basis) or (own.state == State.DEAD and self._revives)
+            again |= own.deferred and (own.woken or own.waited_in_vain(basis))
             # No wake comes to a row that has ended or is leased, so its check must not wait.
             if not again and (own.state in ENDED or own.lease_until > self._clock()):
                 return own, None
@@ -171,6 +193,8 @@ class Delivery:
         if row.state in ENDED:
             # Whoever ended it may have died before it could tell anyone.
             return self._pass_on(check, row, Outcome(Ending.DUPLICATE), wake=row.followed)
+        if row.deferred:
+            return self._keep_waiting(row)
         if row.lease_token != self._token:
             return busy(self._config, row, self._receives, self._clock())
         self._on_lease()
@@ -193,8 +217,33 @@ class Delivery:
             self._time_first_commit(outcome.uploaded)
         # Under "latest", the next version need not wait out this one's retries.
         if left.state in ENDED or self._config.versions == "latest":
-            return self._pass_on(check, left, outcome, wake=left.followed)
-        return outcome
+            outcome = self._pass_on(check, left, outcome, wake=left.followed)
+        return self._relay(left, outcome) if outcome.ending == Ending.DEFERRED else outcome
+
+    def _keep_waiting(self, row: Row) -> Outcome:
+        if row.held_until < self._clock() + _CLOCK_DOUBT_SECONDS:
+            # By another clock it is due, and its own check may already have been used.
+            return busy(self._config, row, self._receives, self._clock())
+        if self._hop < row.hop:
+            return Outcome(Ending.DUPLICATE)
+        return self._relay(row, Outcome(Ending.RELAYED))
+
+    def _relay(self, row: Row, outcome: Outcome) -> Outcome:
+        """A fresh check takes over, so that a wait outlasts a queue's retention and receives.
+        Send, note, then acknowledge: stopping anywhere leaves a check that will go on."""
+        delay = min(_MAX_DELAY_SECONDS, max(0, math.ceil(row.held_until - self._clock())))
+        self._with_retries(
+            lambda: self._setup.clients.sqs.send_message(
+                QueueUrl=self._config.queue_url,
+                MessageBody=self._record["body"],
+                MessageAttributes=hop_attributes(self._hop + 1),
+                DelaySeconds=delay,
+            )
+        )
+        if row.held_until > self._clock() + _CLOCK_DOUBT_SECONDS:
+            with suppress(*_AWS_ERRORS):  # spare checks are then dropped a hop later
+                self._ledger.note_hop(row, self._hop + 1)
+        return replace(outcome, retry_after=None)
 
     def _time_first_commit(self, uploaded: str) -> None:
         """Not for a check that a command made, which may be for an upload of months ago. Only
@@ -209,7 +258,7 @@ class Delivery:
 
     def _restore_order(self, row: Row, outcome: Outcome) -> Outcome:
         """Before the row ends, so that stopping anywhere leaves a check that will do it."""
-        earlier = row.failures or row.letter_failures or row.open_leases > 1
+        earlier = row.failures or row.letter_failures or row.open_leases > 1 or row.waited
         had_effects = earlier or (outcome.started and outcome.ending != Ending.SKIPPED)
         # A newer version leaves no mark on a row that it found ended, or not ready.
         unmarked = row.reopened or row.deaths or self._config.after

@@ -13,7 +13,7 @@ from claimcheck.model.rows import Basis, Reason, Row, State
 from claimcheck.model.text import plain
 
 MAX_CRASHES = 3
-_NOT_ATTEMPTS = (Reason.CRASHED, Reason.SUPERSEDED, Reason.DELETED)
+_NOT_ATTEMPTS = (Reason.CRASHED, Reason.WAIT_EXPIRED, Reason.SUPERSEDED, Reason.DELETED)
 _MAX_OUTPUT_LIST_BYTES = 100_000  # a row holds 400 KB; past this, later steps list the bucket
 
 
@@ -26,6 +26,7 @@ class Ending(StrEnum):
     FAILED = "retry"
     LETTER_UNSENT = "unsent"
     AWAITING_TAG = "waiting"
+    DEFERRED = "deferred"
     HELD = "held"  # it ran out of turn, and the newest version cannot be reopened yet
     # These record nothing in the ledger.
     DUPLICATE = "duplicate"
@@ -33,6 +34,7 @@ class Ending(StrEnum):
     BLOCKED = "blocked"  # an upstream is not done, and will announce it when it is
     QUEUED = "queued"  # behind an older version, which will wake it
     UNANNOUNCED = "unannounced"
+    RELAYED = "relayed"  # its wait goes on, and a fresh check has taken its place
     BUSY = "busy"
     FENCED = "fenced"
     ERROR = "error"
@@ -47,6 +49,8 @@ class Outcome:
     integrity: str | None = None
     outputs: dict[str, str] | None = None
     uploaded: str | None = None
+    note: str | None = None
+    due_at: float | None = None  # of a wait
     started: bool = False  # the handler was called
     retry_after: float | None = None  # None acknowledges the check
     error: BaseException | None = None  # its text is for the log alone, and only on request
@@ -73,6 +77,28 @@ def after_failure(config: ConsumerConfig, failures: int, error: BaseException) -
         return replace(last, error=error)
     wait = backoff(config, failures)
     return Outcome(Ending.FAILED, Reason.FAILED, detail, retry_after=wait, error=error)
+
+
+def deferral(
+    config: ConsumerConfig, row: Row, now: float, seconds: float, reason: Reason, detail: str
+) -> Outcome:
+    """The last wait is cut to what is left, so the handler has one more look before the end."""
+    if (left := config.max_wait_days * 86_400 - _waited(row, now)) < 1:
+        return dead(Reason.WAIT_EXPIRED, f"it waited for {config.max_wait_days} days: {detail}")
+    wait = min(seconds, left)
+    return Outcome(Ending.DEFERRED, reason, detail, retry_after=wait, due_at=now + wait)
+
+
+def after_throttling(config: ConsumerConfig, row: Row, now: float, error: BaseException) -> Outcome:
+    """Waiting as long again as it has so far doubles each wait, with no count to keep."""
+    wait = min(config.retry_max_seconds, config.retry_base_seconds + _waited(row, now))
+    wait *= random.uniform(1, 1.2)
+    return replace(deferral(config, row, now, wait, Reason.THROTTLED, describe(error)), error=error)
+
+
+def _waited(row: Row, now: float) -> float:
+    """A wait is charged as it starts, and what a wake has cut off it is given back."""
+    return max(0, row.waited - (max(0, row.due_at - now) if row.reason == Reason.LATER else 0))
 
 
 def without_type(config: ConsumerConfig, age: float) -> Outcome:
@@ -111,10 +137,13 @@ def known_beforehand(row: Row) -> Outcome | None:
 def row_changes(row: Row, outcome: Outcome, basis: Basis, now: float) -> Changes:
     """What to write to a leased row."""
     ending = outcome.ending
-    attempted = ending != Ending.AWAITING_TAG and outcome.reason not in _NOT_ATTEMPTS
+    attempted = (
+        ending not in (Ending.AWAITING_TAG, Ending.DEFERRED) and outcome.reason not in _NOT_ATTEMPTS
+    )
     attempts = row.failures + row.open_leases - (not attempted)
     # A retry keeps the lease until it is due, so that duplicates cannot spend the attempts.
-    hold = outcome.retry_after if ending in (Ending.FAILED, Ending.LETTER_UNSENT) else None
+    held = (Ending.FAILED, Ending.LETTER_UNSENT, Ending.DEFERRED)
+    hold = outcome.retry_after if ending in held else None
     changes: Changes = {
         "state": State(ending) if outcome.retry_after is None else State.RETRYING,
         "attempts": row.attempts if row.letter_failures else attempts,
@@ -139,4 +168,26 @@ def row_changes(row: Row, outcome: Outcome, basis: Basis, now: float) -> Changes
             "outputs": outputs if len(outputs) <= _MAX_OUTPUT_LIST_BYTES else None,
             "uploaded": outcome.uploaded,
         }
+    if ending == Ending.DEFERRED or row.due_at or row.waited or row.wakes or row.note is not None:
+        changes |= _wait_changes(row, outcome, basis, now)
+    return changes
+
+
+def _wait_changes(row: Row, outcome: Outcome, basis: Basis, now: float) -> Changes:
+    """A death keeps the note and the answer for a redrive, unless they were waited out."""
+    waited = _waited(row, now)
+    if outcome.reason in (Reason.LATER, Reason.THROTTLED):
+        waited += outcome.retry_after or 0
+    changes: Changes = {"due_at": outcome.due_at, "hop": None}
+    changes["waited"] = None if outcome.retry_after is None else waited
+    if outcome.reason == Reason.LATER:
+        # The counts that the handler saw, so that an answer that came since is still unseen.
+        changes |= {"wakes_seen": row.wakes, "answers_seen": row.answers}
+        changes |= {"waited_on": json.dumps(basis)} | (
+            {"note": outcome.note} if outcome.note else {}
+        )
+    elif outcome.ending in (Ending.DONE, Ending.SKIPPED):
+        changes |= dict.fromkeys(("note", "answer", "waited_on"))
+    elif outcome.reason == Reason.WAIT_EXPIRED:
+        changes |= {"note": None}
     return changes

@@ -41,6 +41,7 @@ class Status:
     waiting_for_version: str | None = None
     uploaded_at: str | None = None
     deleted_at: str | None = None  # when its key was deleted, if it still is
+    deferred_until: str | None = None
 
 
 class StatusReader:
@@ -101,6 +102,7 @@ class StatusReader:
             updated_at=iso(each.changed_at),
             run=row.reruns + 1,
             waiting_for_version=each.ahead,
+            deferred_until=iso(row.due_at) if where.state == State.DEFERRED else None,
             **facts,
         )
 
@@ -220,7 +222,10 @@ def _next_step(
         return "Its dead letter cannot be sent, and is being retried. The function's log says why."
     if row.reason == Reason.UNTAGGED:
         return remedy(consumer.config, check, row.reason)
-    left = row.lease_until - time.time()
+    left = row.held_until - time.time()
+    if row.deferred and left > 0:
+        woken = ", or when it is woken" if row.reason == Reason.LATER else ""
+        return f"Wait: it runs again at {iso(row.due_at)}{woken}."
     if cut_short := row.open_leases - (left > 0 and row.state == State.RUNNING):
         logs = deployment.command(f"logs {shell_word(check.uri)} --consumer {consumer.name}")
         return (

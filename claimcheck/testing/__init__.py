@@ -47,6 +47,8 @@ def run(
     metadata: Mapping[str, str] | None = None,
     upstream: Mapping[str, Handled] | None = None,
     message: Message | None = None,
+    note: object = None,
+    answer: object = None,
 ) -> Handled:
     """Runs a `@consumer` handler once. What it raises is raised; so is `Reject`, for a result
     that could not be stored. `upstream` holds, by name, what the consumers before it gave."""
@@ -57,6 +59,7 @@ def run(
             local.stored_headers = local.headers()
             local.stored_headers["Metadata"][MESSAGE_METADATA] = message.pack()
         claim, outputs = local.claim(Path(scratch))
+        claim.note, claim.answer = json.loads(storable(note)), json.loads(storable(answer))
         for name, each in (upstream or {}).items():
             claim.upstream[name] = local.upstream(
                 claim, json.loads(storable(each.result)), each.outputs

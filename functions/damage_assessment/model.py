@@ -109,7 +109,7 @@ class Model:
                     f"Bedrock refused the request with {code}: check that model_id names a model "
                     "that this account may use and that takes images and tools"
                 ) from None
-            raise  # throttling, time-outs and 5xx: the consumer loop retries
+            raise  # the consumer loop waits out throttling, and retries time-outs and 5xx
         return self._read(response)
 
     def _read(self, response: dict[str, Any]) -> Opinion:

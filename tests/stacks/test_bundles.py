@@ -36,6 +36,9 @@ def shipped(function, local):
     return bundle(REPOSITORY / "functions" / function, local=local)
 
 
+FOR_THE_CLIENT = ("client", "ops", "producer", "stage")
+
+
 def library_parts(built):
     parts = {name.split("/")[1] for name in names(built) if name.startswith("claimcheck/")}
     return parts - {"__pycache__"}
@@ -184,7 +187,7 @@ def test_a_bundle_past_lambdas_limit_is_refused(project):
 
 def test_a_bundle_has_only_the_parts_of_the_library_that_its_code_imports(project):
     plain = bundle("functions/read", local=True)
-    assert library_parts(plain) == {"__init__.py", "model", "runtime", "s3"}
+    assert library_parts(plain) == {"__init__.py", "model", "runtime", "s3", *FOR_THE_CLIENT}
     write(project, {READ: "def handler(*_):\n    from claimcheck.producer import Producer"})
     producing = bundle("functions/read", local=True)
     assert library_parts(producing) - library_parts(plain) == {"producer", "stage"}

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from claimcheck.model.checks import REDRIVE_MARKS, Check
+from claimcheck.model.checks import HOP, REDRIVE_MARKS, Check
 from claimcheck.model.config import ConsumerConfig
 from claimcheck.model.errors import ClaimCheckError, Unprocessable, describe
 from claimcheck.model.ledger import Ledger
@@ -243,7 +243,7 @@ class Supervisor:
                 MaxNumberOfMessages=count,
                 WaitTimeSeconds=POLL_SECONDS,
                 VisibilityTimeout=visibility_for(self._config.lease_seconds or 0),
-                MessageAttributeNames=sorted(REDRIVE_MARKS),
+                MessageAttributeNames=[*sorted(REDRIVE_MARKS), HOP],
                 MessageSystemAttributeNames=["ApproximateReceiveCount"],
             )
         except (BotoCoreError, ClientError) as error:
@@ -256,7 +256,10 @@ class Supervisor:
                 "receiptHandle": each["ReceiptHandle"],
                 "body": each["Body"],
                 "attributes": each["Attributes"],
-                "messageAttributes": each.get("MessageAttributes", {}),
+                "messageAttributes": {
+                    name: {"stringValue": value.get("StringValue", "")}
+                    for name, value in each.get("MessageAttributes", {}).items()
+                },
                 "eventSourceARN": arn,
             }
             for each in reply.get("Messages", [])

@@ -1,0 +1,315 @@
+"""A wait is an outcome: it spends no attempt, and loses no answer."""
+
+import itertools
+from datetime import datetime, timedelta
+
+import pytest
+
+from claimcheck import ClaimCheckError, Later, Reject, consumer
+from claimcheck.cdk import SettingsError
+from claimcheck.client import RunEnded
+from claimcheck.ops.erasure import Erasure
+from claimcheck.testing import Stage, run
+from tests.support.rig import aws_error
+
+HOUR, DAY = 3600, 86_400
+
+
+@pytest.fixture
+def approval():
+    """Waits a day at a time for an answer. `during` runs once, inside the handler."""
+
+    @consumer
+    def handler(claim):
+        handler.seen.append((claim.note, claim.answer))
+        handler.token = claim.token
+        while handler.during:
+            handler.during.pop()(claim)
+        if claim.answer is None:
+            raise Later(timedelta(days=1), note=claim.note or f"job {len(handler.seen)}")
+        return claim.answer
+
+    handler.seen, handler.during = [], []
+    return handler
+
+
+def waiting_stage(handler, **options):
+    stage = Stage()
+    stage.add_consumer("ask", handler, **options)
+    stage.upload(b"", id="a")
+    stage.settle(seconds=60)
+    return stage
+
+
+def queued(stage, queue="ask/queue"):
+    return list(stage._sqs.queues[queue].values())
+
+
+def test_six_days_of_waiting_spend_no_attempt_and_meet_no_alarms_condition(approval):
+    stage = waiting_stage(approval)
+    for _ in range(6 * 24):
+        stage.settle(seconds=HOUR)
+        (check,) = queued(stage)
+        assert (stage.now.timestamp() - check.sent_at <= 900, check.receives) == (True, 0)
+    (status,) = stage.status("a")
+    assert (status.state, status.attempts, status.settled) == ("deferred", 0, False)
+    assert datetime.fromisoformat(status.deferred_until) > stage.now
+    assert (stage.sweep(), queued(stage, "ask/dlq"), len(queued(stage))) == ({}, [], 1)
+    assert [each.key for each in stage.list(state="deferred")] == ["claims/a"]
+    assert not list(stage.list(state="retrying"))
+    stage.wake(approval.token, {"approved": True})
+    (status,) = stage.wait("a", timeout=1)
+    assert (status.state, status.attempts, status.result) == ("done", 1, {"approved": True})
+    assert approval.seen == [(None, None), *[("job 1", None)] * 6, ("job 1", {"approved": True})]
+
+
+@pytest.mark.parametrize("error", [Later(120), aws_error("ThrottlingException")])
+def test_a_three_hour_outage_leaves_no_letter(error):
+    stage = Stage()
+    ends, calls = stage.now + timedelta(hours=3), []
+
+    @consumer
+    def handler(claim):
+        calls.append(stage.now)
+        if stage.now < ends:
+            raise error
+
+    stage.add_consumer("ask", handler)
+    stage.upload(b"", id="a")
+    stage.settle()
+    assert [(x.state, x.attempts) for x in stage.status("a")] == [("done", 1)]
+    assert not queued(stage, "ask/dlq")
+    gaps = [(b - a).total_seconds() for a, b in itertools.pairwise(calls)]
+    if isinstance(error, Later):
+        assert 120 <= min(gaps) <= max(gaps) < 122
+    else:
+        assert 15 <= gaps[0] < gaps[1] < gaps[2] < 900 <= gaps[-1] < 1090
+
+
+def test_a_wait_expires_and_a_redrive_starts_afresh(approval):
+    stage = waiting_stage(approval, max_wait_days=2)
+    start = stage.now
+    stage.settle()
+    assert [(x.state, x.reason) for x in stage.status("a")] == [("dead", "wait_expired")]
+    assert abs(stage.now - start - timedelta(days=2)) < timedelta(minutes=2)
+    with pytest.raises(RunEnded):
+        stage.wake(approval.token, "late")
+    stage.redrive("a")
+    stage.settle(seconds=60)
+    assert (approval.seen[-1], stage.status("a")[0].state) == ((None, None), "deferred")
+
+
+def test_what_a_wake_cuts_off_a_wait_is_not_counted(approval):
+    stage = waiting_stage(approval, max_wait_days=2)
+    for _ in range(10):
+        stage.wake(approval.token)
+        stage.settle(seconds=60)
+    assert (len(approval.seen), stage.status("a")[0].state) == (11, "deferred")
+    stage.settle(seconds=HOUR)
+    assert (len(approval.seen), len(queued(stage))) == (11, 1)
+
+
+def test_an_answer_that_comes_before_the_later_is_recorded_is_not_lost(approval):
+    stage = Stage()
+    approval.during.append(lambda claim: stage.wake(claim.token, "quick"))
+    stage.add_consumer("ask", approval)
+    assert stage.wait(stage.upload(b"", id="a"), timeout=5)[0].result == "quick"
+
+
+def test_a_later_consumes_the_answer_and_a_failure_or_a_death_does_not(approval):
+    def raising(error):
+        def during(claim):
+            raise error
+
+        return during
+
+    stage = waiting_stage(approval)
+    approval.during.append(raising(Later(HOUR)))
+    stage.wake(approval.token, "first")
+    stage.settle(seconds=2 * HOUR)
+    assert approval.seen[1:] == [("job 1", "first"), ("job 1", None)]
+    approval.during += [raising(Reject("no")), raising(ValueError())]
+    stage.wake(approval.token, "second")
+    stage.wake(approval.token)
+    assert stage.wait("a")[0].state == "dead"
+    stage.redrive("a")
+    assert stage.wait("a")[0].result == "second"
+
+
+def test_a_waits_spare_check_does_not_restart_an_unordered_death(approval):
+    stage = waiting_stage(approval, versions="unordered", max_attempts=1)
+    approval.during.append(lambda claim: 1 / 0)
+    stage.wake(approval.token, "yes")
+    stage.settle()
+    assert (stage.status("a")[0].state, len(approval.seen)) == ("dead", 2)
+
+
+def test_duplicates_of_a_waiting_check_die_out(approval):
+    stage = Stage()
+    stage.add_consumer("ask", approval)
+    stage.upload(b"", id="a", event="twice")
+    stage.settle(seconds=1)
+    (check,) = queued(stage)
+    for _ in range(5):
+        stage._sqs.send_message("ask/queue", check.body, check.attributes)
+    stage.settle(seconds=HOUR)
+    assert (len(queued(stage)), len(approval.seen)) == (1, 1)
+
+
+def test_a_wait_whose_check_is_lost_is_repaired_once_it_is_overdue(approval):
+    stage = waiting_stage(approval)
+    stage._sqs.purge_queue("ask/queue")
+    assert (stage.sweep(), queued(stage)) == ({}, [])
+    stage.settle(seconds=2 * DAY)
+    assert len(approval.seen) == 2
+
+
+def test_a_token_is_refused_once_its_run_has_ended(approval):
+    stage = waiting_stage(approval)
+    first = approval.token
+    stage.replay("a", consumer="ask")
+    stage.settle(seconds=60)
+    assert approval.seen[-1] == (None, None)
+    with pytest.raises(RunEnded):
+        stage.wake(first, "for the old run")
+    stage.wake(approval.token, "yes")
+    assert stage.wait("a")[0].result == "yes"
+    with pytest.raises(RunEnded):
+        stage.wake(approval.token, "again")
+
+
+@pytest.mark.parametrize("token", ["", "x", "WyJhIl0", "bnVsbA", None])
+def test_what_is_no_token_is_refused(token):
+    with pytest.raises(ClaimCheckError, match="not a whole"):
+        Stage().wake(token)
+
+
+def test_a_step_starts_a_new_run_if_its_upstream_commits_during_its_wait(approval):
+    stage = Stage()
+    stage.add_consumer("first", consumer(lambda claim: claim.run))
+    stage.add_consumer("ask", approval, after=["first"])
+    stage.upload(b"", id="a")
+    stage.settle(seconds=60)
+    old = approval.token
+    stage.replay("a", consumer="first")
+    stage.settle(seconds=60)
+    assert approval.seen == [(None, None)] * 2
+    with pytest.raises(RunEnded):
+        stage.wake(old, "about the old inputs")
+    stage.wake(approval.token, "yes")
+    assert [x.result for x in stage.wait("a")] == ["yes", 2]
+
+
+@pytest.mark.parametrize(("versions", "states"), [
+    ("ordered", ["waiting", "deferred"]),
+    ("latest", ["deferred", "skipped"]),
+    ("unordered", ["deferred", "deferred"]),
+])  # fmt: skip
+def test_a_newer_version_meets_a_deferred_one(approval, versions, states):
+    stage = waiting_stage(approval, versions=versions)
+    stage.upload(b"", id="a")
+    stage.settle(seconds=HOUR)
+    assert [x.state for x in stage.status("a")] == states
+
+
+def test_a_discarded_wait_can_be_replayed_at_once(approval):
+    stage = waiting_stage(approval)
+    stage.discard("a")
+    stage.replay("a", consumer="ask")
+    stage.settle(seconds=5)
+    assert approval.seen == [(None, None)] * 2
+
+
+def test_an_erasure_removes_the_note_and_the_answer_and_does_not_wait(approval):
+    stage = waiting_stage(approval)
+    stage.wake(approval.token, "private")
+    start = stage.now
+    with stage._asking():
+        Erasure(stage._deployment, "a", print).run()
+    assert stage.now - start < timedelta(minutes=1)
+    stage.settle()
+    stored = str(stage._tables.tables)
+    assert ("erased" in stored, "private" in stored, "job 1" in stored) == (True, False, False)
+
+
+def rated(**options):
+    stage, starts = Stage(), {}
+    handler = consumer(lambda claim: starts.update({claim.key: stage.now.timestamp()}))
+    stage.add_consumer("ask", handler, rate_per_second=5, **options)
+    return stage, starts
+
+
+def test_starts_keep_to_the_rate_and_its_row_is_nobodys_claim():
+    stage, starts = rated()
+    for number in range(100):
+        stage.upload(b"", id=str(number))
+    stage.settle()
+    times = sorted(starts.values())
+    assert min(b - a for a, b in zip(times, times[6:], strict=False)) >= 1
+    assert (len(times), times[-1] - times[0] < 23) == (100, True)
+    assert [(x.state, x.attempts) for x in stage.list()] == [("done", 1)] * 100
+    assert stage.sweep() == {}
+
+
+def test_each_tenant_has_a_rate_of_its_own():
+    stage, starts = rated(rate_by="suppliers/*/")
+    for number in range(100):
+        stage.upload(b"", key=f"suppliers/big/{number}/x")
+    stage.upload(b"", key="suppliers/small/x")
+    stage.settle()
+    first = min(starts.values())
+    assert starts["suppliers/small/x"] - first < 3 < 19 < max(starts.values()) - first
+
+
+def test_starts_that_were_missed_are_reserved_again():
+    stage, starts = rated()
+    for number in range(50):
+        stage.upload(b"", id=str(number))
+    stage.settle(seconds=3)
+    before = set(starts)
+    stage._clock.sleep(HOUR)  # as in a pause
+    stage.settle()
+    times = sorted(at for key, at in starts.items() if key not in before)
+    assert min(b - a for a, b in zip(times, times[6:], strict=False)) >= 1
+
+
+def test_a_consumer_may_set_its_own_retry_waits():
+    stage = Stage()
+    failing = consumer(lambda claim: 1 / 0)
+    stage.add_consumer("ask", failing, max_attempts=4, retry_base_seconds=1, retry_max_seconds=2)
+    assert stage.wait(stage.upload(b"", id="a"), timeout=10)[0].reason == "retries_exhausted"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rate_per_second": 0},
+        {"rate_by": "suppliers/*/"},
+        {"rate_per_second": 5, "rate_by": "suppliers/"},
+        {"rate_per_second": 5, "rate_by": "*.csv"},
+        {"rate_per_second": 5, "rate_by": "other/*/", "prefix": "suppliers/"},
+        {"max_wait_days": 0},
+    ],
+)
+def test_a_wrong_option_is_refused(approval, options):
+    with pytest.raises(SettingsError):
+        Stage().add_consumer("ask", approval, **options)
+
+
+def test_one_handler_can_be_given_a_note_and_an_answer(approval):
+    with pytest.raises(Later) as asked:
+        run(approval, b"")
+    assert (asked.value.seconds, asked.value.note) == (DAY, "job 1")
+    assert run(approval, b"", note="job 1", answer=7).result == 7
+
+
+def test_the_commands_show_a_wait_and_wake_it(rig, deployment, approval):
+    event = rig.put()
+    assert rig.deliver(approval, event)
+    assert "deferred: later" in rig.cli("status", "a").out
+    assert "until 20" in rig.cli("list", "--state=deferred").out
+    rig.cli("reconcile", "--older-than=0")
+    assert "takes JSON" in rig.cli("wake", approval.token, "--answer=yes", expect=2).err
+    rig.cli("wake", approval.token, '--answer="yes"')
+    rig.drain(approval)
+    assert rig.row(event).result == "yes"
