@@ -43,6 +43,8 @@ from claimcheck.model.errors import SettingsError
 from claimcheck.model.names import intake_prefix
 
 _READ = "s3:GetObject s3:GetObjectVersion s3:GetObjectAttributes s3:GetObjectVersionAttributes"
+# All that `Ledger.wake` names: IAM counts the key and the condition's attributes too.
+_WAKE_ATTRIBUTES = "key version_id state reruns revision answer answers wakes"
 
 
 @jsii.implements(iam.IGrantable)
@@ -160,6 +162,29 @@ class Consumer(Pipeline):
             add(statement.copy())
         if Construct.is_construct(holder):
             self._acknowledge(holder)
+            acknowledge_wildcards(holder, parameters[1:], ANY_PARAMETER)
+
+    def grant_wake(self, grantee: iam.IGrantable) -> None:
+        """Gives whatever receives a callback what `Stage.wake` needs for this consumer."""
+        holder: Any = grantee.grant_principal
+        add = holder.add_to_principal_policy
+        is_identity = any(hasattr(holder, f"{kind}_name") for kind in ("role", "user", "group"))
+        if is_identity and is_upstream(holder, self, self._earlier):
+            holder = self._policy_for(holder)
+            add = holder.add_statements
+        only = {
+            "ForAllValues:StringEquals": {"dynamodb:Attributes": _WAKE_ATTRIBUTES.split()},
+            "StringEqualsIfExists": {"dynamodb:ReturnValues": "NONE"},
+        }
+        parameters = parameter_arns(self, self._settings)
+        for statement in (
+            allow(READ_PARAMETERS, *parameters),
+            allow("dynamodb:UpdateItem", self.ledger.table_arn, conditions=only),
+            allow("sqs:SendMessage", self.queue.queue_arn),
+            *use_key(self._stage.key),
+        ):
+            add(statement)
+        if Construct.is_construct(holder):
             acknowledge_wildcards(holder, parameters[1:], ANY_PARAMETER)
 
     def grant_logging(self, grantee: iam.IGrantable) -> None:
