@@ -30,7 +30,7 @@ _SMALL = ", ".join(f"#{name}" for name in SMALL_FIELDS)
 _NO_TROUBLE = (Reason.SUPERSEDED, Reason.DELETED, Reason.BY_HANDLER, Reason.UNFINISHED, *WAITS)
 _RATE = "rate"  # the version id of a row that holds a rate's next free start
 _RATE_ROW_SECONDS = 90 * 86_400
-_OF_A_WAIT = ("note", "answer", "due_at", "waited", "waited_on", "hop")
+_OF_A_WAIT = ("note", "answer", "written", "due_at", "waited", "waited_on", "hop")
 _UNLEASED = "(attribute_not_exists(#lease_until) OR #lease_until <= :now)"
 _UNSEALED = "(attribute_not_exists(#sealed_until) OR #sealed_until <= :now)"
 _ERASED = (

@@ -101,6 +101,7 @@ class Row:
     sealed_until: float = 0  # till then the sweep may delete the payload, so it cannot be reopened
     note: Any = None  # from the handler's last `Later`
     answer: Any = None
+    written: dict[str, str] = field(default_factory=dict)  # outputs from before that `Later`
     wakes: int = 0  # ever, with an answer or without
     answers: int = 0
     wakes_seen: int = 0  # each count as it was at the last `Later` or commit
@@ -185,9 +186,9 @@ def _read_result(text: str) -> Any:
     return text
 
 
-_LARGE_FIELDS = ("result", "outputs", "note", "answer")
+_LARGE_FIELDS = ("result", "outputs", "note", "answer", "written")
 SMALL_FIELDS = [each.name for each in fields(Row) if each.name not in _LARGE_FIELDS]
-_JSON_FIELDS = ("basis", "died_on", "outputs", "note", "answer", "waited_on")
+_JSON_FIELDS = ("basis", "died_on", "outputs", "note", "answer", "waited_on", "written")
 _READ_AS: dict[Any, Any] = {State: State, bool: bool, int: int, int | None: int, float: float}
 _READERS = {
     each.name: json.loads if each.name in _JSON_FIELDS else _READ_AS.get(each.type, str)

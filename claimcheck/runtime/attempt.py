@@ -76,6 +76,7 @@ class Attempt:
         config, check, s3 = self.setup.config, self.payload.check, self.setup.clients.s3
         uploaded = upload_order(check, self.upstreams)
         outputs = Outputs(s3, config.output_bucket, check, uploaded)
+        outputs.written |= self.row.written
         # A row of format 1 may have been run with the key that all consumers shared.
         scope = [config.service, check.stamp or ""] if self.row.format > 1 else []
         claim = Claim(self.payload, outputs, tags, self.row.reruns + 1, scope)
@@ -103,9 +104,8 @@ class Attempt:
         except Later as later:
             note = None if later.note is None else storable(later.note)
             now, why = self.setup.clock(), "its handler asked to wait"
-            return replace(
-                deferral(config, self.row, now, later.seconds, Reason.LATER, why), note=note
-            )
+            wait = deferral(config, self.row, now, later.seconds, Reason.LATER, why)
+            return replace(wait, note=note, outputs=outputs.written)
         except Exception as error:
             if not is_throttling(error):
                 raise

@@ -168,7 +168,8 @@ def row_changes(row: Row, outcome: Outcome, basis: Basis, now: float) -> Changes
             "outputs": outputs if len(outputs) <= _MAX_OUTPUT_LIST_BYTES else None,
             "uploaded": outcome.uploaded,
         }
-    if ending == Ending.DEFERRED or row.due_at or row.waited or row.wakes or row.note is not None:
+    waited = row.due_at or row.waited or row.wakes or row.written or row.note is not None
+    if ending == Ending.DEFERRED or waited:
         changes |= _wait_changes(row, outcome, basis, now)
     return changes
 
@@ -183,11 +184,14 @@ def _wait_changes(row: Row, outcome: Outcome, basis: Basis, now: float) -> Chang
     if outcome.reason == Reason.LATER:
         # The counts that the handler saw, so that an answer that came since is still unseen.
         changes |= {"wakes_seen": row.wakes, "answers_seen": row.answers}
+        # An output with no version has the commit name none, as it does when there are too many.
+        written = json.dumps(outcome.outputs or {})
+        changes["written"] = written if len(written) <= _MAX_OUTPUT_LIST_BYTES / 2 else '{"": ""}'
         changes |= {"waited_on": json.dumps(basis)} | (
             {"note": outcome.note} if outcome.note else {}
         )
     elif outcome.ending in (Ending.DONE, Ending.SKIPPED):
-        changes |= dict.fromkeys(("note", "answer", "waited_on"))
+        changes |= dict.fromkeys(("note", "answer", "written", "waited_on"))
     elif outcome.reason == Reason.WAIT_EXPIRED:
-        changes |= {"note": None}
+        changes |= {"note": None, "written": None}
     return changes

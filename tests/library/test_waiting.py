@@ -313,3 +313,19 @@ def test_the_commands_show_a_wait_and_wake_it(rig, deployment, approval):
     rig.cli("wake", approval.token, '--answer="yes"')
     rig.drain(approval)
     assert rig.row(event).result == "yes"
+
+
+@pytest.mark.parametrize("count", [1, 400])
+def test_outputs_from_before_a_wait_are_part_of_the_commit(count):
+    @consumer
+    def handler(claim):
+        if not claim.note:
+            for number in range(count):
+                claim.write_output(f"{number:0150}", "part")
+            raise Later(60, note="split")
+        claim.write_output("summary", "all")
+
+    stage = Stage()
+    stage.add_consumer("split", handler, output=True)
+    stage.add_consumer("sum", consumer(lambda x: len(x.upstream["split"].outputs)), after=["split"])
+    assert stage.wait(stage.upload(b"", id="a"), timeout=HOUR)[-1].result == count + 1
