@@ -188,11 +188,12 @@ def test_a_bundle_past_lambdas_limit_is_refused(project):
 def test_a_bundle_has_only_the_parts_of_the_library_that_its_code_imports(project):
     plain = bundle("functions/read", local=True)
     assert library_parts(plain) == {"__init__.py", "model", "runtime", "s3", *FOR_THE_CLIENT}
-    write(project, {READ: "def handler(*_):\n    from claimcheck.producer import Producer"})
-    producing = bundle("functions/read", local=True)
-    assert library_parts(producing) - library_parts(plain) == {"producer", "stage"}
-    code = "import boto3; boto3.client('ssm'); print(handler())"
-    assert run(producing, code) == "None"
+    code = "import boto3, claimcheck.client, claimcheck.producer; boto3.client('ssm'); print(1)"
+    assert run(plain, code) == "1"
+    write(project, {READ: "def handler(*_):\n    import claimcheck.functions.intake"})
+    importing = bundle("functions/read", local=True)
+    assert "functions" in library_parts(importing)
+    assert run(importing, "print(handler())") == "None"
 
 
 def test_aws_services_txt_chooses_the_models(project):

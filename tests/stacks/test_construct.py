@@ -103,6 +103,9 @@ def mixed(tmp_path_factory):
     claims.grant_erase(iam.User.from_user_name(home, "User", "ann"))
     worker = claims.add_consumer("work", worker=True, role=role, scope=more)
     claims.grant_work(iam.User(home, "Machine"))
+    # Neither may make a cycle, or a finding of cdk-nag.
+    for stack in (home, more):
+        worker.grant_wake(iam.Role(stack, "Waker", assumed_by=iam.AccountRootPrincipal()))
     worker.on_done("Done")
     worker.add_environment("CFG", home.to_json_string({"topic": topic.topic_name}))
     worker.add_environment("PROMPT", 'Dear "{{name}}"')
@@ -152,7 +155,9 @@ def test_a_function_waits_for_what_the_host_says_and_for_its_access(mixed):
 def test_a_worker_in_another_stack_can_use_the_stages_identities(mixed):
     assert "ImportValue" not in json.dumps(mixed.home.json)
     policies = [each["Properties"] for each in mixed.more.of_type("IAM::Policy").values()]
-    policies.append(mixed.more["claimcheckdevWork"])
+    waking = [each for each in policies if "dynamodb:ReturnValues" in json.dumps(each)]
+    assert len(waking) == 2
+    policies = [*(x for x in policies if x not in waking), mixed.more["claimcheckdevWork"]]
     assert sorted(kind for x in policies for kind in ("Roles", "Users") if kind in x) == [
         "Roles",
         "Users",

@@ -68,7 +68,7 @@ def polling(name):
 
 
 def ordering(name):
-    """Every consumer has the first."""
+    """Every consumer has the first two."""
     return [
         *calls("dynamodb:BatchGetItem", every("ledger", name)),
         *calls("sqs:SendMessage", every("queue", name)),
@@ -133,6 +133,7 @@ CHAINED = Rights(
         *polling("chained"),
         *logging("chained"),
         *calls(READ_VERSION, f"{EU} {{first_output}}/a.json"),
+        *calls("s3:GetObject", f"{EU} {{first_output}}/a.json"),
         *calls(LIST, "{payloads} {first_output}"),
         *ordering("chained"),
         *calls("dynamodb:BatchGetItem Query", "{first_ledger}"),
@@ -203,6 +204,25 @@ ERASER = Rights(
         *calls(f"{READ} PutObject PutObjectVersionTagging", f"{PAYLOADS} {OUTPUTS}"),
         *calls("sqs:ReceiveMessage", QUEUES),
         *calls("sqs:SendMessage", f"{DLQS} {every('queue', 'loose intake')}"),
+    ],
+)
+WAKER = Rights(
+    can=[
+        *FIND_STAGE,
+        *writes(lambda ledger: ledger.wake(ROW, 1, None), "{plain_ledger}"),
+        *writes(lambda ledger: ledger.wake(ROW, 2, "{}"), "{plain_ledger}"),
+        *calls("sqs:SendMessage", "{plain_queue}"),
+    ],
+    cannot=[
+        *calls(f"{READ} PutObject", f"{EU} {OUTPUTS}"),
+        *calls(LIST, BUCKETS),
+        *calls(READ_ROWS, "{plain_ledger}"),
+        *writes(lambda ledger: ledger.record(ROW, "t", result="{}"), "{plain_ledger}"),
+        *writes(lambda ledger: ledger.wake(ROW, 1, "{}"), "{first_ledger}"),
+        *calls(TAKE, "{plain_queue} {plain_dlq}"),
+        *calls("sqs:SendMessage", "{plain_dlq}"),
+        *meddling("first"),
+        *ERASING,
     ],
 )
 RELAY = Rights(
@@ -295,11 +315,14 @@ ROWS = {
             *ordering("plain"),
             cannot=[*ordering("first"), *FIND_STAGE, *calls("ssm:GetParameter", ALIKE)],
         ),
-        "loose": consumer("loose", *logging("loose"), cannot=ordering("loose")[1:]),
+        "loose": consumer(
+            "loose", *logging("loose"), *ordering("loose")[:2], cannot=ordering("loose")[2:]
+        ),
         "first": UPSTREAM,
         "chained": CHAINED,
     },
     "A worker": {"worker": consumer("work", *FIND_STAGE, *ordering("work"))},
+    "A waker": {"waker": WAKER},
     "A relay": {"relay": RELAY},
     "An intake's function": {"intake": INTAKE},
     "The sweep": {"sweep": SWEEP},

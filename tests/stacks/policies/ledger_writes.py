@@ -19,7 +19,12 @@ def writes(act, tables):
         text = f"{request['UpdateExpression']} {request.get('ConditionExpression', '')}"
         # Leaves out values, keywords and functions.
         words = re.findall(r"(?<![:\w])[a-z_]+\b(?!\()", text)
-        named.append(sorted({*request["Key"], *words}))
+        named.append(
+            {
+                "dynamodb:Attributes": sorted({*request["Key"], *words}),
+                "dynamodb:ReturnValues": request["ReturnValues"],
+            }
+        )
         return {"Attributes": request["Key"]}
 
     config = SimpleNamespace(
@@ -27,8 +32,4 @@ def writes(act, tables):
     )
     act(Ledger(SimpleNamespace(update_item=update_item), config))
     assert named
-    return [
-        Call("dynamodb:UpdateItem", table, {"dynamodb:Attributes": each})
-        for each in named
-        for table in tables.split()
-    ]
+    return [Call("dynamodb:UpdateItem", table, each) for each in named for table in tables.split()]

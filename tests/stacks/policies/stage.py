@@ -5,7 +5,7 @@ from tests.stacks.policies.account import ACCOUNT, REGION, Account
 
 CODE = "functions/archive"
 HERE = f"{REGION}:{ACCOUNT}"
-_PEOPLE = "producer policy_producer relay operator eraser worker administrator stranger"
+_PEOPLE = "producer policy_producer relay operator eraser worker waker administrator stranger"
 
 
 def deploy(folder, *, existing_bucket=False, **settings):
@@ -43,6 +43,7 @@ def deploy(folder, *, existing_bucket=False, **settings):
     claims.grant_operate(roles["operator"])
     claims.grant_erase(roles["eraser"])
     claims.grant_work(roles["worker"])
+    pipelines["plain"].grant_wake(roles["waker"])
     # The host lets a service write to each bucket in its own name.
     for bucket in filter(None, [claims.bucket, *(x.output_bucket for x in pipelines.values())]):
         bucket.add_to_resource_policy(
