@@ -30,20 +30,17 @@ _LIBRARY = Path(__file__).parents[1]
 Modules = dict[str, str | None]  # each one's file, or None for a folder with no __init__.py
 
 _CLUTTER = re.compile(r"__pycache__|.*\.pyc|\.(git.*|DS_Store|(mypy|pytest|ruff)_cache)")
-_FOLDER_OF_TOOLS = re.compile(
-    r"\.(aws.*|azure|cache|config|direnv|docker|.*env|gnupg|hg|hypothesis|idea|ipynb_checkpoints"
-    r"|kube|[nt]ox|pip|serverless|ssh|svn|terraform|vscode|keys?|tokens?|.*(secret|credential).*)",
-    re.I,
-)
 # An installer's files, any of which can hold an index's password.
 _FOR_INSTALLERS = re.compile(
-    r".*(requirements|constraints).*\.(txt|in|lock)|(pyproject|uv|poetry|pdm|pylock.*)\.toml"
+    r"((dev|test|docs?)[-_.])?(requirements|constraints)([-_.].*)?\.(txt|in|lock)"
+    r"|(pyproject|uv|poetry|pdm|pylock.*)\.toml"
     r"|(uv|poetry|pdm)\.lock|pip\.(conf|ini)|[._]?netrc|Pipfile(\.lock)?|setup\.cfg|\.pypirc",
     re.I,
 )
 _INSTALLED_FROM = ("requirements.txt", "pyproject.toml", "uv.lock")
 _INCLUDE = re.compile(rb"^\W*?(?:-[rc]|--requirement|--constraint)[\s=]*(.+?)\s*(?:\s#.*)?$", re.M)
 _INDEX_LOGIN = re.compile(rb"(index([-_]url)?|find[-_]links|\s-[if])\W+https?://[^/\s]+@", re.I)
+_ANY_LOGIN = re.compile(rb"https?://[^/\s]+@|password\W{0,2}[=:]", re.I)
 _SECRET_NAME = re.compile(
     r".*\.(env(\.(?!py$|example|sample|template).*)?|p12|pfx|tfstate|tfvars)"
     r"|(.*[._-])?(secrets?|credentials)(\.(json|ya?ml|toml|ini|cfg|txt|csv))?",
@@ -75,7 +72,7 @@ def sources(code: str, shared: Sequence[str], root: Path, goal: Target) -> Sourc
     left_out: list[Path] = []
 
     def skips(path: Path) -> bool:
-        if (unwanted := _is_unwanted(path)) and not _CLUTTER.fullmatch(path.name):
+        if (unwanted := is_scratch(path)) and not _CLUTTER.fullmatch(path.name):
             left_out.append(path)
         return unwanted
 
@@ -103,6 +100,7 @@ def sources(code: str, shared: Sequence[str], root: Path, goal: Target) -> Sourc
     folders = [place for place in places if place.is_dir()]
     read = [each / name for each in (folder.parent, *folders) for name in _INSTALLED_FROM]
     withheld = _for_installers([*files.values(), *filter(Path.is_file, read)])
+    withheld -= {path.resolve() for path in places if path.is_file() and not _holds_login(path)}
     left_out = [path for path in left_out if path not in places]
     left_out += (p for p in files.values() if p.resolve() in withheld and p not in read)
     files = {name: path for name, path in sorted(files.items()) if path.resolve() not in withheld}
@@ -110,17 +108,15 @@ def sources(code: str, shared: Sequence[str], root: Path, goal: Target) -> Sourc
     return Sources(root, folders, files, ".".join([*parts, "handler"]), left_out, secrets)
 
 
-def _is_unwanted(path: Path) -> bool:
-    """A hidden folder may hold data, such as .models. A hidden file is some tool's settings."""
-    if path.name.startswith(".") and path.is_dir():
-        known = _CLUTTER.fullmatch(path.name) or _FOLDER_OF_TOOLS.fullmatch(path.name)
-        return bool(known) or any((path / x).exists() for x in ("pyvenv.cfg", "conda-meta"))
-    return is_scratch(path)
+def _holds_login(path: Path) -> bool:
+    return path.name.lower().endswith("netrc") or bool(_ANY_LOGIN.search(_start_of(path)))
 
 
 def _for_installers(paths: Sequence[Path]) -> set[Path]:
     """The real paths of an installer's files, and of all that they include."""
     waiting = [path for path in paths if _FOR_INSTALLERS.fullmatch(path.name)]
+    alike = (p for p in paths if re.search(r"(requirements|constraints)\.(txt|in)$", p.name, re.I))
+    waiting += filter(_holds_login, alike)
     found: set[Path] = set()
     while waiting:
         if (path := waiting.pop()).is_file() and path.resolve() not in found:
@@ -227,7 +223,7 @@ def _account_for(sources: Sources) -> None:
     if names := [shown(path, sources.root) for path in sources.left_out]:
         print(
             f"Left out of the bundle of {sources.module}: {names}. Name one in shared=[...] to "
-            "ship it, unless it is an installer's file.",
+            "ship it, unless it holds an installer's login.",
             file=sys.stderr,
         )
 

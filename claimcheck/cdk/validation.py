@@ -49,7 +49,7 @@ def require_name(name: str, value: object, longest: int) -> None:
 
 
 def require_prefix(prefix: object) -> None:
-    literal = isinstance(prefix, str) and not re.search(r"^/|^s3://|\*|\$\{(?!Token)", prefix)
+    literal = isinstance(prefix, str) and not re.search(r"^/|^s3://|[*?]|\$\{(?!Token)", prefix)
     require(literal, "prefix", prefix, "the literal start of a key, such as 'claims/'")
     wanted = (
         "in Latin-1, since an IAM policy can hold nothing else. End it before the first other "

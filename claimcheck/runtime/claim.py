@@ -14,7 +14,7 @@ import sys
 import tempfile
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import date, datetime, time
 from enum import Enum
 from pathlib import Path
@@ -22,7 +22,7 @@ from types import SimpleNamespace
 from typing import IO, Any, Protocol
 
 from claimcheck.model.checks import Check, Token
-from claimcheck.model.errors import NoSuchOutput, Unprocessable
+from claimcheck.model.errors import NoSuchOutput, Unprocessable, UsageError, describe
 from claimcheck.model.labels import MESSAGE_METADATA, Message, from_headers
 from claimcheck.model.names import declared_types
 from claimcheck.model.rows import MAX_DEPTH, Reason, is_too_deep
@@ -91,6 +91,7 @@ class Claim:
         self._source = source
         self._sink = sink
         self._files = ExitStack()
+        self._ended = False
         self._path: Path | None = None
         self._integrity: str | None = None
         self._fetch_failures: dict[Check, Exception] = {}
@@ -109,7 +110,7 @@ class Claim:
 
     @property
     def message(self) -> Message | None:
-        """The attributes and fields that an intake received. None for an upload."""
+        """The attributes and fields that an intake received. Whoever may upload can set it too."""
         with self._remembering_refusal():
             return Message.unpack(self._source.headers()["Metadata"].get(MESSAGE_METADATA, ""))
 
@@ -163,11 +164,13 @@ class Claim:
         self, name: str, data: bytes | str | Path | IO[Any], *, content_type: str | None = None
     ) -> str:
         """Stores `data` in the consumer's output bucket, under this version. Returns its key."""
+        self._require_running()
         with self._remembering_refusal(), contents(data) as body:
             return self._sink.write(name, body, content_type)
 
     def copy_to_output(self, name: str) -> str:
         """Verifies the payload, then copies it inside S3 with its metadata and tags, once."""
+        self._require_running()
         self.verify()
         with self._remembering_refusal():
             return self._sink.copy(name, self._source.headers(), self.tags)
@@ -179,6 +182,10 @@ class Claim:
         except Unprocessable as refusal:
             self._refusal = refusal
             raise
+
+    def _require_running(self) -> None:
+        if self._ended:
+            raise UsageError("this claim's handler has ended: await a task before you return")
 
     def _require_room(self) -> None:
         if self.size > shutil.disk_usage(tempfile.gettempdir()).total:
@@ -218,6 +225,7 @@ def run_handler(handler: Handler, claim: Claim) -> tuple[str, str | None]:
         try:
             result = awaited(handler(claim))
         finally:
+            claim._ended = True
             # A broad `except` in a handler must not turn these into a result or a Reject.
             if failure := claim._refusal or next(iter(claim._fetch_failures.values()), None):
                 raise failure
@@ -229,23 +237,27 @@ _idle_runners: list[Any] = []
 
 
 def awaited(result: object) -> object:
-    """Runs what an `async def` handler returned, and cancels the tasks that it left behind."""
+    """Runs what an `async def` handler returned. Tasks that it leaves go on during the next."""
     if not isinstance(result, Awaitable):
         return result
     import asyncio  # slow to import, and most handlers do without it
 
     async def finish() -> object:
-        try:
-            return await result
-        finally:
-            left = asyncio.all_tasks() - {asyncio.current_task()}
-            await asyncio.gather(*(x for x in left if x and x.cancel()), return_exceptions=True)
+        return await result
+
+    def report(loop: object, event: dict[str, Any]) -> None:
+        """asyncio's own report quotes the exception and the task, which may quote a payload."""
+        import logging
+
+        what = describe(error) if (error := event.get("exception")) else "no exception was given"
+        logging.getLogger("asyncio").error("A background task or callback failed: %s", what)
 
     def run() -> object:
         try:
             runner = _idle_runners.pop()
         except IndexError:
             atexit.register((runner := asyncio.Runner(loop_factory=asyncio.new_event_loop)).close)
+            runner.get_loop().set_exception_handler(report)
         try:
             return runner.run(finish(), context=context)
         finally:
@@ -305,6 +317,8 @@ def _plain(value: Any, place: str, depth: int) -> object:
                 key = _untyped(key)
             if not isinstance(key, str | int | float | None) or key in (math.inf, -math.inf):
                 raise _not_json(f"{place} has a key of type {type(key).__name__}")
+            with suppress(ValueError):  # `storable` refuses such a number
+                key = key if isinstance(key, str) else json.dumps(key, allow_nan=False)
             if key in fields:
                 raise _not_json(f"{place} has two keys that are written alike")
             fields[key] = _plain(each, f"field {number} of {place}", depth + 1)
@@ -327,8 +341,26 @@ def _untyped(value: Any) -> Any:
     if dataclasses.is_dataclass(type(value)):
         return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
     if hasattr(type(value), "model_dump"):
-        return value.model_dump(mode="json", warnings=False)  # a warning would quote the value
+        dumped = value.model_dump(mode="json", warnings=False)  # a warning would quote the value
+        return _with_losses(dumped, value.model_dump(mode="python", warnings=False))
     return value
+
+
+def _with_losses(dumped: Any, held: Any) -> Any:
+    """Puts back the infinities and NaNs that pydantic made null, for `_plain` to refuse."""
+    if isinstance(dumped, dict) and isinstance(held, dict) and len(dumped) == len(held):
+        return {
+            key: _with_losses(each, held.get(key, was))
+            for (key, each), was in zip(dumped.items(), held.values(), strict=True)
+        }
+    if (
+        isinstance(dumped, list)
+        and isinstance(held, list | tuple | set | frozenset)
+        and len(dumped) == len(held)
+    ):
+        return list(map(_with_losses, dumped, held))
+    lost = dumped is None and isinstance(held, float) and not math.isfinite(held)
+    return held if lost else dumped
 
 
 def _is_text(value: object) -> bool:
@@ -349,20 +381,37 @@ def contents(data: Any) -> Iterator[bytes | IO[bytes]]:
     if isinstance(data, os.PathLike):
         source: Any = data
     elif getattr(data, "closed", False) or not getattr(data, "readable", lambda: True)():
-        if not isinstance(getattr(data, "name", None), str):
-            raise Unprocessable(Reason.REJECTED, "write_output was given a file that is not open")
+        # Only a plain file's name is a path to its bytes. A zip member's is the uploader's text.
+        raw = data
+        for wrapped in ("file", "buffer", "raw"):
+            raw = getattr(raw, wrapped, raw)
+        if not (isinstance(raw, io.FileIO) and isinstance(data.name, str)):
+            raise Unprocessable(
+                Reason.REJECTED,
+                "write_output was given a file that is not open for reading: "
+                "close it and pass its Path",
+            )
         if not data.closed:
             data.flush()
         source = data.name
     else:
-        rewind_if_at_end(data)
-        source, seekable = data, getattr(data, "seekable", bool)()
+        seekable = getattr(data, "seekable", bool)()
+        if seekable and hasattr(data, "buffer") and "+" in getattr(data, "mode", ""):
+            with suppress(OSError):  # after next(), a text file cannot tell where it stands
+                if data.seek(data.tell()) == data.buffer.tell():
+                    data = data.buffer  # the bytes as written, with their BOM and line ends
+        source = data
         if isinstance(data, io.TextIOBase) or isinstance(data.read(0), str):
-            head = [data.read(1).encode()]  # an empty file is stored, and an empty pipe refused
+            if not (first := data.read(1)) and seekable:
+                data.seek(0)
+                first = data.read(1)
+            head = [first.encode()]  # an empty file is stored, and an empty pipe refused
             encoded = SimpleNamespace(read=lambda n: head.pop() if head else data.read(n).encode())
             source = b"" if seekable and not head[0] else encoded
-        elif seekable and not data.tell():
-            yield data
-            return
+        elif seekable:
+            rewind_if_at_end(data)
+            if not data.tell():
+                yield data
+                return
     with rereadable(source) as file:
         yield file

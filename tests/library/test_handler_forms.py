@@ -2,6 +2,8 @@
 
 import asyncio
 import enum
+import gc
+import gzip
 import io
 import os
 import sqlite3
@@ -9,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import uuid
+import zipfile
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import date
@@ -31,7 +34,7 @@ def tmp(tmp_path, monkeypatch):
     return folder
 
 
-def test_async_handlers_share_a_loop_and_leave_no_task_even_inside_a_running_loop():
+def test_async_handlers_share_a_loop_and_its_tasks_even_inside_a_running_loop():
     tasks = []
 
     @consumer
@@ -46,7 +49,64 @@ def test_async_handlers_share_a_loop_and_leave_no_task_even_inside_a_running_loo
     assert run(handler, b"", message=Message(fields={"n": 1})).result == {"n": 1}
     assert asyncio.run(inside()) == {"n": 2}
     assert tasks[0].get_loop() is tasks[1].get_loop()
-    assert all(each.cancelled() for each in tasks)
+    assert all(each.cancel() for each in tasks)  # they were still running
+
+
+def test_a_leftover_task_cannot_write_and_its_failure_is_not_quoted(caplog):
+    go = asyncio.Event()
+
+    async def late(claim):
+        await go.wait()
+        claim.write_output("late", b"")
+
+    @consumer
+    async def first(claim):
+        asyncio.create_task(late(claim))  # noqa: RUF006
+
+    @consumer
+    async def second(claim):
+        go.set()
+        await asyncio.sleep(0)
+
+    handled = run(first, b"")
+    run(second, b"")
+    gc.collect()
+    assert not handled.outputs
+    assert "UsageError" in caplog.text
+    assert "has ended" not in caplog.text
+
+
+def test_a_result_that_json_would_change_is_refused():
+    model = pytest.importorskip("pydantic").create_model("Model", x=(object, ...))
+    for result, fault in [({1: "a", "1": "b"}, "alike"), (model(x={1: [float("inf")]}), "is inf")]:
+        with pytest.raises(Reject, match=fault):
+            run(consumer(lambda claim, result=result: result), b"")
+
+
+def stored(file):
+    return run(consumer(lambda claim: claim.write_output("a", file)), b"").outputs["a"]
+
+
+def test_only_a_plain_file_is_reopened_by_its_name(tmp_path):
+    with tempfile.NamedTemporaryFile("w", dir=tmp_path, delete=False) as local:
+        local.write("local")
+    assert stored(local) == b"local"
+    with zipfile.ZipFile(io.BytesIO(), "w") as archive:
+        archive.writestr(local.name, "member")
+        (member := archive.open(local.name)).close()
+    with gzip.open(tmp_path / "a.gz", "wb") as unfinished:
+        for file in (member, unfinished):
+            with pytest.raises(Reject, match="pass its Path"):
+                stored(file)
+
+
+def test_a_text_file_is_stored_as_written_or_from_its_next_line(tmp_path):
+    with (tmp_path / "a").open("w+", encoding="utf-8-sig", newline="\r\n") as file:
+        file.write("a\nb\n")
+        assert stored(file) == b"\xef\xbb\xbfa\r\nb\r\n"
+        file.seek(0)
+        next(file)
+        assert stored(file) == b"b\r\n"
 
 
 def test_typed_results_become_json_and_a_decimal_keeps_its_digits():

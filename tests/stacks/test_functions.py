@@ -6,6 +6,7 @@ import zipfile
 import pytest
 
 from claimcheck.bundling.bundles import bundle
+from claimcheck.cdk.validation import require_prefix
 from claimcheck.model.config import CONFIG_VARIABLE, HANDLER_VARIABLE
 from claimcheck.model.errors import SettingsError
 from tests.stacks.test_bundles import READ, project  # noqa: F401
@@ -102,11 +103,19 @@ def test_a_layer_excuses_only_imports_that_are_not_the_users(project):  # noqa: 
             bundle("functions/read", local=True, layered=True)
 
 
-def test_hidden_data_ships_and_what_does_not_is_named(project, capsys):  # noqa: F811
-    kept = [".models/a.bin", "ca.pem", "secrets.py", "prod.env.example"]
-    dropped = [".env", ".aws/config", ".py/pyvenv.cfg", "node_modules/a.js"]
+def test_what_is_left_out_is_named_and_ships_by_name(project, capsys):  # noqa: F811
+    named = ["functions/read/.models", "functions/read/requirements-a.txt"]
+    kept = [
+        ".models/a.bin",
+        "requirements-a.txt",
+        "policy_requirements.txt",
+        "ca.pem",
+        "secrets.py",
+        "prod.env.example",
+    ]
+    dropped = [".env", ".dvc/config", ".py/pyvenv.cfg", "node_modules/a.js", "dev-requirements.txt"]
     write(project / "functions/read", dict.fromkeys([*kept, *dropped], ""))
-    held = names(bundle("functions/read", local=True))
+    held = names(bundle("functions/read", named, local=True))
     assert [name for name in kept + dropped if f"functions/read/{name}" in held] == kept
     said = capsys.readouterr().err
     assert all(f"'functions/read/{name.split('/')[0]}'" in said for name in dropped)
@@ -114,7 +123,7 @@ def test_hidden_data_ships_and_what_does_not_is_named(project, capsys):  # noqa:
 
 @pytest.mark.parametrize(
     ("name", "text"),
-    [("prod.env", ""), (".models/secrets.yaml", ""), ("a.pem", KEY), ("a.json", json.dumps(KEY))],
+    [("prod.env", ""), ("models/secrets.yaml", ""), ("a.pem", KEY), ("a.json", json.dumps(KEY))],
 )
 def test_a_secret_ships_only_by_name(project, name, text):  # noqa: F811
     write(project, {(path := f"functions/read/{name}"): text})
@@ -129,8 +138,16 @@ def test_no_file_ships_an_indexs_password(project):  # noqa: F811
     files |= {"requirements.txt": "# hunter2", "a/requirements-dev.txt": "-r more\n"}
     write(folder, files | {"a/more": "-c ../b.list", "Dockerfile": f"RUN pip install {LOGIN}"})
     (folder / "wide.txt").write_text(LOGIN, encoding="utf-16")
-    built = bundle("functions/read", ["functions/read/.netrc"], local=True)
+    write(folder, {"ci_requirements.txt": "git+https://hunter2@example.com/a"})
+    built = bundle(
+        "functions/read", ["functions/read/.netrc", "functions/read/wide.txt"], local=True
+    )
     with zipfile.ZipFile(built.path) as archive:
         own = [archive.read(name) for name in archive.namelist() if name.startswith("functions/")]
     assert own
     assert not any(b"hunter2" in each.replace(b"\0", b"") for each in own)
+
+
+def test_a_prefix_holds_no_wildcard_of_iam():
+    with pytest.raises(SettingsError, match="literal start"):
+        require_prefix("claims/?/")
