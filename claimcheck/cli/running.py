@@ -35,12 +35,12 @@ from claimcheck.cli.options import (
 from claimcheck.cli.output import counted, notify, print_json, say
 from claimcheck.local.environment import NOWHERE, cut_off
 from claimcheck.model.checks import Check
-from claimcheck.model.errors import ClaimCheckError, Reject, Skip, Unprocessable, UsageError
+from claimcheck.model.errors import ClaimCheckError, Later, Reject, Skip, Unprocessable, UsageError
 from claimcheck.model.labels import Labels
 from claimcheck.model.names import key_for_path
 from claimcheck.model.rows import State
 from claimcheck.model.text import plain
-from claimcheck.runtime.claim import Claim, Upstream, run_handler
+from claimcheck.runtime.claim import Claim, Upstream, run_handler, storable
 from claimcheck.runtime.entry import handler_in, load
 from claimcheck.s3.files import require_readable, rereadable
 from claimcheck.testing.claims import LocalPayload
@@ -145,6 +145,7 @@ class DeployedTrial(Trial):
         deployed, row = self._deployed, self._row
         scope = [deployed.config.service, self.payload.check.stamp or ""] if row.format > 1 else []
         claim, outputs = self.payload.claim(self._scratch, scope, row.reruns + 1)
+        claim.note, claim.answer = row.note, row.unseen_answer
         for each, committed in self._upstreams.items():
             claim.upstream[each] = self.payload.upstream(claim, *committed)
         return *locate(deployed.name, code, deployed.handler), claim, outputs
@@ -250,7 +251,7 @@ def run(
     report: dict[str, Any] = {"consumer": consumer, "key": trial.payload.check.key}
     report |= {**_ending(ran, aws), "outputs": outputs}
     (print_json if as_json else _show)(report)
-    if report["outcome"] not in ("done", "skipped"):
+    if report["outcome"] not in ("done", "skipped", "deferred"):
         raise typer.Exit(1)
 
 
@@ -302,8 +303,16 @@ def _ending(ran: Ran, aws: bool) -> dict[str, Any]:
     if isinstance(error, UpstreamFailed):
         whose = f"the upstream {error.ran.consumer}: "
         error = error.ran.error
+    note = ""
+    if isinstance(error, Later) and error.note is not None:
+        try:
+            note = f", with the note {storable(error.note)}"
+        except Unprocessable as refusal:  # as it would be when deployed
+            error = refusal
     if error is None:
         outcome, text = "done", None
+    elif isinstance(error, Later):
+        outcome, text = "deferred", f"{whose}{error}{note}"
     elif isinstance(error, Skip):
         outcome, text = "skipped", f"{whose}{error}"
     elif isinstance(error, Reject | Unprocessable):

@@ -167,6 +167,8 @@ class Smoke:
                 self._discard_rejected(found)
                 return Point(point, False, "\n".join([_account(found), *causes])), probes
             if all(each.state != State.PENDING for each in found) or self._left() <= 0:
+                for line in _deferrals(found):
+                    self._notify(line)
                 return self._judge(point, probes[-1:]), probes
             if behind := stalls.behind(found):
                 self._notify(f"Other checks are queued for {', '.join(behind)}; trying again.")
@@ -293,7 +295,14 @@ class Smoke:
         # A step that waits behind a rejection was never reached, which is no fault of its own.
         ended = (State.DONE, State.SKIPPED, *([State.WAITING] if rejected else []))
         if wrong := [each for each in found if each.state not in ended and each not in rejected]:
-            return Point(point, False, _account(wrong))
+            lines = [_account(wrong), *_deferrals(wrong)]
+            if lines[1:]:
+                discard = self._deployment.command("dlq discard CLAIM")
+                lines.append(
+                    "Time ran out first. Raise --timeout, or have the handler skip keys that hold "
+                    f"{SMOKE_MARK}. To end a test claim's wait, run `{discard}`."
+                )
+            return Point(point, False, "\n".join(lines))
         return Point(point, True, _account(found) + (_REJECTION_IS_FINE if rejected else ""))
 
     def _wait(self, checks: list[Check], seconds: float) -> list[Status]:
@@ -323,6 +332,15 @@ def _read(payload: Path) -> bytes:
 def _account(found: list[Status]) -> str:
     words = (": ".join(filter(None, [x.consumer, x.state, x.reason, x.detail])) for x in found)
     return "; ".join(dict.fromkeys(words))
+
+
+def _deferrals(found: list[Status]) -> list[str]:
+    """One line for each consumer. A wake may come at any time, so none is a failure yet."""
+    deferred = {each.consumer: each for each in found if each.state == State.DEFERRED}
+    return [
+        f"{name} has deferred a test claim until {each.deferred_until} ({each.reason}): {each.key}"
+        for name, each in deferred.items()
+    ]
 
 
 def _post(form: valet.UploadForm, body: bytes) -> int:

@@ -8,6 +8,7 @@ from botocore.stub import Stubber
 from PIL import ExifTags, Image
 
 from claimcheck import Reject
+from claimcheck.testing import Stage
 from functions.damage_assessment import handler
 from functions.damage_assessment.model import Model, bedrock_client
 from functions.damage_assessment.sample import draw_photo
@@ -98,15 +99,22 @@ def test_with_no_usable_photo_it_is_not_asked(assess, bedrock):
     assert assess({"claim.json": form()})["damage"] == "not_assessed"
 
 
+def test_the_models_throttling_is_a_wait_and_spends_no_attempt(bedrock):
+    stage = Stage(types=["auto"])
+    stage.add_consumer("assess", handler.handler, output=True, max_attempts=1)
+    for _ in range(2):
+        bedrock.add_client_error("converse", "ThrottlingException", http_status_code=429)
+    answer(bedrock, {"damage": "found", "parts": [DENT]})
+    sent = stage.upload(zipped(clean_files()), id="a.zip", type="auto")
+    (status,) = stage.wait(sent, timeout=5)
+    assert (status.state, status.reason, status.attempts) == ("deferred", "throttled", 0)
+    assert [(x.state, x.attempts) for x in stage.wait(sent, timeout=600)] == [("done", 1)]
+
+
 @pytest.mark.parametrize(
-    ("code", "status"),
-    [
-        ("ThrottlingException", 429),
-        ("ModelTimeoutException", 408),
-        ("InternalServerException", 500),
-    ],
+    ("code", "status"), [("ModelTimeoutException", 408), ("InternalServerException", 500)]
 )
-def test_throttling_is_left_to_the_consumer_loop_to_retry(assess, bedrock, code, status):
+def test_a_passing_error_is_left_to_the_consumer_loop_to_retry(assess, bedrock, code, status):
     bedrock.add_client_error("converse", code, http_status_code=status)
     with pytest.raises(ClientError):
         assess()

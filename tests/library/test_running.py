@@ -13,7 +13,7 @@ from unittest import mock
 
 import pytest
 
-from claimcheck import testing
+from claimcheck import Later, consumer, testing
 from claimcheck.cli.handlers import locate
 from claimcheck.cli.main import COMMANDS, GROUPS
 from claimcheck.model.errors import UsageError
@@ -226,3 +226,35 @@ def test_a_skip_is_shown_with_its_reason_and_is_no_failure():
     assert (ran.code, ran.json["outcome"], ran.json["error"]) == (0, "skipped", "no rows")
     shown = run("a", "in.txt")
     assert (shown.code, "no rows" in shown.out + shown.err) == (0, True)
+
+
+def test_a_later_is_a_plain_line_with_its_note():
+    write("functions/ask", "raise Later(90, note={'job': 7})")
+    ran = run("ask", "in.txt")
+    line = 'Deferred: the handler asks to be called again in 90 s, with the note {"job":7}\n'
+    assert (ran.code, ran.err) == (0, line)
+    report = run("ask", "in.txt", "--json").json
+    assert (report["outcome"], report["traceback"]) == ("deferred", None)
+
+
+def test_a_note_that_could_not_be_stored_is_a_rejection():
+    write("functions/ask", "raise Later(90, note=object())")
+    ran = run("ask", "in.txt", "--json")
+    assert (ran.code, ran.json["outcome"]) == (1, "rejected")
+
+
+def test_a_deployed_claim_brings_its_note_and_its_answer(rig):
+    tokens = []
+
+    @consumer
+    def asking(claim):
+        tokens.append(claim.token)
+        raise Later(60, note="job")
+
+    rig.publish()
+    rig.deliver(asking, rig.put())
+    rig.cli("wake", tokens[0], "--answer=7")
+    write("functions/reader", "return [claim.note, claim.answer]")
+    with own_imports():
+        ran = rig.cli("run", "reader", "--claim", "a", "--code", "functions/reader")
+    assert json.loads(ran.out) == ["job", 7]

@@ -67,3 +67,11 @@ def test_an_older_backlog_is_not_taken_for_the_probe(rig, probe):
     _, notices, waited = probe(arrives=False)
     assert "Other checks are queued for reader" in notices[0]
     assert waited == 130
+
+
+def test_a_deferred_claim_is_explained_at_once_and_when_time_is_up(probe):
+    until = "2031-01-01T00:00:00Z"
+    detail, (notice,), waited = probe(state=State.DEFERRED, reason="later", deferred_until=until)
+    assert f"reader has deferred a test claim until {until}" in notice
+    assert (notice in detail, "--timeout" in detail, "dlq discard" in detail) == (True,) * 3
+    assert waited == 130
