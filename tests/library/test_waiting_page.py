@@ -1,0 +1,126 @@
+"""The programs of docs/waiting.md, as they are written there."""
+
+import io
+import json
+import sys
+import time
+from datetime import datetime
+from email.utils import formatdate
+from unittest import mock
+
+import boto3
+import pytest
+import urllib3
+
+from claimcheck.testing import Stage
+from tests.support.docs import block
+
+DAY = 86_400
+
+
+@pytest.fixture
+def stage():
+    return Stage()
+
+
+@pytest.fixture
+def service(monkeypatch):
+    """Both the page's own client, and any that boto3 makes for it."""
+    fake = mock.Mock()
+    monkeypatch.setitem(sys.modules, "service", fake)
+    return fake
+
+
+@pytest.fixture
+def start(stage, service):
+    def start(source, **options):
+        with mock.patch.object(boto3, "client", return_value=service):
+            exec(source, program := {})
+        program["Stage"] = lambda *_, **__: stage
+        stage.add_consumer("ask", program["handler"], **options)
+        stage.upload(b"one\ntwo\n", key="claims/march/a.csv")
+        stage.settle(seconds=5)
+        return program
+
+    return start
+
+
+def standing(stage):
+    (status,) = stage.status("claims/march/a.csv")
+    return status.state, status.attempts, status.result
+
+
+@pytest.mark.parametrize(
+    ("header", "seconds"), [("120", 120), ("a date", 600), ("soon", 60), (None, 60)]
+)
+def test_retry_after_is_honoured(stage, start, monkeypatch, header, seconds):
+    if header == "a date":
+        header = formatdate(time.time() + seconds, usegmt=True)
+    refusal = urllib3.HTTPResponse(status=429, headers={"Retry-After": header} if header else {})
+    replies = [refusal, urllib3.HTTPResponse(b'{"pages": 2}', status=200)]
+    monkeypatch.setattr(urllib3, "request", mock.Mock(side_effect=replies))
+    monkeypatch.setenv("URL", "http://127.0.0.1/")
+    start(block("docs/waiting.md", "retry_after.py"))
+    due = datetime.fromisoformat(stage.status("claims/march/a.csv")[0].deferred_until)
+    assert seconds - 30 < (due - stage.now).total_seconds() <= seconds
+    stage.settle()
+    assert standing(stage) == ("done", 1, {"pages": 2})
+
+
+@pytest.mark.parametrize(("end", "state"), [(("done", 7), "done"), (("failed", None), "dead")])
+def test_a_job_is_started_once_and_polled_until_it_ends(stage, start, service, end, state):
+    service.start.return_value = "job 1"
+    service.look.side_effect = [*[("running", None)] * 20, end]
+    start(block("docs/waiting.md", "poll.py"))
+    stage.settle()
+    assert standing(stage) == (state, 1, end[1])
+    assert (service.start.call_count, service.look.call_args_list) == (1, [mock.call("job 1")] * 21)
+
+
+def test_a_callback_is_asked_for_once_and_may_come_twice(stage, start, service):
+    program = start(block("docs/waiting.md", "callback.py"))
+    stage.settle(seconds=2 * DAY)
+    assert (standing(stage), service.ask.call_count) == (("deferred", 0, None), 1)
+    for approved in (False, True):
+        program["on_reply"](service.ask.call_args.kwargs["reply_to"], approved)
+        stage.settle(seconds=2)
+        assert standing(stage) == ("done", 1, {"approved": False})
+
+
+@pytest.mark.parametrize(
+    ("files", "ending"), [(["a.csv"], ("done", 1, {"lines": 2})), ([], ("skipped", 1, None))]
+)
+def test_a_file_waits_for_its_manifest(stage, start, service, files, ending):
+    objects = {}
+    service.exceptions.NoSuchKey = KeyError
+    service.get_object = lambda **request: {"Body": io.StringIO(objects[request["Key"]])}
+    start(block("docs/waiting.md", "manifest.py"), match="*.csv")
+    stage.settle(seconds=3600)
+    assert standing(stage) == ("deferred", 0, None)
+    objects["claims/march/manifest.json"] = json.dumps({"files": files})
+    stage.settle(seconds=301)
+    assert standing(stage) == ending
+
+
+@pytest.mark.parametrize("status", ["SUCCEEDED", "FAILED", "TIMED_OUT", "ABORTED"])
+def test_the_end_of_an_execution_wakes_the_claim(stage, start, service, monkeypatch, status):
+    monkeypatch.setenv("MACHINE", "the machine")
+    service.start_execution.return_value = {"executionArn": "the execution"}
+    program = start(block("docs/waiting.md", "split.py"), output=True)
+    started = service.start_execution.call_args.kwargs
+    assert json.loads(started["input"])["key"].endswith("/rows.csv")
+
+    def tell(status, seconds):
+        program["on_status"]({"detail": {"status": status, "input": started["input"]}}, None)
+        stage.settle(seconds=seconds)
+
+    tell("RUNNING", 2 * 3600)
+    assert (standing(stage), service.start_execution.call_count) == (("deferred", 0, None), 1)
+    tell(status, 2)
+    done = ("done", 1, {"execution": "the execution"})
+    assert standing(stage) == (done if status == "SUCCEEDED" else ("dead", 1, None))
+    stage.replay("claims/march/a.csv", consumer="ask")
+    stage.settle(seconds=5)
+    tell(status, 2)  # a repeat, which must not end the new run
+    assert standing(stage)[0] == "deferred"
+    assert service.start_execution.call_args.kwargs["name"] != started["name"]
