@@ -1,7 +1,7 @@
 """One seed: an hour of faults, then calm, an audit, the runbook's repairs, and a last audit.
 
 Then the same stage runs again with no fault, where order has to be exact. One seed in eight is
-instead a stage's months with no operator.
+instead a stage's months with no operator. One in four goes on to a stage whose handlers wait.
 """
 
 import traceback
@@ -20,6 +20,7 @@ from simulation.operators import Operators
 from simulation.referee import Referee
 from simulation.scheduler import START
 from simulation.virtual import virtual
+from simulation.waits import WaitingConsumers, WaitingWorld, WaitReferee
 from simulation.world import BUCKET, World, version_in
 
 STORM_SECONDS = 3600
@@ -43,13 +44,18 @@ def run(seed: int, *, whole_trace: bool = False) -> Result:
     calm = _play(seed, World(seed, calm=True), whole_trace)
     counts = stormy.counts + Counter({"calm deliveries": calm.counts["deliveries"]})
     counts["calm keys checked"] = calm.counts["calm keys checked"]
-    return Result(seed, counts, calm.violation, stormy.trace + calm.trace)
+    if calm.violation or seed % 4 != 1:
+        return Result(seed, counts, calm.violation, stormy.trace + calm.trace)
+    waits = _play(seed, WaitingWorld(seed), whole_trace)
+    counts += Counter({f"with waits: {what}": n for what, n in waits.counts.items()})
+    return Result(seed, counts, waits.violation, stormy.trace + calm.trace + waits.trace)
 
 
 def _play(seed: int, world: World, whole_trace: bool) -> Result:
     with virtual(world.scheduler, world.rng):
         try:
-            (Months(world) if isinstance(world, AgingWorld) else Episode(world)).run()
+            plays = {World: Episode, AgingWorld: Months, WaitingWorld: WaitingEpisode}
+            plays[type(world)](world).run()
         except Exception:
             world.fail(f"an exception escaped:\n{traceback.format_exc()}")
         finally:
@@ -104,6 +110,10 @@ class Episode:
             self._let_the_letters_expire()
             self._do("sweep")
             self._audit()
+        self._repair_everything()
+
+    def _repair_everything(self) -> None:
+        world = self._world
         for _ in range(_MAX_REPAIRS):
             if world.violation or not self._repair():
                 break
@@ -232,3 +242,34 @@ class Episode:
         for version in filter(world.is_stored, world.uploads):
             if not all(self._referee.is_finished(name, version) for name in world.configs):
                 world.fail("a version never finished on its upstreams' last commits", version)
+
+
+class WaitingEpisode(Episode):
+    """A shorter storm with the same audits, and then a burst to two folders with no fault."""
+
+    def __init__(self, world: World) -> None:
+        self._world, self._referee = world, WaitReferee(world)
+        self._operators = Operators(world, self._referee)
+        self._effects = Effects(world, self._referee)
+        WaitingConsumers(world, self._referee, self._effects, self._operators)
+
+    def run(self) -> None:
+        world, rng, at = self._world, self._world.rng, self._world.scheduler.call_at
+        world.trace("another stage, whose handlers wait")
+        keys = ["claims/x/a", "claims/x/b", "claims/y/a"][: rng.randint(1, 3)]
+        for _ in range(rng.randint(2, 5)):
+            at(START + rng.random() ** 3 * 300, lambda: world.upload(rng.choice(keys)))
+        for _ in range(8):
+            at(START + rng.random() * STORM_SECONDS / 2, self._operators.provoke)
+        at(START + STORM_SECONDS / 2, lambda: setattr(world.faults, "active", False))
+        self._settle()
+        world.trace("the faults have stopped")
+        self._audit_the_checks()
+        self._do("sweep")
+        self._audit()
+        self._repair_everything()
+        world.calm = True
+        for key in ("claims/x/1", "claims/x/2", "claims/y/1"):
+            world.upload(key)
+        self._settle()
+        self._audit_the_checks()

@@ -8,6 +8,7 @@ LEDGER, DELIVERY = "claimcheck.model.ledger", "claimcheck.runtime.delivery"
 OUTCOMES, DELETION = "claimcheck.runtime.outcomes", "claimcheck.functions.deletion"
 ORDER, SWEEP = "claimcheck.runtime.order", "claimcheck.functions.sweep"
 LETTERS, STANDINGS = "claimcheck.functions.letters", "claimcheck.stage.standings"
+ATTEMPT = "claimcheck.runtime.attempt"
 
 # A module, text that it holds exactly once, and what replaces that text.
 MUTANTS = {
@@ -153,6 +154,41 @@ MUTANTS = {
         "if row.identity in lettered or (",
         "if config.intake or row.identity in lettered or (",
     ),
+    "wait-holds-lease": (
+        OUTCOMES,
+        "Ending.LETTER_UNSENT, Ending.DEFERRED)",
+        "Ending.LETTER_UNSENT)",
+    ),
+    "wait-is-no-attempt": (
+        OUTCOMES,
+        "row.failures + (ending == ",
+        "row.failures + (ending == Ending.DEFERRED or ending == ",
+    ),
+    "wait-expires": (OUTCOMES, "waited += outcome.retry_after or 0", "pass"),
+    "relay-then-acknowledge": (
+        DELIVERY,
+        "return self._relay(row, Outcome(Ending.RELAYED))",
+        "return Outcome(Ending.RELAYED)",
+    ),
+    "drop-spare-checks": (DELIVERY, "if self._hop < row.hop:", "if False:"),
+    "wake-ends-wait": (LEDGER, "elif row.woken:", "elif False:"),
+    "early-wake": (OUTCOMES, '"wakes_seen": row.wakes,', '"wakes_seen": row.wakes + 1,'),
+    "wake-once": (OUTCOMES, '"wakes_seen": row.wakes, ', ""),
+    "early-answer": (OUTCOMES, '"answers_seen": row.answers}', '"answer": None}'),
+    "answer-once": (ATTEMPT, "self.row.unseen_answer", "self.row.answer"),
+    "throttling-is-a-wait": (ATTEMPT, "if not is_throttling(error):", "if True:"),
+    "erase-the-wait": (LEDGER, "    *_OF_A_WAIT,\n", ""),
+    "late-answer": (
+        LEDGER,
+        "unended, operands = _not_among(ENDED)",
+        "unended, operands = _not_among([State.ERASED])",
+    ),
+    "token-names-run": (LEDGER, " AND {same_run}", " AND ({same_run} OR attribute_exists(#state))"),
+    "replay-forgets-wait": (LEDGER, "fresh |= dict.fromkeys(_OF_A_WAIT)", "pass"),
+    "new-inputs-new-run": (LEDGER, "and row.waited_in_vain(basis or {}):", "and False:"),
+    "reserve-a-start": (LEDGER, '{"free_at": step})', '{"free_at": 1})'),
+    "missed-start": (ATTEMPT, "if clock() > start + _RATE_LEEWAY_SECONDS:", "if not start:"),
+    "rate-for-each": (ATTEMPT, "config.tenant(row.key)", '""'),
 }
 
 

@@ -50,7 +50,20 @@ def test_months_with_no_operator_meet_every_kind_of_expiry_and_deploy():
     }
 
 
-@pytest.mark.parametrize("seed", [3, 7])
+def test_waits_meet_every_kind_of_answer_beside_order_and_erasure():
+    results = [run(seed) for seed in (1, 5, 13, 25)]
+    assert [each.violation for each in results] == [None] * 4
+    assert {
+        what.removeprefix("with waits: ") for x in results for what in +x.counts if ": " in what
+    } >= {
+        *(f"waits: {why}" for why in ("later", "throttled", "rate_limited")),
+        *("early answers", "repeated answers", "late answers refused", "answers seen"),
+        *("waits expired", "ended relayed", "wakes timed", "starts reserved"),
+        *("ended queued", "ended blocked", "erasures"),
+    }
+
+
+@pytest.mark.parametrize("seed", [1, 3, 7])
 def test_one_seed_decides_everything(seed):
     first, again = (simulate(f"--seed={seed}", hash_seed=each).stdout for each in "12")
     assert first == again != simulate("--seed=4").stdout
