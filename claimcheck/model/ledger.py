@@ -30,7 +30,10 @@ _SMALL = ", ".join(f"#{name}" for name in SMALL_FIELDS)
 _NO_TROUBLE = (Reason.SUPERSEDED, Reason.DELETED, Reason.BY_HANDLER, Reason.UNFINISHED, *WAITS)
 _RATE = "rate"  # the version id of a row that holds a rate's next free start
 _RATE_ROW_SECONDS = 90 * 86_400
-_OF_A_WAIT = ("note", "answer", "written", "due_at", "waited", "waited_on", "hop")
+_OF_A_RUN = ("note", "answer", "written", "waited_on")
+_OF_A_WAIT = (*_OF_A_RUN, "due_at", "waited", "hop")
+# For a write that keeps the lease's end, which a wait puts days away.
+_NOT_DEFERRED = "(attribute_not_exists(#due_at) OR #state <> :retrying)"
 _UNLEASED = "(attribute_not_exists(#lease_until) OR #lease_until <= :now)"
 _UNSEALED = "(attribute_not_exists(#sealed_until) OR #sealed_until <= :now)"
 _ERASED = (
@@ -130,7 +133,9 @@ class Ledger:
     def reserve_start(self, tenant: str, rate: float) -> float:
         """The next free start. A time cannot leak: one that nobody uses just passes."""
         # A digest, since a folder may name a person, and no erasure finds this row.
-        row, step = Row(hashlib.sha256(tenant.encode()).hexdigest(), _RATE), round(1e6 / rate)
+        # Each rate has its own row, or new claims would queue behind an old rate's backlog.
+        digest = hashlib.sha256(f"{rate:g} {tenant}".encode()).hexdigest()
+        row, step = Row(digest, _RATE), round(1e6 / rate)
         while True:  # `free_at` is in microseconds
             now = int(self._clock() * 1e6)
             kept: Changes = {"expires_at": now // 10**6 + _RATE_ROW_SECONDS}
@@ -195,6 +200,8 @@ class Ledger:
         False if the row is sealed or erased.
         """
         fresh, now, reruns = self._afresh(), {"now": self._clock()}, int(even_if_done)
+        if not even_if_done:  # the run goes on, and its token with it
+            fresh = {name: value for name, value in fresh.items() if name not in _OF_A_RUN}
         # A row that is only waiting for its next attempt has no worker to wait for.
         waiting = f"{_UNSEALED} AND #state = :retrying", now | {"retrying": State.RETRYING}
         if self._update(check, fresh | {"lease_until": 0}, *waiting, reruns=reruns)[0]:
@@ -203,8 +210,11 @@ class Ledger:
         if even_if_done:
             self._count_first_commit(check)
         barred, states = _not_among([State.ERASED] if even_if_done else [State.ERASED, State.DONE])
-        condition = f"{_UNSEALED} AND {barred}"
-        return self._update(check, fresh, condition, now | states, reruns=reruns)[0]
+        condition = f"{_UNSEALED} AND {barred} AND {_NOT_DEFERRED}"
+        written, row = self._update(check, fresh, condition, waiting[1] | states, reruns=reruns)
+        if row.deferred and row.sealed_until <= now["now"]:  # since the first write
+            return self.reopen(check, even_if_done=even_if_done)
+        return written
 
     def _afresh(self) -> Changes:
         fresh: Changes = {"state": State.PENDING, "reopened": True}
@@ -226,13 +236,16 @@ class Ledger:
     def erase(self, row: Row, *, keep_outputs: bool = False) -> Row:
         """Fences any worker, and keeps its lease's end, so that the caller can wait it out."""
         erased: Changes = {"state": State.ERASED} | dict.fromkeys(_ERASED)
+        del erased["waited"]  # which tells that its handler has run
         if keep_outputs:  # the only record of outputs that the eraser cannot reach
             del erased["outputs"]
         waiting = {"retrying": State.RETRYING}  # for its next attempt, so it has no worker
         written, left = self._update(
             row, erased | {"lease_until": 0}, "#state = :retrying", waiting
         )
-        return left if written else self._update(row, erased, None, {})[1]
+        if not written:
+            written, left = self._update(row, erased, _NOT_DEFERRED, waiting)
+        return left if written else self.erase(row, keep_outputs=keep_outputs)
 
     def discard(self, shown: Row, reason: str) -> bool:
         """Gives up on the row as an operator saw it. False if anyone has written to it since."""

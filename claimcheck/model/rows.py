@@ -143,6 +143,10 @@ class Row:
         """Whether an upstream has committed since its handler asked to wait."""
         return any(basis.get(name, 0) > count for name, count in self.waited_on.items())
 
+    def waited_on_other_bytes(self, check: "Check") -> bool:
+        waits = self.deferred or self.note is not None or self.unseen_answer is not None
+        return waits and self.state not in ENDED and self.stamp != check.stamp
+
     def is_behind(self, basis: Basis) -> bool:
         """Whether it is done or dead, and an upstream has committed since."""
         seen = {State.DONE: self.basis, State.DEAD: self.died_on}.get(self.state)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any, Self
 
-from claimcheck.model.checks import REDRIVEN, Check, carried_attributes
+from claimcheck.model.checks import HOP, REDRIVEN, Check, carried_attributes
 from claimcheck.model.errors import UsageError
 from claimcheck.model.letters import REASONS, remedy
 from claimcheck.model.rows import FINAL, Identity, Reason, Row, State
@@ -190,7 +190,9 @@ class SelectedLetters:
         """The letter's own attributes stay behind, since a new failure writes new ones."""
         own = {k: v for letter in group.letters for k, v in letter.attributes.items()}
         carried = carried_attributes(self.consumer.config, group.check, own)
-        if self.consumer.config.gets_spare_checks:
+        if HOP in own:  # or it would pass for a spare check of its wait
+            carried[HOP] = {"DataType": "Number", "StringValue": str(own[HOP])}
+        if self.consumer.config.gets_spare_checks or HOP in own:
             carried[REDRIVEN] = {"DataType": "String", "StringValue": "true"}
         return {"MessageBody": group.body, "MessageAttributes": carried}
 

@@ -12,7 +12,7 @@ from claimcheck.model.names import TYPE_TAG, names_the_type, requested_type
 from claimcheck.model.rows import FINAL, Identity, Row, State
 from claimcheck.model.text import Notify, iso, local, shell_word
 from claimcheck.ops.scan import Scan, scan
-from claimcheck.runtime.claim import storable
+from claimcheck.runtime.attempt import storable_as
 from claimcheck.runtime.order import Order
 from claimcheck.s3.clients import Clients
 from claimcheck.s3.downloads import Payload
@@ -224,9 +224,9 @@ def wake(deployment: Deployment, token: Token, answer: object) -> None:
     """Store, then send: if the send fails, the wait's own check still finds the answer."""
     consumer, check = deployment.consumer(token.consumer), token.check(deployment.bucket)
     try:
-        stored = None if answer is None else storable(answer)
+        stored = None if answer is None else storable_as("answer", answer)
     except Unprocessable as refusal:
-        raise UsageError(f"an answer has a result's limits, and {refusal.detail}") from None
+        raise UsageError(refusal.detail) from None
     if not consumer.ledger.wake(check, token.run, stored):
         raise RunEnded(f"{consumer.name} is no longer waiting for that run of {check.key}")
     entry = {"MessageBody": check.to_body(), "MessageAttributes": hop_attributes(0)}

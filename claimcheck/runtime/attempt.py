@@ -102,12 +102,12 @@ class Attempt:
         try:
             result, integrity = run_handler(self.setup.handler, claim)
         except Later as later:
-            note = None if later.note is None else storable(later.note)
+            note = None if later.note is None else storable_as("note", later.note)
             now, why = self.setup.clock(), "its handler asked to wait"
             wait = deferral(config, self.row, now, later.seconds, Reason.LATER, why)
             return replace(wait, note=note, outputs=outputs.written)
         except Exception as error:
-            if not is_throttling(error):
+            if isinstance(error, Reject | Skip | Unprocessable) or not is_throttling(error):
                 raise
             return after_throttling(config, self.row, self.setup.clock(), error)
         return Outcome(
@@ -134,6 +134,15 @@ class Attempt:
         why = f"it waits its turn at {config.rate_per_second:g} a second"
         wait = max(0, early - _RATE_LEEWAY_SECONDS)
         return Outcome(Ending.DEFERRED, Reason.RATE_LIMITED, why, retry_after=wait, due_at=start)
+
+
+def storable_as(what: str, value: object) -> str:
+    try:
+        return storable(value)
+    except Unprocessable as refusal:
+        raise Unprocessable(
+            refusal.reason, f"its {what} has a result's limits, and {refusal.detail}"
+        ) from None
 
 
 def upload_order(check: Check, upstreams: Mapping[str, Row]) -> str:

@@ -160,6 +160,8 @@ class Delivery:
             check = replace(check, time=stored["LastModified"], etag=stored["ETag"])
             if (row := self._ledger.row(check)).is_for_other_bytes(check):
                 self._ledger.restart(row)
+            elif row.waited_on_other_bytes(check):
+                self._ledger.reopen(check, even_if_done=True)  # no answer about other bytes counts
         return check
 
     def _take_turn(self, check: Check, basis: Basis) -> tuple[Row | None, Reason | None]:

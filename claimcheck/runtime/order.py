@@ -139,7 +139,9 @@ class Order:
     def _wake(self, place: Place) -> None:
         """A version that is running, or waiting to retry, still has its check."""
         row, soon = place.row, self._clock() + _CLOCK_DOUBT_SECONDS
-        if row.state not in (State.RUNNING, State.RETRYING) or row.lease_until < soon:
+        # One that was woken from a wait may have given up its check to take its turn.
+        unheld = row.state not in (State.RUNNING, State.RETRYING) or row.lease_until < soon
+        if unheld or row.deferred:
             body = place.check.to_body()
             self._clients.sqs.send_message(QueueUrl=self._config.queue_url, MessageBody=body)
 

@@ -9,6 +9,8 @@ from claimcheck import ClaimCheckError, Later, Reject, consumer
 from claimcheck.cdk import SettingsError
 from claimcheck.client import RunEnded
 from claimcheck.ops.erasure import Erasure
+from claimcheck.ops.resend import retag
+from claimcheck.stage.status import stored_check
 from claimcheck.testing import Stage, run
 from tests.support.rig import aws_error
 
@@ -329,3 +331,81 @@ def test_outputs_from_before_a_wait_are_part_of_the_commit(count):
     stage.add_consumer("split", handler, output=True)
     stage.add_consumer("sum", consumer(lambda x: len(x.upstream["split"].outputs)), after=["split"])
     assert stage.wait(stage.upload(b"", id="a"), timeout=HOUR)[-1].result == count + 1
+
+
+def test_a_corrected_type_keeps_the_note_and_the_answer(approval):
+    stage = Stage(types=["auto"])
+    stage.add_consumer("ask", approval)
+    stage.upload(b"", id="a", type="auto")
+    stage.settle(seconds=60)
+    stage.wake(approval.token, "yes")
+    with stage._asking():
+        retag(stage._deployment, stored_check(stage._deployment, "a", None), "auto", print)
+    stage.settle(seconds=60)
+    assert approval.seen == [(None, None), ("job 1", "yes")]
+
+
+def test_a_version_that_is_woken_behind_a_replayed_one_runs_after_it(approval):
+    stage = waiting_stage(approval)
+    stage.wake(approval.token, "first")
+    (first,) = stage.wait("a")
+    stage.upload(b"", id="a")
+    stage.settle(seconds=60)
+    second = approval.token
+    stage.replay("a", consumer="ask", version_id=first.version_id)
+    stage.settle(seconds=60)
+    stage.wake(second, "second")
+    stage.settle(seconds=HOUR)
+    stage.wake(approval.token, "again")
+    stage.settle(seconds=60)
+    assert [x.result for x in stage.status("a")] == ["second", "again"]
+
+
+def test_a_waits_own_check_can_be_redriven(approval):
+    stage = waiting_stage(approval)
+    queues = stage._sqs.queues
+    queues["ask/dlq"], queues["ask/queue"] = queues["ask/queue"], {}
+    queued(stage, "ask/dlq")[0].visible_at = 0
+    stage.redrive()
+    stage.settle(seconds=HOUR)
+    assert len(queued(stage)) == 1
+
+
+def test_a_reject_that_throttling_caused_is_a_reject():
+    @consumer
+    def handler(claim):
+        raise Reject("no") from aws_error("ThrottlingException")
+
+    assert waiting_stage(handler).status("a")[0].reason == "rejected"
+
+
+def test_an_answer_never_approves_other_bytes_under_the_same_version_id(approval):
+    stage = Stage()
+    stage._s3.put_bucket_versioning("payloads", {"Status": "Suspended"})
+    stage.add_consumer("ask", approval)
+    stage.upload(b"one", id="a")
+    stage.settle(seconds=60)
+    stage.wake(approval.token, "one is fine")
+    stage.upload(b"two", id="a")
+    stage.settle(seconds=60)
+    assert approval.seen == [(None, None)] * 2
+
+
+@pytest.mark.parametrize("command", ["erase", "replay"])
+def test_a_wait_that_begins_between_a_commands_writes_leaves_no_lease(rig, approval, command):
+    event = rig.put()
+    write = rig.dynamodb.update_item
+
+    def then_defer(**request):
+        del rig.dynamodb.update_item
+        try:
+            return write(**request)
+        finally:
+            rig.deliver(approval, event)
+
+    rig.dynamodb.update_item = then_defer
+    if command == "erase":
+        rig.ledger.erase(rig.row(event))
+    else:
+        rig.ledger.reopen(rig.check(event), even_if_done=True)
+    assert (len(approval.seen), rig.row(event).lease_until) == (1, 0)
