@@ -176,8 +176,8 @@ MUTANTS = {
     "wake-once": (OUTCOMES, '"wakes_seen": row.wakes, ', ""),
     "early-answer": (OUTCOMES, '"answers_seen": row.answers}', '"answer": None}'),
     "answer-once": (ATTEMPT, "self.row.unseen_answer", "self.row.answer"),
-    "throttling-is-a-wait": (ATTEMPT, "if not is_throttling(error):", "if True:"),
-    "erase-the-wait": (LEDGER, "    *_OF_A_WAIT,\n", ""),
+    "throttling-is-a-wait": (ATTEMPT, "not is_throttling(error):", "True:"),
+    "erase-the-wait": (LEDGER, "    *_OF_A_WAIT,\n", "    'waited',\n"),
     "late-answer": (
         LEDGER,
         "unended, operands = _not_among(ENDED)",

@@ -76,6 +76,16 @@ class WaitReferee(Referee):
         self._last_start: dict[tuple[str, str], float] = defaultdict(float)  # by folder
         self._starts: dict[tuple[str, str], list[tuple[float, Facts]]] = defaultdict(list)
         self._used: dict[Facts, tuple[float, Facts]] = {}
+        self._update, world.dynamodb.update_item = world.dynamodb.update_item, self._updating
+
+    def _updating(self, **request: Any) -> Any:
+        """A handler is owed what its row held at its last try for the lease, even a refused one."""
+        try:
+            return self._update(**request)
+        finally:
+            if ":new_lease_token" in request.get("ExpressionAttributeValues", ()):
+                actor = current()
+                self._at_lease[actor.facts] = replace(self._boxes[actor.consumer, actor.version])
 
     def handed(self, claim: Claim, inputs: dict[str, int]) -> None:
         actor = current()
@@ -174,17 +184,16 @@ class WaitReferee(Referee):
             moved_on = box.note and box.note["inputs"] != {x: y[-1]["run"] for x, y in last.items()}
             due = min(wait.due, box.first_wait + LONGEST_WAIT - 60) - 2 * MAX_SKEW
             self._require(now > due or box.woken or moved_on, "a wait ended early, with no answer")
-        retagged = actor.role == "tag" and state == "pending"
-        if anew or retagged or state in ("done", "skipped", "erased"):
+        if actor.role == "tag" and state == "pending":  # the run goes on, with its note and answer
+            box.first_wait = math.inf
+        if anew or state in ("done", "skipped", "erased"):
             box.note = box.answer = box.wait = None
             box.first_wait = math.inf
         if state == "erased" and {"note", "answer"} & set(new):
             world.fail("an erasure left a note or an answer", version)
         if state != "retrying":
             box.wait = None
-        if leases or (own and anew and state == "running"):
-            self._at_lease[actor.facts] = replace(box)
-        elif actor.role == "supervisor" and state == "pending" and actor.facts in self._used:
+        if actor.role == "supervisor" and state == "pending" and actor.facts in self._used:
             self._starts[consumer, version].append(self._used.pop(actor.facts))
         elif own and was_running and state == "dead":
             waited = now - box.first_wait > LONGEST_WAIT - 60
