@@ -21,6 +21,7 @@ GROUPS = (
     "sweeping",
     "ledger_size",
     "status_calls",
+    "waiting",
     "edit_loop",
 )
 
