@@ -1,4 +1,4 @@
-"""`claimcheck.client.Stage` on a deployed stage, as an operator and with only `grant_status`."""
+"""`claimcheck.client.Stage` on a deployed stage, as an operator and with only one grant."""
 
 import json
 from types import SimpleNamespace
@@ -8,12 +8,12 @@ import pytest
 from botocore.exceptions import ClientError
 
 from claimcheck import ClaimCheckError
-from claimcheck.client import NoSuchClaim
+from claimcheck.client import NoSuchClaim, RunEnded
 from claimcheck.client import Stage as Client
 from claimcheck.producer import Producer
 from tests.support.either_stage import CONSUMERS, DEAD, EitherStage, done, told
 from tests.support.projects import write
-from tests.support.stage import Stage, _short_polls, deployed
+from tests.support.stage import Stage, _short_polls, deployed, eventually
 
 pytestmark = pytest.mark.xdist_group("client")
 NAME, WEB = "asked", "claims/web/"
@@ -26,10 +26,18 @@ claims = ClaimCheck(cdk.Stack(app, "Asked"), "Claims", name={NAME!r})
 anyone = cdk.aws_iam.AccountRootPrincipal()
 claims.grant_status(cdk.aws_iam.Role(claims, "All", role_name="all", assumed_by=anyone))
 for name, options in { {name: options for name, (_, options) in CONSUMERS.items()}!r}.items():
-    claims.add_consumer(name, code=f"functions/{{name}}", **options)
+    consumer = claims.add_consumer(name, code=f"functions/{{name}}", **options)
+    if name == "extract":
+        consumer.grant_wake(cdk.aws_iam.Role(claims, "Waker", role_name="waker", assumed_by=anyone))
 web = cdk.aws_iam.Role(claims, "Web", role_name="web", assumed_by=anyone)
 claims.grant_status(web, prefix={WEB!r})
 app.synth()
+"""
+READING = "    text = claim.open().read().decode()\n"
+ASKING = """\
+    if text == "ask" and not (text := claim.answer):
+        from claimcheck import Later
+        raise Later(3600, note=claim.token)
 """
 
 
@@ -38,10 +46,11 @@ def asked(tmp_path_factory):
     app = tmp_path_factory.mktemp("asked")
     write(app, {"infra.py": APP, "cdk.json": json.dumps({"app": "python3 infra.py"})})
     for name, (source, _) in CONSUMERS.items():
+        source = source.replace(READING, READING + ASKING)
         write(app / "functions" / name, {"handler.py": source, "aws-services.txt": "s3"})
     with deployed(app) as emulator:
         stage = Stage(emulator, NAME)
-        for role in ("all", "web"):
+        for role in ("all", "web", "waker"):
             arn = stage.client("iam").get_role(RoleName=role)["Role"]["Arn"]
             keys = stage.client("sts").assume_role(RoleArn=arn, RoleSessionName="api")[
                 "Credentials"
@@ -98,6 +107,22 @@ def test_the_default_grant_finds_a_claim_by_its_bare_id(asked, site):
         assert output.read() == b"[7.0]"
     with pytest.raises(NoSuchClaim):
         stage.status("never-sent")
+
+
+def test_a_role_with_only_grant_wake_ends_a_functions_wait(asked, site):
+    sent = site.upload(b"ask", id="asking")
+    eventually(lambda: site.stage.status(sent)[0].state == "deferred")
+    (row,) = asked.deployment.consumer("extract").ledger.rows_for_key(sent.key)
+    with asked.acting_as("waker"):
+        waker = Client(name=NAME)
+    waker.wake(row.note, "3 4")
+    found = site.stage.wait(sent)
+    assert told(found) == done(2, 7)
+    assert found[0].attempts == 1
+    with pytest.raises(RunEnded):
+        waker.wake(row.note, "5")
+    with pytest.raises(ClaimCheckError, match=r"(?i)denied|not authorized"):
+        waker.status(sent)
 
 
 def test_a_readers_client_opens_no_payload_and_sends_nothing(web):
