@@ -297,7 +297,7 @@ DEFAULT_RATE = 100.0
 
 @dataclass(frozen=True)
 class Depth:
-    """SQS's approximate counts. `in_flight` includes checks that wait for a retry."""
+    """SQS's approximate counts. `in_flight` includes checks that wait, for a retry or a `Later`."""
 
     visible: int
     in_flight: int
@@ -308,9 +308,10 @@ class Depth:
 
 
 def depth(sqs: Client, queue_url: str) -> Depth:
-    names = ["ApproximateNumberOfMessages", "ApproximateNumberOfMessagesNotVisible"]
+    names = [f"ApproximateNumberOfMessages{each}" for each in ("", "NotVisible", "Delayed")]
     attributes = sqs.get_queue_attributes(QueueUrl=queue_url, AttributeNames=names)["Attributes"]
-    return Depth(*(int(attributes[name]) for name in names))
+    visible, hidden, delayed = (int(attributes.get(name, 0)) for name in names)
+    return Depth(visible, hidden + delayed)
 
 
 def in_batches(operation: Any, queue_url: str, entries: Sequence[dict[str, Any]]) -> dict[int, str]:

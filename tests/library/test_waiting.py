@@ -10,6 +10,7 @@ from claimcheck.cdk import SettingsError
 from claimcheck.client import RunEnded
 from claimcheck.ops.erasure import Erasure
 from claimcheck.ops.resend import retag
+from claimcheck.stage.deployment import depth
 from claimcheck.stage.status import stored_check
 from claimcheck.testing import Stage, run
 from tests.support.rig import aws_error
@@ -310,6 +311,7 @@ def test_the_commands_show_a_wait_and_wake_it(rig, deployment, approval):
     assert rig.deliver(approval, event)
     assert "deferred: later" in rig.cli("status", "a").out
     assert "until 20" in rig.cli("list", "--state=deferred").out
+    assert depth(rig.sqs, rig.config.queue_url).in_flight == 1
     rig.cli("reconcile", "--older-than=0")
     assert "takes JSON" in rig.cli("wake", approval.token, "--answer=yes", expect=2).err
     rig.cli("wake", approval.token, '--answer="yes"')
