@@ -75,6 +75,7 @@ def test_a_running_handler_is_fenced_and_waited_for(rig, chain, monkeypatch):
 
     def goes_on(seconds):
         waits.append(seconds)
+        claims[0]._ended = False  # the handler was only frozen
         claims[0].write_output("out", "late")
         assert not rig.ledger.record(rig.check(event), token, state="done", result="1")
 

@@ -141,7 +141,7 @@ class SlowQueue:
         self.visible_at = dict.fromkeys(map(str, range(letters)), 0)
 
     def get_queue_attributes(self, AttributeNames, **_):
-        return {"Attributes": dict(zip(AttributeNames, (self.total, 0), strict=True))}
+        return {"Attributes": dict(zip(AttributeNames, (self.total, 0, 0), strict=True))}
 
     def receive_message(self, VisibilityTimeout, **_):
         self.now += 0.1
