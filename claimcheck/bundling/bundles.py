@@ -135,7 +135,7 @@ def handler_of(code: StrPath, shared: Sequence[StrPath]) -> str:
 
 def library_bundle(module: str, *, local: bool) -> Bundle:
     """One of the library's own functions, such as claimcheck.functions.sweep."""
-    goal = target(local)
+    goal = target(local, RUNTIME, "arm64")  # spelled as `bundle` does, to share its cached answer
     library = library_files(["functions"])
     base = _base(packages([], project_root(), goal), library, ["lambda"], goal)
     return Bundle(base, f"{module}.handler")
