@@ -17,10 +17,11 @@ from constructs import Construct
 from claimcheck.bundling.bundles import StrPath
 from claimcheck.cdk import parameters
 from claimcheck.cdk.consumer import Consumer, Intake, upstreams_of
+from claimcheck.cdk.function import LambdaOptions
 from claimcheck.cdk.monitoring import Alarms, Dashboard
 from claimcheck.cdk.parameters import describe
 from claimcheck.cdk.permissions import at_synthesis, once_at_synthesis
-from claimcheck.cdk.pipeline import LambdaOptions, Pipeline
+from claimcheck.cdk.pipeline import Pipeline
 from claimcheck.cdk.settings import (
     ConsumerOptions,
     LimitKeywords,

@@ -13,6 +13,7 @@ from aws_cdk import aws_s3 as s3
 from constructs import Construct
 
 from claimcheck.bundling.bundles import StrPath, bundle, handler_of, library_bundle
+from claimcheck.cdk.function import LambdaOptions, log_group
 from claimcheck.cdk.parameters import describe
 from claimcheck.cdk.permissions import (
     ANY_PARAMETER,
@@ -30,7 +31,7 @@ from claimcheck.cdk.permissions import (
     unique_name,
     use_key,
 )
-from claimcheck.cdk.pipeline import LambdaOptions, Pipeline, log_group
+from claimcheck.cdk.pipeline import Pipeline
 from claimcheck.cdk.settings import (
     EVENTBRIDGE_RETRY_DAYS,
     ConsumerOptions,

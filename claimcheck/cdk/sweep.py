@@ -9,6 +9,7 @@ from aws_cdk import aws_stepfunctions as sfn
 from constructs import Construct
 
 from claimcheck.bundling.bundles import library_bundle
+from claimcheck.cdk.function import Function
 from claimcheck.cdk.monitoring import HOUR, PERIOD, Alarms, own_metric, rule_failures
 from claimcheck.cdk.permissions import (
     ANY_KEY,
@@ -27,7 +28,7 @@ from claimcheck.cdk.permissions import (
     parameter_arns,
     role_for,
 )
-from claimcheck.cdk.pipeline import Function, Pipeline
+from claimcheck.cdk.pipeline import Pipeline
 from claimcheck.cdk.storage import StageResources
 from claimcheck.model.config import SWEEP_SECONDS, service_name
 
