@@ -12,6 +12,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from claimcheck import Claim, Reject, Skip
 from claimcheck.functions.intake import IntakeDelivery
+from claimcheck.model.checks import record_of
 from claimcheck.model.config import ConsumerConfig
 from claimcheck.runtime.attempt import Setup
 from claimcheck.runtime.delivery import Delivery
@@ -82,17 +83,7 @@ class Consumers:
         visibility = visibility_for(lease) if lease else 6 * config.timeout_seconds
         received = world.sqs.receive_message(name, visibility, 100, MessageAttributeNames=["All"])
         for message in received.get("Messages", []):
-            record = {
-                "messageId": message["MessageId"],
-                "receiptHandle": message["ReceiptHandle"],
-                "body": message["Body"],
-                "attributes": message["Attributes"],
-                "messageAttributes": {
-                    label: {"stringValue": each["StringValue"], "dataType": each["DataType"]}
-                    for label, each in message.get("MessageAttributes", {}).items()
-                },
-                "eventSourceARN": "arn:aws:sqs:us-east-1:0:queue",
-            }
+            record = record_of(message, "arn:aws:sqs:us-east-1:0:queue")
             world.counts["deliveries"] += 1
             if name == INTAKE:
                 deadline = self._scheduler.now + config.timeout_seconds

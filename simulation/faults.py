@@ -1,26 +1,20 @@
 """What can befall a call to AWS, or an event on its way to a queue."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
 from botocore.exceptions import ClientError, ReadTimeoutError
 
-from claimcheck.testing.stand_ins.services import refusal
+from claimcheck.testing.stand_ins.services import pages, refusal
 from simulation.scheduler import Actor, Killed, Scheduler, current
 
 MAX_SKEW = 3
 FATES = ["error", "reply lost", "retried", "dies before", "dies after", "frozen", "entry fails"]
 _FAILED = {"Code": "InternalError"}
 _UNATTENDED = ("delivery", "supervisor", "sweep", "intake")
-_NEXT_PAGE = {
-    "NextKeyMarker": "KeyMarker",
-    "NextVersionIdMarker": "VersionIdMarker",
-    "LastEvaluatedKey": "ExclusiveStartKey",
-    "NextToken": "NextToken",
-}
 
 
 class Faults:
@@ -190,11 +184,4 @@ class Client:
         return reply
 
     def get_paginator(self, name: str) -> SimpleNamespace:
-        def paginate(**request: Any) -> Iterator[dict[str, Any]]:
-            while True:
-                yield (page := getattr(self, name)(**request))
-                if not (after := {new: page[x] for x, new in _NEXT_PAGE.items() if x in page}):
-                    return
-                request |= after
-
-        return SimpleNamespace(paginate=paginate)
+        return pages(getattr(self, name))

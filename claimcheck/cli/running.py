@@ -40,8 +40,9 @@ from claimcheck.model.labels import Labels
 from claimcheck.model.names import key_for_path
 from claimcheck.model.rows import State
 from claimcheck.model.text import plain
-from claimcheck.runtime.claim import Claim, Upstream, run_handler, storable
+from claimcheck.runtime.claim import Claim, Upstream, run_handler
 from claimcheck.runtime.entry import handler_in, load
+from claimcheck.runtime.results import storable
 from claimcheck.s3.files import require_readable, rereadable
 from claimcheck.testing.claims import LocalPayload
 
@@ -143,7 +144,7 @@ class DeployedTrial(Trial):
 
     def _prepare(self, name: str, code: Path | None) -> tuple[Path, str, Claim, dict[str, Path]]:
         deployed, row = self._deployed, self._row
-        scope = [deployed.config.service, self.payload.check.stamp or ""] if row.format > 1 else []
+        scope = row.idempotency_scope(deployed.config, self.payload.check)
         claim, outputs = self.payload.claim(self._scratch, scope, row.reruns + 1)
         claim.note, claim.answer = row.note, row.unseen_answer
         for each, committed in self._upstreams.items():

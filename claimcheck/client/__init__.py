@@ -2,7 +2,6 @@
 
 import builtins
 import copy
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -27,7 +26,6 @@ from claimcheck.model.names import CLAIMS_PREFIX
 from claimcheck.model.rows import State
 from claimcheck.model.text import Notify, period
 from claimcheck.ops import dlq, downloads, resend
-from claimcheck.s3.downloads import Payload
 from claimcheck.s3.uploads import Upload
 from claimcheck.stage import status as statuses
 from claimcheck.stage.deployment import DEFAULT_RATE, Deployment, default_name, new_session
@@ -122,12 +120,8 @@ class Stage:
         if name is not None and consumer is None:
             raise UsageError("name picks an output, so give its consumer too")
         stored = self._find(find, claim, version_id)
-        with self._asking(), ExitStack() as on_failure:
-            file = on_failure.enter_context(tempfile.TemporaryFile())
-            Payload(self._deployment.client("s3"), stored).fetch(file)
-            file.seek(0)
-            on_failure.pop_all()
-            return file
+        with self._asking():
+            return downloads.verified(self._deployment.client("s3"), stored)
 
     def wake(self, token: str, answer: object = None) -> None:
         """Ends the `Later` of the run that `claim.token` names, and gives it `claim.answer`."""

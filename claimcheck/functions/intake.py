@@ -19,10 +19,10 @@ from claimcheck.model.labels import MAX_METADATA_BYTES, MESSAGE_METADATA, Attrib
 from claimcheck.model.names import listed_type
 from claimcheck.model.rows import Reason, Row
 from claimcheck.runtime.attempt import Setup, outcome_of
-from claimcheck.runtime.claim import storable
 from claimcheck.runtime.delivery import Delivery
 from claimcheck.runtime.entry import ConsumerFunction
 from claimcheck.runtime.outcomes import Ending, Outcome
+from claimcheck.runtime.results import storable
 from claimcheck.s3 import uploads
 
 

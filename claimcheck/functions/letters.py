@@ -35,11 +35,10 @@ def tend_letters(
         return str(found["Attributes"]["QueueArn"])
 
     def send(group: LetterGroup) -> bool:
-        own = {k: v for letter in group.letters for k, v in letter.attributes.items()}
         attributes = letter_attributes(
             config, group.check, group.reason, group.detail or group.reason, queue_arn()
         )
-        attributes |= carried_attributes(config, group.check, own)
+        attributes |= carried_attributes(config, group.check, group.attributes)
         attributes[FIRST_SENT] = {
             "DataType": "String",
             "StringValue": iso(group.sent_at, "milliseconds"),

@@ -136,7 +136,7 @@ class Token:
         return Check(bucket, self.key, self.version_id, self.size, time)
 
 
-def hop_attributes(hop: int) -> dict[str, dict[str, str]]:
+def hop_attributes(hop: int | str) -> dict[str, dict[str, str]]:
     return {HOP: {"DataType": "Number", "StringValue": str(hop)}}
 
 
@@ -166,6 +166,21 @@ _PACKED = "claimcheck_attributes"
 FIRST_SENT = "first_sent_at"  # on a letter that the sweep has renewed
 _LETTERS_OWN = {"reason", "detail", "remedy", "consumer", "object", "console_url"}
 _LETTERS_OWN |= {FIRST_ID, FIRST_SENT, REDRIVEN, _WAS_MARKED, _PACKED}
+
+
+def record_of(message: Mapping[str, Any], queue_arn: str) -> dict[str, Any]:
+    """A message that SQS returned, in the form that Lambda gives it. Its attributes are text."""
+    return {
+        "messageId": message["MessageId"],
+        "receiptHandle": message["ReceiptHandle"],
+        "body": message["Body"],
+        "attributes": message["Attributes"],
+        "messageAttributes": {
+            name: {"stringValue": value.get("StringValue", "")}
+            for name, value in message.get("MessageAttributes", {}).items()
+        },
+        "eventSourceARN": queue_arn,
+    }
 
 
 def record_attributes(record: Mapping[str, Any]) -> Attributes:

@@ -139,6 +139,10 @@ class Row:
     def unseen_answer(self) -> Any:
         return self.answer if self.answers > self.answers_seen else None
 
+    def idempotency_scope(self, config: ConsumerConfig, check: "Check") -> list[str]:
+        """A row of format 1 may have been run with the key that all consumers shared."""
+        return [config.service, check.stamp or ""] if self.format > 1 else []
+
     def waited_in_vain(self, basis: Basis) -> bool:
         """Whether an upstream has committed since its handler asked to wait."""
         return any(basis.get(name, 0) > count for name, count in self.waited_on.items())
@@ -172,7 +176,7 @@ class Row:
         return cls(**{k: read(stored[k]) for k, read in _READERS.items() if k in stored})
 
 
-def is_too_deep(result: object) -> bool:
+def _is_too_deep(result: object) -> bool:
     level = [result]
     for _ in range(MAX_DEPTH + 1):
         nested = [each for each in level if isinstance(each, dict | list | tuple)]
@@ -185,7 +189,7 @@ def is_too_deep(result: object) -> bool:
 def _read_result(text: str) -> Any:
     """A stored result that is too deep to handle is given whole, as its JSON text."""
     with suppress(RecursionError):
-        if not is_too_deep(result := json.loads(text)):
+        if not _is_too_deep(result := json.loads(text)):
             return result
     return text
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any, Self
 
-from claimcheck.model.checks import HOP, REDRIVEN, Check, carried_attributes
+from claimcheck.model.checks import HOP, REDRIVEN, Check, carried_attributes, hop_attributes
 from claimcheck.model.errors import UsageError
+from claimcheck.model.labels import Attributes
 from claimcheck.model.letters import REASONS, remedy
 from claimcheck.model.rows import FINAL, Identity, Reason, Row, State
 from claimcheck.model.text import Notify, iso
@@ -54,6 +55,10 @@ class LetterGroup:
     body: str
     sent_at: float
     owed: bool = False  # its row is done, yet an announcement or a newer run may still be due
+
+    @property
+    def attributes(self) -> Attributes:
+        return {k: v for letter in self.letters for k, v in letter.attributes.items()}
 
     @property
     def stale(self) -> bool:
@@ -188,10 +193,10 @@ class SelectedLetters:
 
     def _entry(self, group: LetterGroup) -> dict[str, Any]:
         """The letter's own attributes stay behind, since a new failure writes new ones."""
-        own = {k: v for letter in group.letters for k, v in letter.attributes.items()}
+        own = group.attributes
         carried = carried_attributes(self.consumer.config, group.check, own)
         if HOP in own:  # or it would pass for a spare check of its wait
-            carried[HOP] = {"DataType": "Number", "StringValue": str(own[HOP])}
+            carried |= hop_attributes(str(own[HOP]))
         if self.consumer.config.gets_spare_checks or HOP in own:
             carried[REDRIVEN] = {"DataType": "String", "StringValue": "true"}
         return {"MessageBody": group.body, "MessageAttributes": carried}

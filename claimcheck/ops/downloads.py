@@ -4,8 +4,7 @@ import hashlib
 import os
 import secrets
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -106,13 +105,14 @@ def _fitted(name: str, folder: Path) -> str:
     return name.encode()[: limit - len(end.encode())].decode(errors="ignore") + end
 
 
-@contextmanager
-def verified(s3: Client, check: Check) -> Iterator[IO[bytes]]:
+def verified(s3: Client, check: Check) -> IO[bytes]:
     """The bytes in a temporary file, since what has gone into a pipe cannot be taken back."""
-    with tempfile.TemporaryFile() as file:
+    with ExitStack() as on_failure:
+        file = on_failure.enter_context(tempfile.TemporaryFile())
         Payload(s3, check).fetch(file)
         file.seek(0)
-        yield file
+        on_failure.pop_all()
+        return file
 
 
 def save(s3: Client, check: Check, destination: Path) -> str:

@@ -67,8 +67,7 @@ def _namesakes(deployment: Deployment, claim: str, but: str | None) -> dict[str,
     """The traces of every other key that the name also means, unless it has been erased."""
     name = claim.removeprefix(f"s3://{deployment.bucket}/")
     names = [name, deployment.prefix + name] if name == claim else [name]
-    if deployment.prefix != CLAIMS_PREFIX:  # the rest of the bucket is someone else's
-        names = [each for each in names if each.startswith(deployment.prefix)]
+    names = list(filter(deployment.may_touch, names))
     keys = {key for each in names for key in similar_keys(deployment, each)} - {but or ""}
     found = {key: traces(deployment, key) for key in keys if _is_called(deployment, key, claim)}
     live = {key: [x for x in found[key] if x.kind != "erased_row"] for key in sorted(found)}

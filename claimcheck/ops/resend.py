@@ -12,8 +12,8 @@ from claimcheck.model.names import TYPE_TAG, names_the_type, requested_type
 from claimcheck.model.rows import FINAL, Identity, Row, State
 from claimcheck.model.text import Notify, iso, local, shell_word
 from claimcheck.ops.scan import Scan, scan
-from claimcheck.runtime.attempt import storable_as
 from claimcheck.runtime.order import Order
+from claimcheck.runtime.results import storable_as
 from claimcheck.s3.clients import Clients
 from claimcheck.s3.downloads import Payload
 from claimcheck.s3.versions import versions, whole_keys

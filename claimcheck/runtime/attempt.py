@@ -13,7 +13,7 @@ from claimcheck.model.errors import Later, Reject, Skip, Unprocessable, is_throt
 from claimcheck.model.ledger import Ledger
 from claimcheck.model.names import listed_type
 from claimcheck.model.rows import Reason, Row
-from claimcheck.runtime.claim import Claim, Handler, Upstream, run_handler, storable
+from claimcheck.runtime.claim import Claim, Handler, Upstream, run_handler
 from claimcheck.runtime.outcomes import (
     Ending,
     Outcome,
@@ -26,6 +26,7 @@ from claimcheck.runtime.outcomes import (
 )
 from claimcheck.runtime.outputs import Outputs, committed_outputs
 from claimcheck.runtime.reporting import Telemetry
+from claimcheck.runtime.results import storable_as
 from claimcheck.s3.clients import Clients
 from claimcheck.s3.downloads import Payload
 from claimcheck.s3.files import remove_abandoned_folders
@@ -77,8 +78,7 @@ class Attempt:
         uploaded = upload_order(check, self.upstreams)
         outputs = Outputs(s3, config.output_bucket, check, uploaded)
         outputs.written |= self.row.written
-        # A row of format 1 may have been run with the key that all consumers shared.
-        scope = [config.service, check.stamp or ""] if self.row.format > 1 else []
+        scope = self.row.idempotency_scope(config, check)
         claim = Claim(self.payload, outputs, tags, self.row.reruns + 1, scope)
         for name, row in self.upstreams.items():
             written = committed_outputs(
@@ -134,15 +134,6 @@ class Attempt:
         why = f"it waits its turn at {config.rate_per_second:g} a second"
         wait = max(0, early - _RATE_LEEWAY_SECONDS)
         return Outcome(Ending.DEFERRED, Reason.RATE_LIMITED, why, retry_after=wait, due_at=start)
-
-
-def storable_as(what: str, value: object) -> str:
-    try:
-        return storable(value)
-    except Unprocessable as refusal:
-        raise Unprocessable(
-            refusal.reason, f"its {what} has a result's limits, and {refusal.detail}"
-        ) from None
 
 
 def upload_order(check: Check, upstreams: Mapping[str, Row]) -> str:

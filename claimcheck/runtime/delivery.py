@@ -23,7 +23,7 @@ from claimcheck.model.ledger import Ledger
 from claimcheck.model.letters import letter_attributes
 from claimcheck.model.rows import ENDED, Basis, Reason, Row, State, basis_of
 from claimcheck.runtime.attempt import Attempt, Setup, upload_order
-from claimcheck.runtime.order import Order
+from claimcheck.runtime.order import CLOCK_DOUBT_SECONDS, Order
 from claimcheck.runtime.outcomes import (
     Ending,
     Outcome,
@@ -40,7 +40,6 @@ T = TypeVar("T")
 LEASE_MARGIN_SECONDS = 10
 _AWS_ERRORS = (BotoCoreError, ClientError, NotAnnounced)
 _MAX_DELAY_SECONDS = 900  # SQS's
-_CLOCK_DOUBT_SECONDS = 10
 _OUTCOME_PAUSES = (0.2, 0.5, 1, 2, 4)
 
 
@@ -223,7 +222,7 @@ class Delivery:
         return self._relay(left, outcome) if outcome.ending == Ending.DEFERRED else outcome
 
     def _keep_waiting(self, row: Row) -> Outcome:
-        if row.held_until < self._clock() + _CLOCK_DOUBT_SECONDS:
+        if row.held_until < self._clock() + CLOCK_DOUBT_SECONDS:
             # By another clock it is due, and its own check may already have been used.
             return busy(self._config, row, self._receives, self._clock())
         if self._hop < row.hop:
@@ -242,7 +241,7 @@ class Delivery:
                 DelaySeconds=delay,
             )
         )
-        if row.held_until > self._clock() + _CLOCK_DOUBT_SECONDS:
+        if row.held_until > self._clock() + CLOCK_DOUBT_SECONDS:
             with suppress(*_AWS_ERRORS):  # spare checks are then dropped a hop later
                 self._ledger.note_hop(row, self._hop + 1)
         return replace(outcome, retry_after=None)

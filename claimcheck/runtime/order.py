@@ -20,7 +20,7 @@ from claimcheck.s3.clients import Clients
 from claimcheck.s3.downloads import Payload
 from claimcheck.s3.versions import Version, history
 
-_CLOCK_DOUBT_SECONDS = 10
+CLOCK_DOUBT_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class Order:
 
     def _wake(self, place: Place) -> None:
         """A version that is running, or waiting to retry, still has its check."""
-        row, soon = place.row, self._clock() + _CLOCK_DOUBT_SECONDS
+        row, soon = place.row, self._clock() + CLOCK_DOUBT_SECONDS
         # One that was woken from a wait may have given up its check to take its turn.
         unheld = row.state not in (State.RUNNING, State.RETRYING) or row.lease_until < soon
         if unheld or row.deferred:

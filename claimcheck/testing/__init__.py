@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 from claimcheck.model.checks import Check
 from claimcheck.model.errors import Reject, Unprocessable
 from claimcheck.model.labels import MESSAGE_METADATA, Message
-from claimcheck.runtime.claim import run_handler, storable
+from claimcheck.runtime.claim import run_handler
 from claimcheck.runtime.entry import handler_in
+from claimcheck.runtime.results import storable
 from claimcheck.testing.claims import LocalPayload
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ from claimcheck import client
 from claimcheck.cdk.settings import ConsumerOptions, OptionKeywords, SettingKeywords, StageSettings
 from claimcheck.cdk.validation import build, require
 from claimcheck.functions.sweep import Sweep
-from claimcheck.model.checks import Check
+from claimcheck.model.checks import Check, record_of
 from claimcheck.model.config import (
     CLAIM_DONE,
     ConsumerConfig,
@@ -231,17 +231,7 @@ class Stage(client.Stage):
             url, options.visibility_seconds, MessageAttributeNames=["All"]
         )
         for message in reply.get("Messages", []):
-            given = message.get("MessageAttributes", {})
-            record = {
-                "messageId": message["MessageId"],
-                "receiptHandle": message["ReceiptHandle"],
-                "body": message["Body"],
-                "attributes": message["Attributes"],
-                "messageAttributes": {
-                    k: {"stringValue": x["StringValue"]} for k, x in given.items()
-                },
-                "eventSourceARN": f"arn:aws:sqs:us-east-1:123456789012:{options.name}",
-            }
+            record = record_of(message, f"arn:aws:sqs:us-east-1:123456789012:{options.name}")
             environment = options.environment
             with mock.patch.dict(os.environ, environment) if environment else ExitStack():
                 if Delivery(setup, record, self._clock.now + options.timeout_seconds).run():

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from claimcheck.model.checks import HOP, REDRIVE_MARKS, Check
+from claimcheck.model.checks import HOP, REDRIVE_MARKS, Check, record_of
 from claimcheck.model.config import ConsumerConfig
 from claimcheck.model.errors import ClaimCheckError, Unprocessable, describe
 from claimcheck.model.ledger import Ledger
@@ -250,20 +250,7 @@ class Supervisor:
             self._telemetry.note("the queue cannot be read", None, "error", detail=describe(error))
             time.sleep(POLL_SECONDS)
             return []
-        return [
-            {
-                "messageId": each["MessageId"],
-                "receiptHandle": each["ReceiptHandle"],
-                "body": each["Body"],
-                "attributes": each["Attributes"],
-                "messageAttributes": {
-                    name: {"stringValue": value.get("StringValue", "")}
-                    for name, value in each.get("MessageAttributes", {}).items()
-                },
-                "eventSourceARN": arn,
-            }
-            for each in reply.get("Messages", [])
-        ]
+        return [record_of(each, arn) for each in reply.get("Messages", [])]
 
     def _work(self, child: Child, job: Job, program: Program) -> None:
         try:
