@@ -31,13 +31,14 @@ from claimcheck.cli.output import (
     say,
     say_steps,
 )
-from claimcheck.client import replayed
+from claimcheck.client import replayed, tagged
 from claimcheck.model.checks import Token
 from claimcheck.model.errors import UsageError
 from claimcheck.model.rows import State
 from claimcheck.model.text import local, shell_word
 from claimcheck.ops import downloads, resend
-from claimcheck.ops.erasure import Erasure, Trace, out_of_reach
+from claimcheck.ops.erasure import Erasure
+from claimcheck.ops.receipts import Receipt, receipt
 from claimcheck.stage import status as statuses
 from claimcheck.stage.deployment import DEFAULT_RATE, Deployment
 
@@ -143,8 +144,7 @@ def tag(
     version_id: VersionId = None,
 ) -> None:
     """Correct a version's type, and reopen it for the consumers that are not done."""
-    check = statuses.replayable(deployment, claim, version_id)
-    reopened = resend.retag(deployment, check, type, notify)
+    check, reopened = tagged(deployment, claim, version_id, type, notify)
     say(f"Tagged {check.key}, version {check.version_id}, as {type.strip().lower()}.")
     say(f"Reopened for: {', '.join(reopened)}" if reopened else "No consumer was reopened.")
 
@@ -214,7 +214,7 @@ def erase(
         deployment, claim, notify, only_leftovers=only_leftovers, outputs_gone=outputs_gone
     )
     if dry_run:
-        _receipt(deployment, erasure, erasure.plan(), as_json, dry_run=True)
+        _show_receipt(receipt(deployment, erasure, erasure.plan(), dry_run=True), as_json)
         return
     if not yes:
         kinds = Counter(each.kind for each in erasure.found)
@@ -226,7 +226,7 @@ def erase(
         erasure.run()
         finished = not erasure.left
     finally:  # an interrupted command says what it had done
-        _receipt(deployment, erasure, erasure.deleted, as_json, finished=finished)
+        _show_receipt(receipt(deployment, erasure, erasure.deleted, finished=finished), as_json)
         if not finished:
             uri = shell_word(f"s3://{deployment.bucket}/{erasure.key}")
             options = " --only-leftovers" * only_leftovers + " --outputs-gone" * outputs_gone
@@ -236,30 +236,17 @@ def erase(
         raise typer.Exit(1)
 
 
-def _receipt(
-    deployment: Deployment,
-    erasure: Erasure,
-    deleted: list[Trace],
-    as_json: bool,
-    *,
-    dry_run: bool = False,
-    finished: bool = False,
-) -> None:
-    remaining = [
-        *(asdict(each) | {"detail": why, "until": None} for each, why in erasure.left.items()),
-        *map(asdict, out_of_reach(deployment, erasure.key)),
-    ]
+def _show_receipt(given: Receipt, as_json: bool) -> None:
     if as_json:
-        lists = {"deleted": [asdict(each) for each in deleted], "remaining": remaining}
-        print_json({"key": erasure.key, "dry_run": dry_run, "finished": finished} | lists)
+        print_json(asdict(given))
         return
-    verb = "Would erase" if dry_run else "Erased"
-    say(f"{verb} from {erasure.key}:" if deleted else f"{verb} nothing from {erasure.key}.")
+    verb, deleted = "Would erase" if given.dry_run else "Erased", given.deleted
+    say(f"{verb} from {given.key}:" if deleted else f"{verb} nothing from {given.key}.")
     if deleted:
         rows = [(x.kind, x.consumer, x.key, x.version_id) for x in deleted]
         print_table(["What", "Consumer", "Key", "Version"], rows)
     say()
-    say("Would remain:" if dry_run else "Remaining:")
+    say("Would remain:" if given.dry_run else "Remaining:")
     print_table(
         ["What", "Until", "Detail"],
         [
@@ -268,6 +255,6 @@ def _receipt(
                 (x["until"] or "")[:10],
                 ": ".join(filter(None, [x.get("key"), x["detail"]])),
             )
-            for x in remaining
+            for x in given.remaining
         ],
     )

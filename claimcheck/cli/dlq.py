@@ -1,7 +1,6 @@
 """Commands for dead letters: dlq list, redrive and discard."""
 
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -31,6 +30,7 @@ from claimcheck.cli.output import (
     say,
     say_steps,
 )
+from claimcheck.client import dead_letters
 from claimcheck.model.letters import remedy
 from claimcheck.model.text import iso, local, moment
 from claimcheck.ops import dlq
@@ -55,15 +55,7 @@ def list_letters(
     selection = dlq.Selection(reason, claim, version_id)
     if since is not None:
         selection = replace(selection, since=moment("--since", since))
-    consumers = deployment.select(consumer)
-    for service in ("s3", "sqs"):  # a session cannot make clients on several threads
-        deployment.client(service)
-    with ThreadPoolExecutor(8) as pool:
-        lists = list(
-            pool.map(lambda x: dlq.list_letters(deployment, x, selection, notify), consumers)
-        )
-    found = [report for reports, _ in lists for report in reports]
-    complete = all(whole for _, whole in lists)
+    found, complete = dead_letters(deployment, consumer, selection, notify)
     if as_json:
         print_items(found)
     elif selection.since and not found:

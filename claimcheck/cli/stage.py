@@ -3,8 +3,7 @@
 import json
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from itertools import repeat
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -31,13 +30,12 @@ from claimcheck.cli.output import (
 from claimcheck.model.config import SWEEP_SECONDS
 from claimcheck.model.errors import ClaimCheckError
 from claimcheck.model.names import requested_type
-from claimcheck.model.rows import State
-from claimcheck.model.text import age_in_seconds, iso, local
+from claimcheck.model.text import age_in_seconds, local
 from claimcheck.ops.overview import overview_of
-from claimcheck.ops.resend import Fixer
+from claimcheck.ops.reconcile import Reconciliation, Unfinished
 from claimcheck.ops.smoke import WARM_UP_SECONDS, Smoke
-from claimcheck.stage.deployment import DEFAULT_RATE, Deployment, depth, set_polling
-from claimcheck.stage.standings import DEFAULT_AGE_SECONDS, Standing, all_standings
+from claimcheck.stage.deployment import DEFAULT_RATE, Deployment, set_polling
+from claimcheck.stage.standings import DEFAULT_AGE_SECONDS
 
 
 @on_deployment
@@ -158,36 +156,33 @@ def reconcile(
 ) -> None:
     """List the versions that have no final state. Exit 1 if any is left unsent with no letter."""
     older_than = age_in_seconds("--older-than", age)
-    consumers, sqs = deployment.select(consumer), deployment.client("sqs")
-    depths = {
-        each.name: {
-            "queue": depth(sqs, each.config.queue_url).total,
-            "dlq": depth(sqs, each.config.dlq_url).total,
-        }
-        for each in consumers
-    }
-    fixer = Fixer(deployment, notify, include_old=include_old, rate=rate) if fix else None
-    counts = {name: Counter[str]() for name in depths}
-    found = _unfinished(all_standings(deployment, consumers, older_than), fixer, counts)
+    found = Reconciliation(
+        deployment,
+        consumer,
+        notify,
+        older_than=older_than,
+        fix=fix,
+        include_old=include_old,
+        rate=rate,
+    )
+    depths = found.depths
     # Printed as they are found: a large bucket's list need not fit in memory.
     if as_json:
-        stream_items((item for item, _ in found), queues=depths)
+        stream_items(map(_as_item, found.run()), queues=depths)
     else:
-        for x, behind in found:
-            state = ("behind" if behind else x["state"]) + (", sent" if x["sent"] else "")
-            name = x["consumer"].ljust(max(map(len, depths)))
-            when = f"uploaded {local(x['uploaded_at'])}"
-            when += f", updated {local(x['updated_at'])}" if x["updated_at"] else ""
-            say(f"{name}  {state:<13}  {x['version_id']}  {x['key']}  {when}")
-    for name, count in counts.items():
-        count["unfinished"] += max(0, count["dead"] - depths[name]["dlq"])  # their letters are gone
-    total = sum(counts.values(), Counter[str]())
+        for x in found.run():
+            state = ("behind" if x.behind else x.state) + (", sent" if x.sent else "")
+            name = x.consumer.ljust(max(map(len, depths)))
+            when = f"uploaded {local(x.uploaded_at)}"
+            when += f", updated {local(x.updated_at)}" if x.updated_at else ""
+            say(f"{name}  {state:<13}  {x.version_id}  {x.key}  {when}")
+    total = found.total
     if not as_json:
         print_table(
             ["Consumer", "Unfinished", "Dead", "Checks sent", "In its queue", "In its DLQ"],
             [
                 (n, c["unfinished"], c["dead"], c["sent"], *depths[n].values())
-                for n, c in counts.items()
+                for n, c in found.counts.items()
             ],
         )
         say(_advice(deployment, total, older_than, fix))
@@ -200,27 +195,8 @@ def reconcile(
         raise typer.Exit(1)
 
 
-def _unfinished(
-    pages: Iterable[list[Standing]], fixer: Fixer | None, counts: dict[str, Counter[str]]
-) -> Iterator[tuple[dict[str, Any], bool]]:
-    """Each one's JSON item, and whether it is only behind. `counts` fills up on the way."""
-    for page in pages:
-        found = [each for each in page if each.open]
-        for each, sent in zip(found, fixer.fix(found) if fixer else repeat(False), strict=False):
-            count, check, updated_at = counts[each.consumer.name], each.check, each.row.updated_at
-            count["dead" if each.state == State.DEAD and not sent else "unfinished"] += 1
-            count["sent"] += sent
-            count["old"] += each.row_may_have_expired and not sent
-            item = {
-                "consumer": each.consumer.name,
-                "key": check.key,
-                "version_id": check.version_id,
-            }
-            times = {
-                "uploaded_at": iso(check.time.timestamp()),
-                "updated_at": updated_at and iso(updated_at),
-            }
-            yield item | {"state": each.state, "sent": sent} | times, each.position.behind
+def _as_item(each: Unfinished) -> dict[str, Any]:
+    return {name: value for name, value in asdict(each).items() if name != "behind"}
 
 
 def _advice(deployment: Deployment, total: Counter[str], older_than: int, fix: bool) -> str:

@@ -3,6 +3,7 @@
 import builtins
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import date
@@ -22,17 +23,32 @@ from claimcheck.model.names import CLAIMS_PREFIX
 from claimcheck.model.rows import State
 from claimcheck.model.text import Notify, period
 from claimcheck.ops import dlq, downloads, resend
+from claimcheck.ops.dlq import LetterReport
+from claimcheck.ops.erasure import Erasure
+from claimcheck.ops.receipts import Receipt, receipt
+from claimcheck.ops.reconcile import Reconciliation, Unfinished
 from claimcheck.s3.uploads import Upload
 from claimcheck.stage import status as statuses
 from claimcheck.stage.deployment import DEFAULT_RATE, Deployment, default_name, new_session
 from claimcheck.stage.listing import Listing, Wanted, list_statuses, states_named
 from claimcheck.stage.problems import one_line
+from claimcheck.stage.standings import DEFAULT_AGE_SECONDS
 from claimcheck.stage.status import Status
 
 if TYPE_CHECKING:
     import boto3
 
-__all__ = ["NoSuchClaim", "RunEnded", "Sent", "Stage", "State", "Status"]
+__all__ = [
+    "LetterReport",
+    "NoSuchClaim",
+    "Receipt",
+    "RunEnded",
+    "Sent",
+    "Stage",
+    "State",
+    "Status",
+    "Unfinished",
+]
 
 When = str | date | None
 _REREAD_SECONDS = 60
@@ -40,7 +56,7 @@ _REREAD_SECONDS = 60
 
 @dataclass(frozen=True)
 class Sent:
-    """A version that was replayed, redriven or discarded."""
+    """A version that was replayed, reopened by a tag, redriven or discarded."""
 
     consumer: str
     key: str | None  # None for a letter that holds no check
@@ -53,6 +69,8 @@ class Stage:
     A claim is named by its id, its key, its s3:// URI or its `Upload`. `prefix` is the one given
     to `grant_status`.
     """
+
+    _usual_age: float = DEFAULT_AGE_SECONDS  # a younger version may just be in a backlog
 
     def __init__(
         self,
@@ -156,6 +174,83 @@ class Stage:
             raise UsageError("name a claim or a reason to discard")
         return self._act("discard", claim, consumer, reason, version_id, rate)
 
+    def tag(self, claim: str | Upload, *, type: str, version_id: str | None = None) -> list[Sent]:
+        """Corrects a version's type, and reopens it for the consumers that are not done."""
+        with self._asking():
+            check, reopened = tagged(self._deployment, claim, version_id, type)
+            return [Sent(name, *check.identity) for name in reopened]
+
+    def erase(
+        self,
+        claim: str | Upload,
+        *,
+        dry_run: bool = False,
+        only_leftovers: bool = False,
+        outputs_gone: bool = False,
+    ) -> Receipt:
+        """Destroys every version, output, result and letter of a claim. It raises if any is left,
+        so that a caller who ignores the receipt does not take the claim for erased."""
+        with self._asking():
+            deployment = self._deployment
+            name, _ = _named(deployment, claim, None)
+            erasure = Erasure(
+                deployment,
+                name,
+                _tell_nobody,
+                only_leftovers=only_leftovers,
+                outputs_gone=outputs_gone,
+            )
+            if dry_run:
+                return receipt(deployment, erasure, erasure.plan(), dry_run=True)
+            erasure.run()
+            if erasure.left:
+                why = dict.fromkeys(f"{x.kind} {x.key}: {why}" for x, why in erasure.left.items())
+                raise ClaimCheckError(f"{erasure.key} is not wholly erased. Left: {'; '.join(why)}")
+            return receipt(deployment, erasure, erasure.deleted, finished=True)
+
+    def reconcile(
+        self,
+        consumer: str | None = None,
+        fix: bool = False,
+        *,
+        older_than: float | None = None,
+        include_old: bool = False,
+        rate: float = DEFAULT_RATE,
+    ) -> list[Unfinished]:
+        """The versions that have no final state, and are more than `older_than` seconds old.
+        `fix` sends the checks that are missing."""
+        age = self._usual_age if older_than is None else older_than
+        with self._asking():
+            found = Reconciliation(
+                self._deployment,
+                consumer,
+                _tell_nobody,
+                older_than=age,
+                fix=fix,
+                include_old=include_old,
+                rate=rate,
+            )
+            return list(found.run())
+
+    def letters(
+        self,
+        consumer: str | None = None,
+        *,
+        claim: str | Upload | None = None,
+        reason: str | None = None,
+        version_id: str | None = None,
+        since: When = None,
+    ) -> list[LetterReport]:
+        """A report for each dead-lettered version and consumer. The letters stay in place."""
+        with self._asking():
+            if claim is not None:
+                claim, version_id = _named(self._deployment, claim, version_id)
+            selection = dlq.Selection(reason, claim, version_id, since=period(since, None)[0])
+            found, complete = dead_letters(self._deployment, consumer, selection)
+        if not complete:  # a short list would pass for good news
+            raise ClaimCheckError("another reader of a DLQ is hiding some letters: try again")
+        return found
+
     def list(
         self,
         *,
@@ -243,6 +338,36 @@ def replayed(
     if not dry_run:
         resend.replay(deployment, deployed, checks, notify)
     return iter(checks)
+
+
+def tagged(
+    deployment: Deployment,
+    claim: str | Upload,
+    version_id: str | None,
+    type: str,
+    notify: Notify = _tell_nobody,
+) -> tuple[Check, list[str]]:
+    """Sets a version's type. Returns that version, and the consumers that will take it again."""
+    check = statuses.replayable(deployment, *_named(deployment, claim, version_id))
+    return check, resend.retag(deployment, check, type, notify)
+
+
+def dead_letters(
+    deployment: Deployment,
+    consumer: str | None,
+    selection: dlq.Selection,
+    notify: Notify = _tell_nobody,
+) -> tuple[list[LetterReport], bool]:
+    """Reads the DLQs side by side. Returns the reports, and whether every letter was seen."""
+    consumers = deployment.select(consumer)
+    for service in ("s3", "sqs"):  # a session cannot make clients on several threads
+        deployment.client(service)
+    with ThreadPoolExecutor(8) as pool:
+        lists = list(
+            pool.map(lambda x: dlq.list_letters(deployment, x, selection, notify), consumers)
+        )
+    found = [x for reports, _ in lists for x in reports if deployment.may_touch(x.key or "")]
+    return found, all(whole for _, whole in lists)
 
 
 def _named(

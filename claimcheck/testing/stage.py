@@ -1,5 +1,6 @@
 """A whole stage in memory: the real loop, ledger and sweep, on stand-ins and a clock that jumps."""
 
+import heapq
 import json
 import logging
 import math
@@ -7,17 +8,19 @@ import os
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
+from graphlib import CycleError, TopologicalSorter
 from types import SimpleNamespace
 from typing import Any, Literal, Unpack, cast
 from unittest import mock
 
 from claimcheck import client
 from claimcheck.cdk.settings import ConsumerOptions, OptionKeywords, SettingKeywords, StageSettings
-from claimcheck.cdk.validation import build, require
+from claimcheck.cdk.validation import build, one_of, require
 from claimcheck.functions.sweep import Sweep
 from claimcheck.model.checks import Check, record_of
 from claimcheck.model.config import (
@@ -29,6 +32,7 @@ from claimcheck.model.config import (
 from claimcheck.model.errors import SettingsError, UsageError
 from claimcheck.producer import Producer
 from claimcheck.runtime.attempt import Setup
+from claimcheck.runtime.claim import Handler
 from claimcheck.runtime.delivery import Delivery
 from claimcheck.runtime.entry import handler_in
 from claimcheck.runtime.outcomes import Outcome
@@ -42,7 +46,7 @@ from claimcheck.stage.status import Status
 from claimcheck.testing.stand_ins.dynamodb import DynamoDB
 from claimcheck.testing.stand_ins.s3 import S3
 from claimcheck.testing.stand_ins.services import SSM, EventBridge, pages
-from claimcheck.testing.stand_ins.sqs import SQS
+from claimcheck.testing.stand_ins.sqs import SQS, Message
 
 _BUCKET, _DAY = "payloads", 86_400
 _COPIES = {"once": 1, "twice": 2, "never": 0}
@@ -61,14 +65,23 @@ class Failure:
 class Stage(client.Stage):
     """Takes the settings of `ClaimCheck`. Nothing runs until `settle` or `wait` is called."""
 
+    _usual_age = 0  # as for `sweep`, since a test has no backlog to allow for
+
     def __init__(self, **settings: Unpack[SettingKeywords]) -> None:
         self.failures: list[Failure] = []
+        # Counts `deliveries`, `calls` to AWS, `rows_read` and `versions_listed`.
+        self.usage = Counter[str]()
         self._settings = chosen = build(StageSettings, settings, "a setting")
         self._clock = clock = _Clock()
         self._next_sweep = clock.now + _DAY
         self._s3, self._sqs, self._ssm = S3(clock.time), SQS(clock.time), SSM(clock.time)
         self._tables, self._bus = DynamoDB(), EventBridge(clock.time, self._sqs.send_message)
-        self._options: dict[str, ConsumerOptions] = {}
+        self._s3.on_list = lambda count: self.usage.update(versions_listed=count)
+        self._tables.on_read = lambda count: self.usage.update(rows_read=count)
+        self._sqs.on_send = self._sqs.on_hide = self._schedule
+        self._due: list[tuple[float, int, str, str]] = []  # a heap: when, rank, consumer, message
+        self._declared: dict[str, tuple[Handler, ConsumerOptions]] = {}  # as the user gave them
+        self._options: dict[str, ConsumerOptions] = {}  # with what each step inherits
         self._setups: dict[str, Setup] = {}
         self._describe("storage", asdict(chosen.storage_config(_BUCKET, existing=False)))
         operations = OperationsConfig(
@@ -80,13 +93,10 @@ class Stage(client.Stage):
             delete_after_done_hours=chosen.delete_after_done_hours,
         )
         self._describe("operations", asdict(operations))
-        deployment = Deployment(chosen.name, chosen.stage, cast(Any, None), paths=False)
-        services = {"s3": self._s3, "sqs": self._sqs, "ssm": self._ssm, "dynamodb": self._tables}
-        lock = threading.RLock()
-        for name, service in (services | {"events": self._bus}).items():
-            deployment._clients[name] = _Client(service, lock)
+        self._lock = threading.RLock()
+        self._uploading = self._connect(lambda: None)  # an upload is no cost of the stage's own
         with clock.in_charge():
-            self._use(deployment)
+            self._use(self._connect(lambda: self.usage.update(calls=1)))
 
     @property
     def now(self) -> datetime:
@@ -97,41 +107,28 @@ class Stage(client.Stage):
         self, name: str, handler: Callable[..., Any], **options: Unpack[OptionKeywords]
     ) -> None:
         """Takes a `@consumer` handler, and the options of `ClaimCheck.add_consumer`."""
-        settings, run = self._settings, handler_in(handler)
-        try:
+        run = handler_in(handler)
+        with _about(name):
             chosen = build(ConsumerOptions, {"name": name, **options}, "an option")
-            chosen.validate(settings)
-            require(name not in self._options, "its name", name, "unique")
-            chosen = chosen.inheriting(self._options)
-        except SettingsError as error:
-            raise SettingsError(f"consumer {name!r}: {error}") from None
-        above = [self._setups[each].config for each in dict.fromkeys(chosen.after)]
-        places = {"queue_url": f"{name}/queue", "dlq_url": f"{name}/dlq", "table": name}
-        storage, coverage = self._deployment.storage, chosen.coverage(above)
-        config = replace(
-            chosen.config(settings, storage, **places),
-            versions=chosen.versions,
-            output_bucket=f"{name}-outputs" if chosen.output else None,
-            after={x.name: {"table": x.table, "output_bucket": x.output_bucket} for x in above},
-            announce=True,
-            **coverage,
-        )
-        self._clock.now += 1  # a deploy comes after whatever was uploaded before it
-        added = self._tables.made_at[name] = self._clock.now = math.ceil(self._clock.now)
-        self._sqs.redrive[config.queue_url] = config.dlq_url, chosen.max_receives(settings)
-        if above:
-            pattern = {"detail-type": [CLAIM_DONE], "detail": {"consumer": list(config.after)}}
-            self._bus.rules.append((pattern, config.queue_url))
-        self._describe(f"coverage/{name}", coverage)
-        unused = {"function": None, "log_group": name, "poller": None}
-        self._describe(f"consumers/{name}", asdict(config) | unused)
-        self._deployment.refresh()
-        clients = Clients(*map(self._deployment.client, ("s3", "sqs", "dynamodb", "events")))
-        telemetry, clock = _Recorder(config, self.failures), self._clock
-        self._options[name] = chosen
-        self._setups[name] = Setup(
-            run, config, clients, telemetry, clock.time, clock.sleep, lambda: added
-        )
+            chosen.validate(self._settings)
+            require(name not in self._declared, "its name", name, "unique")
+            chosen.inheriting(self._options)  # refuses an upstream that has not been added
+        self._deploy(self._declared | {name: (run, chosen)})
+
+    def redeploy(
+        self,
+        name: str,
+        handler: Callable[..., Any] | None = None,
+        **options: Unpack[OptionKeywords],
+    ) -> None:
+        """Changes a consumer's handler or those options, and keeps the others. As in a deploy,
+        its queues and its ledger stay, and later steps inherit what it now covers."""
+        with _about(name):
+            require(name in self._declared, "its name", name, one_of(name, self._declared))
+            run, before = self._declared[name]
+            chosen = build(ConsumerOptions, vars(before) | dict(options), "an option")
+            chosen.validate(self._settings)
+        self._deploy(self._declared | {name: (handler_in(handler) if handler else run, chosen)})
 
     def upload(
         self,
@@ -146,24 +143,36 @@ class Stage(client.Stage):
         delay: float = 0,
     ) -> Upload:
         """As `Producer.upload`, or to any `key`. S3's event comes `delay` seconds late."""
-        if event not in _COPIES:
-            raise UsageError(f"event is {event!r}, but must be one of: {', '.join(_COPIES)}")
+        copies = _copies(event)
         if key is not None and id is not None:
             raise UsageError("give a key or an id, not both")
         with self._asking():
-            uploader = _Uploader._on(self._deployment)
+            uploader = _Uploader._on(self._uploading)
             uploader.key = key
             sent = uploader.upload(source, type=type, id=id or key, tags=tags, metadata=metadata)
         stored = self._s3.buckets[_BUCKET][sent.key, str(sent.version_id)]
         check = Check(_BUCKET, stored.key, stored.version_id, len(stored.body), stored.time)
         body = json.loads(check.to_body())
         body["detail"]["object"]["sequencer"] = f"{stored.number:018X}"
-        for setup in [*self._setups.values()] * _COPIES[event]:
+        for setup in [*self._setups.values()] * copies:
             if not setup.config.after and check.key.startswith(setup.config.prefix):
                 url = setup.config.queue_url
                 message = self._sqs.send_message(url, json.dumps(body))["MessageId"]
-                self._sqs.queues[url][message].visible_at += delay
+                self._sqs.change_message_visibility(url, message, delay)
         return sent
+
+    def delete(
+        self,
+        key: str,
+        version_id: str | None = None,
+        event: Literal["once", "twice", "never"] = "once",
+    ) -> str | None:
+        """Deletes as S3 does: one version or marker for good, or else the key, by adding a marker.
+        Returns the new marker's id. No consumer listens for S3's event about a delete."""
+        _copies(event)
+        with self._lock:
+            version = {"VersionId": version_id} if version_id else {}
+            return self._s3.delete_object(Bucket=_BUCKET, Key=key, **version).get("VersionId")
 
     def settle(self, seconds: float | None = None) -> None:
         """Delivers until every queue is empty, and jumps over each wait. With `seconds`, exactly
@@ -194,13 +203,7 @@ class Stage(client.Stage):
 
     def _step(self, until: float) -> bool:
         """Does the next thing that is due by then. False if nothing was."""
-        queues, clock = self._sqs.queues, self._clock
-        waiting = [
-            (message.visible_at, name)
-            for name, setup in self._setups.items()
-            for message in queues[setup.config.queue_url].values()
-        ]
-        due, name = min(waiting, key=lambda each: each[0], default=(math.inf, ""))
+        clock, (due, name) = self._clock, self._next_due()
         if (soonest := min(due, until)) == math.inf:
             return False
         clock.now = max(clock.now, min(soonest, self._next_sweep))
@@ -213,6 +216,22 @@ class Stage(client.Stage):
         else:
             return False
         return True
+
+    def _schedule(self, url: str, message: Message) -> None:
+        """Notes when a check can next be received, so that no step searches the queues."""
+        for rank, (name, setup) in enumerate(self._setups.items()):
+            if url == setup.config.queue_url:
+                heapq.heappush(self._due, (message.visible_at, rank, name, message.id))
+
+    def _next_due(self) -> tuple[float, str]:
+        """When the next check can be received, and by which consumer."""
+        while self._due:
+            when, _, name, id = self._due[0]
+            message = self._sqs.queues[self._setups[name].config.queue_url].get(id)
+            if message and message.visible_at == when:
+                return when, name
+            heapq.heappop(self._due)  # that check has been deleted or hidden since
+        return math.inf, ""
 
     def _expire(self) -> None:
         settings, queues = self._settings, self._sqs.queues
@@ -231,19 +250,96 @@ class Stage(client.Stage):
         for message in reply.get("Messages", []):
             record = record_of(message, f"arn:aws:sqs:us-east-1:123456789012:{options.name}")
             environment = options.environment
+            self.usage["deliveries"] += 1
             with mock.patch.dict(os.environ, environment) if environment else nullcontext():
                 if Delivery(setup, record, self._clock.now + options.timeout_seconds).run():
                     self._sqs.delete_message(url, message["ReceiptHandle"])
         self._clock.sleep(0.001)  # so that what comes later is dated later
 
-    def _describe(self, part: str, value: object) -> None:
-        path = parameter_path(self._settings.name, self._settings.stage)
-        self._ssm.put_parameter(f"{path}/{part}", json.dumps(value))
+    def _deploy(self, declared: dict[str, tuple[Handler, ConsumerOptions]]) -> None:
+        """Makes the stage match these consumers. If any is refused, nothing changes."""
+        options: dict[str, ConsumerOptions] = {}
+        for name in _upstreams_first({name: each for name, (_, each) in declared.items()}):
+            with _about(name):
+                options[name] = declared[name][1].inheriting(options)
+        self._declared, self._options = declared, options
+        # A deploy comes after whatever was uploaded before it.
+        self._clock.now = math.ceil(self._clock.now + 1)
+        self._bus.rules.clear()
+        for name, chosen in options.items():
+            self._setups[name] = self._provision(declared[name][0], chosen)
+        self._deployment.refresh()
+
+    def _provision(self, handler: Handler, chosen: ConsumerOptions) -> Setup:
+        """Does for one consumer what its construct would. Its upstreams are already in place."""
+        settings, name, clock = self._settings, chosen.name, self._clock
+        above = [self._setups[each].config for each in dict.fromkeys(chosen.after)]
+        places = {"queue_url": f"{name}/queue", "dlq_url": f"{name}/dlq", "table": name}
+        storage, coverage = self._deployment.storage, chosen.coverage(above)
+        config = replace(
+            chosen.config(settings, storage, **places),
+            versions=chosen.versions,
+            output_bucket=f"{name}-outputs" if chosen.output else None,
+            after={x.name: {"table": x.table, "output_bucket": x.output_bucket} for x in above},
+            announce=chosen.announce or any(name in x.after for x in self._options.values()),
+            **coverage,
+        )
+        self._tables.made_at.setdefault(name, clock.now)
+        self._sqs.redrive[config.queue_url] = config.dlq_url, chosen.max_receives(settings)
+        if above:
+            pattern = {"detail-type": [CLAIM_DONE], "detail": {"consumer": list(config.after)}}
+            self._bus.rules.append((pattern, config.queue_url))
+        since = self._describe(f"coverage/{name}", coverage | {"after": sorted(chosen.after)})
+        unused = {"function": None, "log_group": name, "poller": None}
+        self._describe(f"consumers/{name}", asdict(config) | unused)
+        clients = Clients(*map(self._deployment.client, ("s3", "sqs", "dynamodb", "events")))
+        telemetry = _Recorder(config, self.failures)
+        return Setup(handler, config, clients, telemetry, clock.time, clock.sleep, lambda: since)
+
+    def _describe(self, part: str, value: object) -> float:
+        """Writes a parameter only if it has changed, as CloudFormation does. Returns its date."""
+        name = f"{parameter_path(self._settings.name, self._settings.stage)}/{part}"
+        if self._ssm.parameters.get(name) != (text := json.dumps(value)):
+            self._ssm.put_parameter(name, text, Overwrite=True)
+        return float(self._ssm.get_parameter(name)["Parameter"]["LastModifiedDate"].timestamp())
+
+    def _connect(self, on_call: Callable[[], None]) -> Deployment:
+        """A deployment whose clients reach the stand-ins."""
+        settings = self._settings
+        deployment = Deployment(settings.name, settings.stage, cast(Any, None), paths=False)
+        services = {"s3": self._s3, "sqs": self._sqs, "ssm": self._ssm, "dynamodb": self._tables}
+        for name, service in (services | {"events": self._bus}).items():
+            deployment._clients[name] = _Client(service, self._lock, on_call)
+        return deployment
 
     @contextmanager
     def _asking(self) -> Iterator[None]:
         with self._clock.in_charge(), super()._asking():
             yield
+
+
+def _copies(event: str) -> int:
+    if event not in _COPIES:
+        raise UsageError(f"event is {event!r}, but must be one of: {', '.join(_COPIES)}")
+    return _COPIES[event]
+
+
+def _upstreams_first(options: Mapping[str, ConsumerOptions]) -> list[str]:
+    """A redeploy may put a step after a consumer that was added later than the step was."""
+    graph = {name: [x for x in each.after if x in options] for name, each in options.items()}
+    try:
+        return list(TopologicalSorter(graph).static_order())
+    except CycleError as error:
+        raise SettingsError(f"after would make a cycle: {' -> '.join(error.args[1])}") from None
+
+
+@contextmanager
+def _about(consumer: str) -> Iterator[None]:
+    """Names the consumer in a refusal of its options."""
+    try:
+        yield
+    except SettingsError as error:
+        raise SettingsError(f"consumer {consumer!r}: {error}") from None
 
 
 class _Clock:
@@ -276,14 +372,15 @@ class _Client:
 
     meta = SimpleNamespace(region_name="us-east-1", config=SimpleNamespace(read_timeout=60))
 
-    def __init__(self, service: object, lock: threading.RLock) -> None:
-        self._service, self._lock = service, lock
+    def __init__(self, service: object, lock: threading.RLock, on_call: Callable[[], None]) -> None:
+        self._service, self._lock, self._on_call = service, lock, on_call
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         operation = getattr(self._service, name)
 
         def call(**request: Any) -> Any:
             with self._lock:
+                self._on_call()
                 return operation(**request)
 
         return call

@@ -16,7 +16,6 @@ from tests.library.test_failures import Killed, raising
 from tests.support import released
 from tests.support.chain import Chain
 from tests.support.docs import write_block
-from tests.support.memory import redeploy
 from tests.support.rig import lambda_context
 
 REFUSED = {"FailedEntryCount": 1, "Entries": [{"ErrorCode": "InternalFailure"}]}
@@ -61,7 +60,7 @@ def test_a_finished_step_does_not_run_again_when_it_gains_an_upstream(before, sc
     stage.wait(stage.upload(b"", id="a"))
     if scan_is_new:
         stage.add_consumer("scan", counting)
-    redeploy(stage, "pay", after=[*before, "scan"])
+    stage.redeploy("pay", after=[*before, "scan"])
     assert stage.status("a")[1].state == "done"
     stage.replay("a", consumer="scan")
     stage.settle(seconds=2 * 86_400)
@@ -74,7 +73,7 @@ def test_a_step_that_is_behind_waits_for_an_upstream_that_it_has_gained():
     stage.add_consumer("pay", counting, after=["extract"])
     stage.wait(stage.upload(b"", id="a"))
     stage.add_consumer("scan", counting)
-    redeploy(stage, "pay", after=["extract", "scan"])
+    stage.redeploy("pay", after=["extract", "scan"])
     stage.replay("a", consumer="extract")
     stage.settle()
     assert stage.status("a")[1].waiting_for == ("scan",)

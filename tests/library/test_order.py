@@ -9,7 +9,6 @@ import pytest
 from claimcheck import Later, Reject, Skip, consumer
 from claimcheck.testing import Stage
 from tests.support.chain import Chain
-from tests.support.memory import redeploy
 from tests.support.rig import aws_error
 
 KEY = "claims/a.zip"
@@ -418,7 +417,7 @@ def test_but_not_one_that_was_uploaded_after_that_steps_last_call():
     stage.upload(b"old", key=KEY)
     stage.settle(seconds=60)
     stage.add_consumer("scan", consumer(lambda claim: None))
-    redeploy(stage, "step", after=["first", "scan"])
+    stage.redeploy("step", after=["first", "scan"])
     stage.upload(b"new", key=KEY)
     stage.settle(seconds=3600)
     assert effects == ["old", "new"]

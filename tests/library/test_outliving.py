@@ -67,9 +67,10 @@ def test_a_replaced_versions_output_is_never_served(stage, newer, days):
 @pytest.mark.parametrize("name", ["read", "step"])
 def test_nor_is_it_after_a_sweep_was_cut_short(stage, name):
     def lose_the_reply(call, request):
-        call()
+        reply = call()
         if "VersionId" in request:
             raise refusal("InternalError")
+        return reply
 
     step = consumer(lambda claim: claim.write_output("page", "old") and None)
     stage.add_consumer("step", step, after=["read"], output=True)

@@ -17,7 +17,7 @@ from claimcheck.runtime.rate import Rate
 from claimcheck.stage.deployment import depth
 from claimcheck.stage.status import stored_check
 from claimcheck.testing import Stage, run
-from tests.support.memory import intercept, redeploy
+from tests.support.memory import intercept
 from tests.support.rig import aws_error
 
 HOUR, DAY = 3600, 86_400
@@ -324,7 +324,7 @@ def backlog(claims, **options):
 )
 def test_a_backlog_moves_to_a_new_rate_within_a_quarter_of_an_hour(rate):
     stage = backlog(20)
-    redeploy(stage, "ask", **rate)
+    stage.redeploy("ask", **{"rate_per_second": None} | rate)
     stage.settle(seconds=910)
     assert [x.state for x in stage.list()] == ["done"] * 20
 
@@ -389,7 +389,7 @@ def test_lowering_max_wait_days_reports_no_claim_that_is_waiting():
     stage.add_consumer("ask", consumer(lambda claim: raising(Later(6 * DAY))))
     stage.upload(b"", id="a")
     stage.settle(seconds=60)
-    redeploy(stage, "ask", max_wait_days=2)
+    stage.redeploy("ask", max_wait_days=2)
     assert stage.sweep() == {}
 
 
@@ -588,7 +588,7 @@ def test_a_wait_goes_on_when_its_step_gains_an_upstream(approval, before, scan_i
     stage.add_consumer("ask", approval, after=before)
     stage.upload(b"", id="a")
     stage.settle(seconds=60)
-    redeploy(stage, "ask", after=[*before, "scan"])
+    stage.redeploy("ask", after=[*before, "scan"])
     stage.settle(seconds=HOUR)
     assert len(queued(stage)) == 1
     stage.wake(approval.token, "yes")
@@ -598,7 +598,7 @@ def test_a_wait_goes_on_when_its_step_gains_an_upstream(approval, before, scan_i
 def test_a_wait_starts_anew_when_an_upstream_that_it_gained_and_read_commits_again(approval):
     stage = waiting_stage(approval)
     stage.add_consumer("scan", consumer(lambda claim: 1))
-    redeploy(stage, "ask", after=["scan"])
+    stage.redeploy("ask", after=["scan"])
     stage.replay("a", consumer="scan")
     stage.settle(seconds=DAY)
     stage.replay("a", consumer="scan")

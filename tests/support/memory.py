@@ -1,22 +1,9 @@
-"""What the stage in memory does not do by itself: a second deploy, and expiry."""
+"""What the stage in memory does not do by itself: failing calls, intakes, and expiry."""
 
 from dataclasses import asdict
 from functools import partial
-from unittest import mock
-
-from claimcheck import consumer
 
 DAY = 86_400
-
-
-def redeploy(stage, name, **changes):
-    """Changes a consumer's options, and keeps its handler, queue and ledger."""
-    before, setup = asdict(stage._options.pop(name)), stage._setups[name]
-    kept = {option: before[option] for option in ("output", "versions", "after")}
-    stage._bus.rules[:] = [x for x in stage._bus.rules if x[1] != setup.config.queue_url]
-    overwriting = partial(stage._ssm.put_parameter, Overwrite=True)
-    with mock.patch.object(stage._ssm, "put_parameter", overwriting):
-        stage.add_consumer(name, consumer(setup.handler), **kept | changes)
 
 
 def intercept(service, operation, around):
@@ -39,7 +26,7 @@ def add_intake(stage, name):
 def outlive(stage, key, days):
     """The key gets the lifecycle rule's marker on day 30, and rows go as they expire."""
     stage.settle(seconds=30 * DAY)
-    stage._s3.delete_object(Bucket="payloads", Key=key)
+    stage.delete(key)
     stage.settle(seconds=(days - 30) * DAY)
     for table, rows in stage._tables.tables.items():
         for row in list(rows.values()):

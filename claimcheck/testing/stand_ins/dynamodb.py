@@ -27,6 +27,8 @@ class DynamoDB:
     def __init__(self, page: int = 1000) -> None:
         self.tables: dict[str, dict[tuple[str, str], Item]] = defaultdict(dict)
         self.on_write: Callable[[str, Item, Item], None] = lambda table, old, new: None
+        # As DynamoDB bills them: an absent key of a batch counts, and so does a filtered item.
+        self.on_read: Callable[[int], None] = lambda items: None
         self.made_at: dict[str, float] = defaultdict(float)
         self._page = page
         self._versions: dict[tuple[str, str], set[str]] = defaultdict(set)  # by table and key
@@ -63,6 +65,7 @@ class DynamoDB:
     def batch_get_item(self, RequestItems: dict[str, Any]) -> Reply:
         found = {}
         for name, asked in RequestItems.items():
+            self.on_read(len(asked["Keys"]))
             items = (self.tables[name].get(_identity(key)) for key in asked["Keys"])
             found[name] = _shown(list(filter(None, items)), asked)
         return {"Responses": found, "UnprocessedKeys": {}}
@@ -72,16 +75,10 @@ class DynamoDB:
 
     def query(self, TableName: str, KeyConditionExpression: str, **more: Any) -> Reply:
         if "IndexName" in more:  # a sparse one, which gives no attribute that is large
-            wanted = " AND ".join(
-                filter(None, [KeyConditionExpression, more.get("FilterExpression")])
-            )
-            index = {
-                "FilterExpression": wanted,
-                "ProjectionExpression": "key version_id state reason",
-            }
-            held = [
-                identity for identity, item in self.tables[TableName].items() if "reason" in item
-            ]
+            names, values = (more.get(f"ExpressionAttribute{x}", {}) for x in ("Names", "Values"))
+            wanted, table = _condition(KeyConditionExpression), self.tables[TableName]
+            held = [k for k, x in table.items() if "reason" in x and wanted(x, names, values)]
+            index = {"ProjectionExpression": "key version_id state reason"}
             return self._read(TableName, held, more | index)
         key = more["ExpressionAttributeValues"][KeyConditionExpression.partition(" = ")[2]]["S"]
         return self._read(TableName, [(key, x) for x in self._versions[TableName, key]], more)
@@ -94,6 +91,7 @@ class DynamoDB:
         after = _identity(start) if start else ()
         rest = sorted(each for each in identities if each > after and each in table)
         read = [table[each] for each in rest[: request.get("Limit", self._page)]]
+        self.on_read(len(read))
         reply: Reply = {"Items": _shown(read, request)}
         if len(read) < len(rest):
             reply["LastEvaluatedKey"] = {name: read[-1][name] for name in ("key", "version_id")}

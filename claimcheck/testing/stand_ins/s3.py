@@ -41,6 +41,7 @@ class S3:
         self.buckets: dict[str, dict[tuple[str, str], Stored]] = defaultdict(dict)
         self.on_put: Callable[[Stored], None] = lambda stored: None
         self.on_delete: Callable[[Stored], None] = lambda stored: None
+        self.on_list: Callable[[int], None] = lambda entries: None
         self._clock, self._page, self._numbers = clock, page, itertools.count(1)
         self._versioning: dict[str, str | None] = defaultdict(lambda: "Enabled")
         self._uploads: dict[tuple[str, str, str], Stored] = {}
@@ -182,9 +183,9 @@ class S3:
     ) -> Reply:
         is_null = VersionIdMarker == "null"
         last = self._null_numbers[Bucket, KeyMarker] if is_null else int(VersionIdMarker[1:])
-        found = self._from(Bucket, Prefix, KeyMarker)
-        rest = (each for each in found if each.key != KeyMarker or each.number < last)
+        rest = self._from(Bucket, Prefix, KeyMarker, last)
         page = list(itertools.islice(rest, MaxKeys or self._page))
+        self.on_list(len(page))
         reply = _lists(
             Versions=[self._entry(each) for each in page if not each.is_marker],
             DeleteMarkers=[self._entry(each) for each in page if each.is_marker],
@@ -194,12 +195,18 @@ class S3:
             reply["IsTruncated"] = True
         return reply
 
-    def _from(self, bucket: str, prefix: str, first_key: str = "") -> Iterator[Stored]:
+    def _from(
+        self, bucket: str, prefix: str, first_key: str = "", before: int = 0
+    ) -> Iterator[Stored]:
+        """Of `first_key` itself, it gives only the versions whose numbers are below `before`."""
         keys = self._keys[bucket]
         for index in range(bisect.bisect_left(keys, max(prefix, first_key)), len(keys)):
             if not keys[index].startswith(prefix):
                 return
-            yield from self._history[bucket, keys[index]]
+            own, start = self._history[bucket, keys[index]], 0
+            if keys[index] == first_key:
+                start = bisect.bisect_right(own, -before, key=lambda each: -each.number)
+            yield from itertools.islice(own, start, None)
 
     def _entry(self, stored: Stored) -> Reply:
         entry: Reply = {"Key": stored.key, "VersionId": stored.version_id}

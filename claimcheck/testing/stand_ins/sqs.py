@@ -65,13 +65,18 @@ class SQS:
         now, queue = self._clock(), self.queues[QueueUrl]
         taken: Entries = []
         dlq, limit = self.redrive.get(QueueUrl, ("", 0))
-        for message in [each for each in queue.values() if each.visible_at <= now]:
+        spent = []
+        for message in (each for each in queue.values() if each.visible_at <= now):
             if dlq and message.receives >= limit:
-                message.moved_from, self.queues[dlq][message.id] = QueueUrl, queue.pop(message.id)
-            elif len(taken) < MaxNumberOfMessages:
-                message.receives += 1
-                self.change_message_visibility(QueueUrl, message.id, VisibilityTimeout)
-                taken.append(_shown(message, asked.get("MessageAttributeNames", [])))
+                spent.append(message)
+                continue
+            message.receives += 1
+            self.change_message_visibility(QueueUrl, message.id, VisibilityTimeout)
+            taken.append(_shown(message, asked.get("MessageAttributeNames", [])))
+            if len(taken) == MaxNumberOfMessages:  # so a receive does not walk a whole backlog
+                break
+        for message in spent:
+            message.moved_from, self.queues[dlq][message.id] = QueueUrl, queue.pop(message.id)
         return {"Messages": taken} if taken else {}
 
     def change_message_visibility(

@@ -1,0 +1,89 @@
+"""Comparing the bucket with the ledgers, to list what is unfinished and send what is missing."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import repeat
+
+from claimcheck.model.rows import State
+from claimcheck.model.text import Notify, iso
+from claimcheck.ops.resend import Fixer
+from claimcheck.stage.deployment import DEFAULT_RATE, Deployment, depth
+from claimcheck.stage.standings import DEFAULT_AGE_SECONDS, Standing, all_standings
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    """A version that one consumer has not finished."""
+
+    consumer: str
+    key: str
+    version_id: str
+    state: State
+    sent: bool  # its check, just now
+    uploaded_at: str
+    updated_at: str | None
+    behind: bool  # an upstream has committed since this step last ran
+
+
+class Reconciliation:
+    """One pass over a stage. It yields as it goes, since the list need not fit in memory."""
+
+    def __init__(
+        self,
+        deployment: Deployment,
+        consumer: str | None,
+        notify: Notify,
+        *,
+        older_than: float = DEFAULT_AGE_SECONDS,
+        fix: bool = False,
+        include_old: bool = False,
+        rate: float = DEFAULT_RATE,
+    ) -> None:
+        self._deployment, self._older_than = deployment, older_than
+        self._consumers, sqs = deployment.select(consumer), deployment.client("sqs")
+        self._fixer = Fixer(deployment, notify, include_old=include_old, rate=rate) if fix else None
+        # How many messages each consumer's queue and DLQ held before anything was sent.
+        self.depths = {
+            each.name: {
+                "queue": depth(sqs, each.config.queue_url).total,
+                "dlq": depth(sqs, each.config.dlq_url).total,
+            }
+            for each in self._consumers
+        }
+        # By consumer: unfinished, dead, sent and old. They are whole once `run` has ended.
+        self.counts = {name: Counter[str]() for name in self.depths}
+
+    @property
+    def total(self) -> Counter[str]:
+        return sum(self.counts.values(), Counter[str]())
+
+    def run(self) -> Iterator[Unfinished]:
+        for page in all_standings(self._deployment, self._consumers, self._older_than):
+            found = [x for x in page if x.open and self._deployment.may_touch(x.check.key)]
+            sending = self._fixer.fix(found) if self._fixer else repeat(False)
+            for each, sent in zip(found, sending, strict=False):
+                self._count(each, sent)
+                yield _unfinished(each, sent)
+        for name, count in self.counts.items():
+            # A dead version whose letter has gone is not reported by the DLQ, so it counts here.
+            count["unfinished"] += max(0, count["dead"] - self.depths[name]["dlq"])
+
+    def _count(self, each: Standing, sent: bool) -> None:
+        count = self.counts[each.consumer.name]
+        count["dead" if each.state == State.DEAD and not sent else "unfinished"] += 1
+        count["sent"] += sent
+        count["old"] += each.row_may_have_expired and not sent
+
+
+def _unfinished(each: Standing, sent: bool) -> Unfinished:
+    return Unfinished(
+        consumer=each.consumer.name,
+        key=each.check.key,
+        version_id=each.check.version_id,
+        state=each.state,
+        sent=sent,
+        uploaded_at=iso(each.check.time.timestamp()),
+        updated_at=iso(each.row.updated_at) if each.row.updated_at else None,
+        behind=each.position.behind,
+    )
