@@ -112,7 +112,7 @@ def test_a_skip_on_inputs_that_were_read_too_early_is_behind(rig):
 def test_a_join_writes_nothing_until_all_its_upstreams_are_done(rig, diamond):
     diamond.deliver("a", rig.put())
     assert diamond.deliver("c", diamond.events[0])
-    assert set(rig.calls) == {"BatchGetItem"}
+    assert {"BatchGetItem"} <= set(rig.calls) <= {"BatchGetItem", "ListObjectVersions"}
 
 
 def test_steps_wait_for_a_dead_upstream_and_a_redrive_completes_them(loader):
@@ -196,8 +196,9 @@ def test_a_failed_announcement_is_made_although_an_upstream_was_replayed_meanwhi
 
 def test_each_outcome_has_its_own_id_and_an_event_holds_only_identifiers(rig, pair):
     event = rig.put(tags="claim-type=auto&secret=tag")
-    for handler in (raising(Reject("bad")), raising(Reject("bad")), None):
-        pair.deliver("a", event, handler)
+    pair.deliver("a", event, raising(Reject("bad")))
+    for handler in (raising(Reject("bad")), pair.handlers["a"]):
+        rig.redrive(handler)
     details = [each["detail"] for each in pair.events]
     assert len({each.pop("id") for each in details}) == 3
     subject = {"app": "app", "stage": "test", "consumer": "a", "bucket": "payloads", "size": 7}

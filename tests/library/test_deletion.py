@@ -165,7 +165,11 @@ def test_a_sweep_that_loses_a_race_leaves_another_sweeps_seal(rig, chain):
 
 
 @pytest.mark.parametrize("page", [1, 2, 1000])
-def test_versions_go_oldest_first_however_the_listing_is_paged(rig, chain, page):
+@pytest.mark.usefixtures("chain")
+def test_versions_go_oldest_first_however_the_listing_is_paged(rig, page):
+    # Only a consumer that keeps no order can finish a version while an older one is unfinished.
+    rig.configure(versions="unordered")
+    chain = Chain(rig, first=[], second=["first"])
     finished(chain)
     unfinished = rig.put()
     finished(chain)

@@ -18,12 +18,17 @@ def test_a_claim_is_processed_once_however_often_its_event_comes(rig, reader):
     assert row.result == {"bytes": 5}
 
 
-def test_each_version_of_a_key_has_its_own_bytes_and_tags_in_any_order(rig, reader):
+@pytest.mark.parametrize(
+    ("versions", "seen"), [("ordered", [b"first", b"third"]), ("unordered", [b"third", b"first"])]
+)
+def test_each_version_of_a_key_has_its_own_bytes_and_tags_in_any_order(rig, reader, versions, seen):
+    rig.configure(versions=versions)
     events = [rig.put(b"first"), rig.put(b"second", tags="claim-type=home"), rig.put(b"third")]
     rig.s3.delete_object(Bucket="payloads", Key="claims/a.zip")
     for event in reversed(events):
         rig.deliver(reader, event)
-    assert reader.seen == [b"third", b"first"]
+    rig.drain(reader)
+    assert reader.seen == seen
     assert [rig.row(event).state for event in events] == ["done", "skipped", "done"]
 
 
@@ -112,16 +117,20 @@ def test_a_late_tag_is_waited_for_without_spending_attempts(rig, reader):
     assert (rig.row(event).state, rig.row(event).attempts) == ("done", 1)
 
 
-def test_calls_a_delivery(rig, reader):
-    event = rig.put()
+@pytest.mark.parametrize(
+    ("versions", "listing"), [("ordered", ["ListObjectVersions"]), ("unordered", [])]
+)
+def test_calls_a_delivery(rig, reader, versions, listing):
+    rig.configure(versions=versions)
+    event, tags = rig.put(), ["GetObjectTagging", *listing]
     rig.deliver(reader, event)
-    assert sorted(rig.calls) == ["GetObject", "GetObjectTagging", "UpdateItem", "UpdateItem"]
+    assert sorted(rig.calls) == ["GetObject", *tags, "UpdateItem", "UpdateItem"]
     rig.deliver(reader, event)
-    assert sorted(rig.calls) == ["GetObjectTagging", "UpdateItem"]
-    rig.deliver(reader, rig.put(tags="claim-type=home"))
-    assert sorted(rig.calls) == ["GetObjectTagging", "UpdateItem", "UpdateItem"]
-    rig.deliver(reader, rig.put(tags=None, Metadata={"claim-type": "auto"}))
-    assert (len(rig.calls), rig.calls.count("HeadObject")) == (5, 1)
+    assert sorted(rig.calls) == [*tags, "UpdateItem"]
+    rig.deliver(reader, rig.put(key="claims/b.zip", tags="claim-type=home"))
+    assert sorted(rig.calls) == [*tags, "UpdateItem", "UpdateItem"]
+    rig.deliver(reader, rig.put(key="claims/c.zip", tags=None, Metadata={"claim-type": "auto"}))
+    assert (len(rig.calls), rig.calls.count("HeadObject")) == (5 + len(listing), 1)
 
 
 def test_a_row_is_versioned_and_expires_after_its_payload(rig, reader):

@@ -34,7 +34,7 @@ def test_while_the_dlq_is_out_of_reach_only_the_letter_is_retried_and_ever_more_
     (letter,) = rig.letters()
     assert (handler.runs, rig.row(event).attempts, letter["reason"]) == (1, 1, "retries_exhausted")
     assert "ValueError" in letter["detail"]
-    rig.deliver(handler, event)  # a redrive starts afresh
+    rig.redrive(handler)  # which starts afresh
     assert handler.runs == 2
 
 

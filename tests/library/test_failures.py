@@ -78,9 +78,9 @@ def test_a_new_buckets_no_such_key_is_retried(rig, reader):
 def test_too_large_applies_only_to_a_wanted_type(rig, reader):
     rig.configure(max_payload_bytes=4)
     fits, over, other = (
-        rig.put(b"1234"),
-        rig.put(b"12345"),
-        rig.put(b"12345", tags="claim-type=home"),
+        rig.put(b"1234", key="claims/fits"),
+        rig.put(b"12345", key="claims/over"),
+        rig.put(b"12345", key="claims/other", tags="claim-type=home"),
     )
     for event in (fits, other, over):
         rig.deliver(reader, event)
@@ -111,7 +111,7 @@ def test_unknown_type(rig, reader, tags, detail):
 def test_untagged_counts_from_the_events_time(rig, reader):
     assert not rig.deliver(reader, rig.put(tags=None, age=290))
     assert rig.waits[0] <= 10
-    assert rig.deliver(reader, rig.put(tags=None, age=301))
+    assert rig.deliver(reader, rig.put(key="claims/b.zip", tags=None, age=301))
     assert rig.reasons() == ["untagged"]
 
 
@@ -173,7 +173,9 @@ def test_retries_back_off_then_are_exhausted_then_a_redrive_starts_afresh(rig):
     assert rig.deliver(handler, event)
     assert (handler.runs, rig.row(event).attempts) == (10, 10)
     assert rig.reasons() == ["retries_exhausted"]
-    assert not rig.deliver(handler, event)
+    assert rig.deliver(handler, event)  # a duplicate is no redrive
+    assert (handler.runs, rig.row(event).state) == (10, "dead")
+    assert not rig.redrive(handler)
     assert (rig.row(event).state, rig.row(event).attempts) == ("retrying", 1)
 
 

@@ -47,6 +47,7 @@ def consuming(rig, monkeypatch):
 
     monkeypatch.setattr(smoke, "wait_for", deliver_then_wait)
     monkeypatch.setattr(smoke, "_post", post)
+    rig.configure(versions="unordered")  # smoke's burst for an ordered consumer has its own test
     rig.publish()
     return only_csv
 

@@ -126,10 +126,10 @@ def test_composite_checksums(rig, reader, algorithm, sizes):
         return {"ObjectParts": {"Parts": listed, **more}}
 
     rig.intercepts["GetObjectAttributes"] = page
-    good, bad = rig.put(), rig.put()
+    good, bad = rig.put(), rig.put(key="claims/b.zip")
     serve(rig, BODY, **{f"Checksum{algorithm}": value})
     rig.deliver(reader, good)
-    assert len(rig.calls) == 4 + -(-len(sizes) // 1000)
+    assert len(rig.calls) == 5 + -(-len(sizes) // 1000)
     serve(rig, flipped(BODY), **{f"Checksum{algorithm}": value})
     rig.deliver(reader, bad)
     assert (reader.seen, rig.row(good).integrity) == ([BODY], "s3_checksum")

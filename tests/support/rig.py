@@ -21,6 +21,7 @@ from tests.support.fast_moto import shared_session
 from tests.support.stage import invoke
 
 QUEUE_ARN = "arn:aws:sqs:us-east-1:123456789012:queue"
+RETENTION_DAYS = 30
 TYPES = ["auto", "home", "health", "travel"]
 
 
@@ -108,9 +109,12 @@ class Rig:
             table=self.add_ledger("ledger"),
             known_types=TYPES,
             types=["auto"],
+            versions="ordered",
+            retention_days=RETENTION_DAYS,
             output_bucket="outputs",
         )
         self.configure()
+        self._date_coverage()
         self.ledger = Ledger(self.dynamodb, self.config)
         self.operations = {"sweep_log_group": "sweep"} | dict.fromkeys(
             ["dashboard_url", "sweep_function", "sweep_failed_alarm", "sweep_machine"], "a"
@@ -146,8 +150,11 @@ class Rig:
         """Describes the stage in SSM as its stack would, so that the commands find it."""
         unused = dict.fromkeys(["function", "log_group", "poller"])
         types = self.config.known_types
+        lifecycle = {"noncurrent_days": 19, "retention_days": RETENTION_DAYS}
+        if storage.get("noncurrent_days", 19) is None:  # an existing bucket has none of ours
+            lifecycle = {}
         described = {
-            "storage": {"bucket": "payloads", "types": types, "noncurrent_days": 19} | storage,
+            "storage": {"bucket": "payloads", "types": types} | lifecycle | storage,
             "operations": self.operations,
             f"consumers/{self.config.name}": asdict(self.config) | unused,
         }
@@ -155,11 +162,15 @@ class Rig:
         for name, value in described.items():
             path = f"/claimcheck/app/test/{name}"
             ssm.put_parameter(Name=path, Value=json.dumps(value), Type="String", Overwrite=True)
-        # As in a deploy, this one is written only when it changes, since its date is what counts.
+        self._date_coverage()
+
+    def _date_coverage(self):
+        """As a deploy does, writes the parameter only if it has changed, since its date counts."""
         parts = ("prefix", "match", "ignore", "since")
         coverage = json.dumps({each: getattr(self.config, each) for each in parts})
         if self._coverage.get(name := self.config.coverage_parameter) != coverage:
             self._coverage[name] = coverage
+            ssm = shared_session().client("ssm")
             ssm.put_parameter(Name=name, Value=coverage, Type="String", Overwrite=True)
 
     def cli(self, *arguments, expect=0, stdin=""):
@@ -222,11 +233,21 @@ class Rig:
         for _ in range(most):
             if not (message := self.take(url)):
                 return calls
-            given = message.get("MessageAttributes", {})
-            attributes = {name: {"stringValue": x["StringValue"]} for name, x in given.items()}
-            assert self.deliver(handler, message["Body"], attributes=attributes)
+            assert self._deliver_message(handler, message)
             calls += self.calls
         raise AssertionError("the queue does not empty")
+
+    def redrive(self, handler):
+        """Sends the one dead letter back as an operator would, and delivers the check that this
+        makes. Returns whether that check was acknowledged."""
+        self.publish()
+        assert len(self.cli("dlq", "redrive", "--json").items) == 1
+        return self._deliver_message(handler, self.take())
+
+    def _deliver_message(self, handler, message):
+        given = message.get("MessageAttributes", {})
+        attributes = {name: {"stringValue": x["StringValue"]} for name, x in given.items()}
+        return self.deliver(handler, message["Body"], attributes=attributes)
 
     def fail(self, operation, code="InternalError", times=None):
         left = [times]
