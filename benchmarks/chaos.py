@@ -131,8 +131,8 @@ def audit(
             again = int(version in replayed and consumer.name != "archive")
             if version != oldest[key]:
                 # It runs again after an older one ran out of turn, and so does the step after it.
-                again = sum(each.reruns for each in (row, *upstreams.values()))
-                found["run again for order"] += row.reruns > (
+                again = sum(each.run.number - 1 for each in (row, *upstreams.values()))
+                found["run again for order"] += row.run.number - 1 > (
                     version in replayed and consumer.name == "worker"
                 )
             found["committed twice"] += commits > 1 + again

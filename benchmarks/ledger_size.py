@@ -11,7 +11,7 @@ from unittest import mock
 from benchmarks.measuring import Row, python, timed
 from benchmarks.scaling import FLAT_MIB, SERVER, WORKER, seed
 from benchmarks.staging import NAME, staged
-from claimcheck.model.rows import State
+from claimcheck.model.states import State
 from claimcheck.stage.deployment import Deployment
 from claimcheck.stage.listing import Wanted, list_statuses
 from tests.support.large_photos import measured

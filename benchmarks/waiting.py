@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks.measuring import Row
 from benchmarks.staging import NAME, staged
 from claimcheck.client import Stage
-from claimcheck.model.rows import State
+from claimcheck.model.states import State
 from claimcheck.stage.deployment import DeployedConsumer, Deployment, depth, set_polling
 from tests.support.stage import eventually
 
@@ -52,7 +52,7 @@ def load() -> dict[str, float]:
 def wake_delay(deployment: Deployment, stage: Stage, key: str) -> float:
     consumer = deployment.consumer("woken")
     upload(deployment, [key], b"callback")
-    (row,) = eventually(lambda: [x for x in consumer.ledger.rows_for_key(key) if x.hop])
+    (row,) = eventually(lambda: [x for x in consumer.ledger.rows_for_key(key) if x.run.hop])
     called = time.time()
     stage.wake(row.note, "yes")
     return eventually(lambda: start_of(consumer, key)) - called

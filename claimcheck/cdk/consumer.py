@@ -39,7 +39,8 @@ from claimcheck.cdk.settings import (
 )
 from claimcheck.cdk.storage import StageResources, private_bucket
 from claimcheck.cdk.validation import one_of, require
-from claimcheck.model.config import CLAIM_DEAD, CLAIM_DONE, EVENT_SOURCE
+from claimcheck.ledger.codec import LARGE
+from claimcheck.model.config import CLAIM_DEAD, CLAIM_DONE, EVENT_SOURCE, describe_upstreams
 from claimcheck.model.errors import SettingsError
 from claimcheck.model.names import intake_prefix
 
@@ -73,10 +74,7 @@ class Consumer(Pipeline):
         self.users: list[iam.IIdentity] = []  # and groups, that were given `grant_work`
         self._allow_reading(stage.bucket, options.prefix)
         coverage = self._cover(upstreams)
-        ordered, reading = options.versions != "unordered", "dynamodb:BatchGetItem"
-        reading += " dynamodb:Query" if ordered else ""
-        self._statements.append(allow(reading, self.ledger.table_arn))
-        if ordered:
+        if options.versions != "unordered":
             parameter = f"{parameter_arns(self, stage.settings)[0]}/coverage/{options.name}"
             self._statements.append(allow("ssm:GetParameter", parameter))
         self._statements.append(allow("sqs:SendMessage", self.queue.queue_arn))
@@ -87,12 +85,7 @@ class Consumer(Pipeline):
             self._statements.append(allow("s3:ListBucket", output.bucket_arn))
             if stage.network:
                 stage.network.guard_bucket(output)
-        for each in upstreams:
-            where = {"table": each.config.table, "output_bucket": each.config.output_bucket}
-            self.config.after[each.options.name] = where
-            self._statements.append(allow(reading, each.ledger.table_arn))
-            if each.output_bucket:
-                self._allow_reading(each.output_bucket)
+        self._come_after(upstreams)
         if options.worker:
             self._handler = handler_of(code, shared) if code else None
             # Where a function's would be, so that a consumer that becomes a worker keeps its log.
@@ -200,6 +193,25 @@ class Consumer(Pipeline):
         if self.function:
             self.function.add_environment(name, value)
         return self
+
+    def _come_after(self, upstreams: Sequence["Consumer"]) -> None:
+        """A step reads its upstreams' commits, and only the states of the consumers before them."""
+        described = describe_upstreams([each.config for each in upstreams])
+        self.config = replace(self.config, after=described)
+        self._ancestors: list[Consumer] = list(
+            dict.fromkeys(x for each in upstreams for x in (each, *each._ancestors))
+        )
+        for each in upstreams:
+            self._statements.append(allow("dynamodb:BatchGetItem", each.ledger.table_arn))
+            if each.output_bucket:
+                self._allow_reading(each.output_bucket)
+        if earlier := [each.ledger.table_arn for each in self._ancestors if each not in upstreams]:
+            without_results = {
+                "ForAllValues:StringNotEquals": {"dynamodb:Attributes": list(LARGE)},
+                "StringEqualsIfExists": {"dynamodb:Select": "SPECIFIC_ATTRIBUTES"},
+            }
+            reading = allow("dynamodb:BatchGetItem", *earlier, conditions=without_results)
+            self._statements.append(reading)
 
     def _cover(self, upstreams: Sequence["Consumer"]) -> Construct:
         """Returns the parameter that dates what it covers."""

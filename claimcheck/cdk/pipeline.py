@@ -88,7 +88,7 @@ class Pipeline(Construct):
         self._statements = [
             allow(f"{polling} sqs:ChangeMessageVisibility", self.queue.queue_arn),
             allow("sqs:SendMessage", self.dead_letter_queue.queue_arn),
-            allow("dynamodb:UpdateItem", self.ledger.table_arn),
+            allow("dynamodb:UpdateItem dynamodb:BatchGetItem", self.ledger.table_arn),
             *options.grants,
         ]
         describe(self, stage.settings, f"consumers/{options.name}", lambda: self.description)

@@ -386,8 +386,7 @@ class ConsumerOptions:
             name=self.name,
             bucket=storage.bucket,
             known_types=storage.types,
-            # A later step judges no type: its upstreams have.
-            types=None if self.types is None or self.after else list(self.types),
+            types=None if self.types is None else list(self.types),
             prefix=self.prefix,
             retention_days=storage.retention_days,
             timeout_seconds=self.timeout_seconds,

@@ -198,7 +198,7 @@ def eraser_on_consumer(consumer: Pipeline) -> list[Permission]:
             consumer.ledger.table_arn,
             named,
         ),
-        *([wake] if consumer.config.versions != "unordered" else []),
+        *([] if consumer.config.intake else [wake]),  # for an upload that is queued behind
         *(_emptying(consumer.output_bucket) if consumer.output_bucket else []),
     ]
 

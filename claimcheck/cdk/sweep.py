@@ -34,7 +34,7 @@ from claimcheck.cdk.storage import StageResources
 from claimcheck.model.config import SWEEP_SECONDS, service_name
 
 # All that the sweep can write in a row. IAM counts the attributes in a write's condition too.
-_WRITABLE = "key version_id revision expires_at sealed_until reason followed repaired_at uploaded"
+_WRITABLE = "key version_id revision expires_at sealed_until reason owed repaired_at uploaded"
 
 
 class Sweep(Construct):

@@ -12,6 +12,7 @@ from claimcheck.cli.options import (
     ClaimArgument,
     DryRun,
     Json,
+    Obsolete,
     OneVersion,
     Rate,
     Since,
@@ -34,7 +35,7 @@ from claimcheck.cli.output import (
 from claimcheck.client import replayed, tagged
 from claimcheck.model.checks import Token
 from claimcheck.model.errors import UsageError
-from claimcheck.model.rows import State
+from claimcheck.model.states import State
 from claimcheck.model.text import local, shell_word
 from claimcheck.ops import downloads, resend
 from claimcheck.ops.erasure import Erasure
@@ -86,10 +87,10 @@ def status(
     version_id: OneVersion = None,
     as_json: Json = False,
 ) -> None:
-    """Show each version of a claim with each consumer, and what to do. Exit 1 if any is dead."""
+    """Show each version of a claim with each consumer, and what to do. Exit 1 if any needs you."""
     found = statuses.status(deployment, claim, version_id)
     (print_items if as_json else show_statuses)(found)
-    if any(each.state == State.DEAD for each in found):
+    if any(each.needs_operator for each in found):
         raise typer.Exit(1)
 
 
@@ -175,12 +176,23 @@ def replay(
     since: Since = None,
     until: Until = None,
     prefix: Annotated[str, typer.Option(help="With --since: only keys that start so.")] = "",
+    obsolete: Obsolete = False,
     dry_run: DryRun = False,
     rate: Rate = DEFAULT_RATE,
 ) -> None:
     """Run one consumer again, on claims or on all that was uploaded or handled since a time."""
     checks = replayed(
-        deployment, claims or [], consumer, version_id, since, until, prefix, rate, notify, dry_run
+        deployment,
+        claims or [],
+        consumer,
+        version_id,
+        since,
+        until,
+        prefix,
+        rate,
+        notify,
+        dry_run=dry_run,
+        obsolete=obsolete,
     )
     deployed, count = deployment.consumer(consumer), 0
     verb = "Would send" if dry_run else "Sent"

@@ -11,6 +11,7 @@ import typer
 from claimcheck.cli.options import (
     DryRun,
     Json,
+    Obsolete,
     OneConsumer,
     OneVersion,
     OptionalClaim,
@@ -35,6 +36,7 @@ from claimcheck.model.letters import remedy
 from claimcheck.model.text import iso, local, moment
 from claimcheck.ops import dlq
 from claimcheck.ops.dlq import LetterGroup
+from claimcheck.ops.resend import say_left_alone
 from claimcheck.stage.deployment import DEFAULT_RATE, Deployment
 
 OneReason = Annotated[str | None, typer.Option("--reason", help="Only letters with this reason.")]
@@ -108,12 +110,13 @@ def redrive(
     consumer: OneConsumer = None,
     reason: OneReason = None,
     version_id: OneVersion = None,
+    obsolete: Obsolete = False,
     dry_run: DryRun = False,
     rate: Rate = DEFAULT_RATE,
     as_json: Json = False,
 ) -> None:
     """Send dead letters back to their consumer's queue. It is safe to interrupt."""
-    selection = dlq.Selection(reason, claim, version_id)
+    selection = dlq.Selection(reason, claim, version_id, obsolete=obsolete)
     _act(deployment, consumer, selection, "redrive", dry_run, rate, as_json)
 
 
@@ -162,7 +165,7 @@ def _act(
             with dlq.select(deployment, each, selection, notify) as selected:
                 reached.append(selected)
                 if action == "redrive":  # now, so that a dry run leaves them out too
-                    selected.leave_uncovered()
+                    selected.choose_for_redrive()
                 if ask and selected.groups:
                     confirm(f"Discard {_summary(each.name, selected.groups)}?", "Not discarded.")
                 if not dry_run:
@@ -173,7 +176,7 @@ def _act(
         if reached:
             verb = f"Would {action}" if dry_run else _DONE[action]
             _report(reached, verb, dry_run=dry_run, as_json=as_json)
-    if not all(each.scanned.complete and not each.changed for each in reached):
+    if not all(each.scanned.complete and not (each.changed or each.sealed) for each in reached):
         raise typer.Exit(1)
 
 
@@ -204,7 +207,11 @@ def _report(reached: list[dlq.SelectedLetters], verb: str, *, dry_run: bool, as_
         for check in filter(None, (group.check for group in selected.changed)):
             why = "is running it or no longer covers it, or it changed after it was read"
             notify(f"Left {check.key} alone: {name} {why}.")
+        for check in filter(None, (group.check for group in selected.sealed)):
+            why = "its newest version must run again first, and the sweep has sealed that one"
+            notify(f"Left {check.key} alone: {why}. Try again in half an hour.")
+        say_left_alone(name, selected.obsolete, notify)
     if as_json:
         print_json({"items": items, "dry_run": dry_run})
-    elif not any(each.groups or each.changed for each in reached):
+    elif not any(each.groups or each.changed or each.obsolete for each in reached):
         say("No dead letters match.")

@@ -45,6 +45,12 @@ Metadata = Annotated[list[str] | None, typer.Option(metavar="K=V", help="Metadat
 Since = Annotated[
     str | None, typer.Option(metavar="WHEN", help="Only since: 15m, 2d, a date or a time.")
 ]
+Obsolete = Annotated[
+    bool,
+    typer.Option(
+        "--obsolete", help="Also send versions whose key is deleted, or has a newer one that ran."
+    ),
+]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would be done.")]
 Until = Annotated[str | None, typer.Option(metavar="WHEN", help="Only up to this date or time.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]

@@ -29,7 +29,7 @@ from claimcheck.cli.output import notify, print_json, progress_bar, say
 from claimcheck.model.errors import UsageError
 from claimcheck.model.labels import Labels
 from claimcheck.model.names import CLAIMS_PREFIX, key_for_path, requested_type
-from claimcheck.model.rows import FINAL
+from claimcheck.model.states import FINAL
 from claimcheck.model.text import plain
 from claimcheck.producer import Producer, valet
 from claimcheck.s3 import uploads

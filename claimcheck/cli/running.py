@@ -44,7 +44,7 @@ from claimcheck.model.checks import Check
 from claimcheck.model.errors import ClaimCheckError, Later, Reject, Skip, Unprocessable, UsageError
 from claimcheck.model.labels import Labels
 from claimcheck.model.names import key_for_path
-from claimcheck.model.rows import State
+from claimcheck.model.states import State
 from claimcheck.model.text import plain
 from claimcheck.runtime.claim import Claim, Upstream, run_handler
 from claimcheck.runtime.entry import handler_in, load
@@ -133,7 +133,7 @@ class DeployedTrial(Trial):
         s3, check = deployment.client("s3"), stored_check(deployment, claim, version_id)
         self._upstreams = {}
         for each in map(deployment.consumer, deployed.config.after):
-            (row,) = each.ledger.rows_of(check.key, [check.version_id])
+            row = each.ledger.row(check)
             if row.state != State.DONE:
                 raise ClaimCheckError(
                     f"the upstream {each.name} is not done with this version of {check.key}, so "
@@ -141,7 +141,7 @@ class DeployedTrial(Trial):
                 )
             written = committed_outputs(s3, each.config.output_bucket, row, lambda: False)
             self._upstreams[each.name] = row.result, {k: copied(v) for k, v in written.items()}
-        (self._row,) = deployed.ledger.rows_of(check.key, [check.version_id])
+        self._row = deployed.ledger.row(check)
         stored = Payload(s3, check)
         file, tags = copied(stored), stored.read_tags()
         super().__init__(LocalPayload(check, file, None, tags, {}, stored.headers()), scratch)
@@ -150,7 +150,7 @@ class DeployedTrial(Trial):
     def _prepare(self, name: str, code: Path | None) -> tuple[Path, str, Claim, dict[str, Path]]:
         deployed, row = self._deployed, self._row
         scope = row.idempotency_scope(deployed.config, self.payload.check)
-        claim, outputs = self.payload.claim(self._scratch, scope, row.reruns + 1)
+        claim, outputs = self.payload.claim(self._scratch, scope, row.run.number)
         claim.note, claim.answer = row.note, row.unseen_answer
         for each, committed in self._upstreams.items():
             claim.upstream[each] = self.payload.upstream(claim, *committed)

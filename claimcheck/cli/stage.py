@@ -12,6 +12,7 @@ import typer
 from claimcheck.cli.options import (
     ConsumerArgument,
     Json,
+    Obsolete,
     OlderThan,
     OneConsumer,
     Rate,
@@ -150,6 +151,7 @@ def reconcile(
     include_old: Annotated[
         bool, typer.Option("--include-old", help="Also send those whose rows may have expired.")
     ] = False,
+    obsolete: Obsolete = False,
     consumer: OneConsumer = None,
     rate: Rate = DEFAULT_RATE,
     as_json: Json = False,
@@ -163,6 +165,7 @@ def reconcile(
         older_than=older_than,
         fix=fix,
         include_old=include_old,
+        obsolete=obsolete,
         rate=rate,
     )
     depths = found.depths

@@ -20,7 +20,7 @@ from claimcheck.model.errors import (
     UsageError,
 )
 from claimcheck.model.names import CLAIMS_PREFIX
-from claimcheck.model.rows import State
+from claimcheck.model.states import State
 from claimcheck.model.text import Notify, period
 from claimcheck.ops import dlq, downloads, resend
 from claimcheck.ops.dlq import LetterReport
@@ -138,13 +138,22 @@ class Stage:
         since: When = None,
         until: When = None,
         prefix: str = "",
+        obsolete: bool = False,
         rate: float = DEFAULT_RATE,
     ) -> list[Sent]:
         """Runs one consumer again, on claims or on all that was uploaded or handled `since`."""
         with self._asking():
             name = self._deployment.consumer(consumer).name
             sent = replayed(
-                self._deployment, claims, consumer, version_id, since, until, prefix, rate
+                self._deployment,
+                claims,
+                consumer,
+                version_id,
+                since,
+                until,
+                prefix,
+                rate,
+                obsolete=obsolete,
             )
             return [Sent(name, *check.identity) for check in sent]
 
@@ -155,10 +164,14 @@ class Stage:
         consumer: str | None = None,
         reason: str | None = None,
         version_id: str | None = None,
+        obsolete: bool = False,
         rate: float = DEFAULT_RATE,
     ) -> list[Sent]:
-        """Sends dead letters back to their queues: all of them, unless it is told which."""
-        return self._act("redrive", claim, consumer, reason, version_id, rate)
+        """Sends dead letters back to their queues: all of them, unless it is told which.
+
+        An obsolete version stays dead, unless it is named or `obsolete` is true.
+        """
+        return self._act("redrive", claim, consumer, reason, version_id, rate, obsolete)
 
     def discard(
         self,
@@ -215,6 +228,7 @@ class Stage:
         *,
         older_than: float | None = None,
         include_old: bool = False,
+        obsolete: bool = False,
         rate: float = DEFAULT_RATE,
     ) -> list[Unfinished]:
         """The versions that have no final state, and are more than `older_than` seconds old.
@@ -228,6 +242,7 @@ class Stage:
                 older_than=age,
                 fix=fix,
                 include_old=include_old,
+                obsolete=obsolete,
                 rate=rate,
             )
             return list(found.run())
@@ -273,24 +288,26 @@ class Stage:
         reason: str | None,
         version_id: str | None,
         rate: float,
+        obsolete: bool = False,
     ) -> builtins.list[Sent]:
         sent, left = list[Sent](), 0
         with self._asking():
             if claim is not None:
                 claim, version_id = _named(self._deployment, claim, version_id)
-            selection = dlq.Selection(reason, claim, version_id)
+            selection = dlq.Selection(reason, claim, version_id, obsolete=obsolete)
             if action == "discard":
                 selection = selection.for_discarding(of_one_consumer=consumer is not None)
             for each in self._deployment.select(consumer):
                 with dlq.select(self._deployment, each, selection, _tell_nobody) as selected:
                     getattr(selected, action)(rate, lambda count: None)
-                left += len(selected.changed) + (not selected.scanned.complete)
+                left += len(selected.changed + selected.sealed) + (not selected.scanned.complete)
                 named = (x.check.identity if x.check else (None, None) for x in selected.finished)
                 sent += [Sent(each.name, *identity) for identity in named]
         if left:
             raise ClaimCheckError(
-                f"could {action} only {len(sent)}. The rest are running, no longer covered or "
-                "hidden by another reader of the DLQ, or SQS would not delete their letters"
+                f"could {action} only {len(sent)}. The rest are running, no longer covered, held "
+                "up by the sweep's seal or hidden by another reader of the DLQ, or SQS would not "
+                "delete their letters"
             )
         return sent
 
@@ -320,7 +337,9 @@ def replayed(
     prefix: str,
     rate: float,
     notify: Notify = _tell_nobody,
+    *,
     dry_run: bool = False,
+    obsolete: bool = False,
 ) -> Iterator[Check]:
     """For `Stage.replay`, and for the command, which prints each check as it is sent."""
     if bool(claims) == (since is not None) or (claims and (until or prefix)):
@@ -331,9 +350,19 @@ def replayed(
     if not claims:
         prefix = deployment.within_prefix(prefix)
         return resend.replay_period(
-            deployment, deployed, when, notify, prefix=prefix, rate=rate, dry_run=dry_run
+            deployment,
+            deployed,
+            when,
+            notify,
+            prefix=prefix,
+            rate=rate,
+            dry_run=dry_run,
+            obsolete=obsolete,
         )
-    found = (statuses.replayable(deployment, *_named(deployment, x, version_id)) for x in claims)
+    found = (
+        statuses.replayable(deployment, *_named(deployment, x, version_id), obsolete=obsolete)
+        for x in claims
+    )
     checks = list(dict.fromkeys(found))
     if not dry_run:
         resend.replay(deployment, deployed, checks, notify)

@@ -3,13 +3,16 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
+from claimcheck.ledger import events
+from claimcheck.ledger.judge import Finished, NotOurs
+from claimcheck.ledger.row import Row
+from claimcheck.ledger.table import Ledger
 from claimcheck.model.checks import Check
 from claimcheck.model.config import SWEEP_SECONDS, Client
-from claimcheck.model.ledger import Ledger
 from claimcheck.model.names import output_prefix, version_prefix
-from claimcheck.model.rows import FINAL, Reason, Row, State
+from claimcheck.model.states import Reason, State
 from claimcheck.s3.versions import Version, versions
 from claimcheck.stage.deployment import DeployedConsumer, Deployment
 from claimcheck.stage.standings import Standing, is_older
@@ -64,7 +67,7 @@ class Retention:
     def _delete(self, sealed: Listed, *, newest: bool) -> Iterator[Check]:
         check, expiring = sealed.version.check, []
         for each in sealed.standings:
-            row = replace(each.row, revision=each.row.revision + 1)  # as its seal left it
+            row = each.row
             # First, since once the version has gone, nothing shows that it was the newest.
             if not keep_for_get(self._s3, each.consumer, row, newest, check):
                 expiring.append((each.consumer, row))
@@ -83,17 +86,20 @@ class Retention:
         )
 
     def _is_done(self, each: Listed) -> bool:
+        if self._hours is None:
+            return False
         rows = [x.row for x in each.standings if x.row.exists]
         return (
-            self._hours is not None
-            # A step with no row may be final too: it is skipped when its upstream is.
-            and all(x.state in FINAL and not x.position.behind for x in each.standings)
-            and all(
-                x.state in FINAL and is_older(x.updated_at or 0, self._hours * 3600) for x in rows
-            )
+            all(map(_is_through, each.standings))
+            and all(is_older(row.updated_at or 0, self._hours * 3600) for row in rows)
             and any(row.state == State.DONE for row in rows)
             and not any(row.state == State.ERASED for row in rows)  # `erase` has that in hand
         )
+
+
+def _is_through(each: Standing) -> bool:
+    """Deleting early must not rule out a backfill, unless the version is obsolete."""
+    return isinstance(each.need, Finished) or (isinstance(each.need, NotOurs) and not each.reported)
 
 
 def keep_for_get(
@@ -102,9 +108,9 @@ def keep_for_get(
     """Keeps a row for good if `get` needs it. `newest` is whether it may be its key's last."""
     if kept := _disowns_outputs(s3, consumer, row, newest):
         if check and not row.uploaded:
-            consumer.ledger.date(check)
+            consumer.ledger.apply(row, events.SetUploaded(check.order))
         if row.expires_at:
-            consumer.ledger.expire(row, None)
+            consumer.ledger.apply(row, events.SetExpiry(None, row))
     return kept
 
 
@@ -115,7 +121,7 @@ def let_expire(consumer: DeployedConsumer, row: Row) -> None:
         # Never at once, since the same sweep may yet find a letter that needs the row.
         soonest = min(row.expires_at or now, now + _DAY)
         if (until := max((row.updated_at or now) + days * _DAY, soonest)) != row.expires_at:
-            consumer.ledger.expire(row, until)
+            consumer.ledger.apply(row, events.SetExpiry(until, row))
 
 
 def _disowns_outputs(s3: Client, consumer: DeployedConsumer, row: Row, newest: bool) -> bool:
@@ -136,11 +142,12 @@ def _disowns_outputs(s3: Client, consumer: DeployedConsumer, row: Row, newest: b
 def _seal(standings: Sequence[Standing]) -> bool:
     """A `replay` or `tag` that came first fails a seal, and one that comes later is refused."""
     now, ours = time.time(), list[tuple[Ledger, Row]]()
+    until = round(now + SEAL_SECONDS, 3)  # as it is stored
     for each in (each for each in standings if each.row.exists):
-        sealed = each.consumer.ledger.seal(each.row, now + SEAL_SECONDS)
-        if sealed is None:
+        sealed, refused = each.consumer.ledger.apply(each.row, events.Seal(until, each.row))
+        if refused:
             for ledger, row in ours:
-                ledger.seal(row, None)
+                ledger.apply(row, events.Unseal(until))
             return False
         if each.row.sealed_until <= now:  # otherwise another sweep may be relying on it
             ours.append((each.consumer.ledger, sealed))

@@ -1,7 +1,7 @@
 """An intake's function: the delivery loop, with storing the message in place of a handler."""
 
 import io
-from functools import cached_property
+from functools import cached_property, partial
 from typing import IO, Any
 
 from claimcheck.messages import NotACheck, RedeemError
@@ -17,7 +17,7 @@ from claimcheck.model.checks import (
 from claimcheck.model.errors import Unprocessable
 from claimcheck.model.labels import MAX_METADATA_BYTES, MESSAGE_METADATA, Attributes, Message
 from claimcheck.model.names import listed_type
-from claimcheck.model.rows import Reason, Row
+from claimcheck.model.states import Reason
 from claimcheck.runtime.attempt import Setup, outcome_of
 from claimcheck.runtime.delivery import Delivery
 from claimcheck.runtime.entry import ConsumerFunction
@@ -34,11 +34,16 @@ class IntakeDelivery(Delivery):
     def _read_check(self) -> Check:
         return message_check(self._config, self._record["messageId"], self._attributes)
 
-    def _deliver(self, check: Check) -> Outcome:
-        def attempt(row: Row) -> Outcome:
-            return outcome_of(lambda: self._store(check), self._config, row)
+    @property
+    def _is_sent_back(self) -> bool:
+        """The message is the payload, and a letter that AWS moved comes back with no mark."""
+        return True
 
-        return self._under_lease(check, {}, self._lease(check, {}), attempt)
+    def _deliver(self, check: Check) -> Outcome:
+        if isinstance(leased := self._get_the_lease(self._look(check)), Outcome):
+            return leased
+        store = partial(self._store, check)
+        return self._run(leased, partial(outcome_of, store, self._config, leased.row))
 
     def _store(self, check: Check) -> Outcome:
         body, config = self._record["body"], self._config

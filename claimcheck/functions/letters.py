@@ -7,18 +7,20 @@ from contextlib import closing
 from aws_lambda_powertools import Logger
 from botocore.exceptions import ClientError
 
-from claimcheck.model.checks import FIRST_SENT, carried_attributes
+from claimcheck.ledger import events
+from claimcheck.ledger.machine import expiry
+from claimcheck.ledger.row import Row
+from claimcheck.model.checks import FIRST_SENT, Identity, carried_attributes
 from claimcheck.model.errors import describe
 from claimcheck.model.letters import letter_attributes
-from claimcheck.model.rows import FINAL, Identity, Reason, Row, State
+from claimcheck.model.states import BY_AWS, State
 from claimcheck.model.text import iso
-from claimcheck.ops.dlq import LetterGroup, grouped, without_letters
+from claimcheck.ops.dlq import LetterGroup, grouped, is_dead, without_letters
 from claimcheck.ops.scan import Scan
 from claimcheck.stage.deployment import DeployedConsumer, Deployment
 
 _SECONDS = 60  # for reading, and again for writing
 _COUNTS_LAG_SECONDS = 300
-_BY_AWS = (Reason.UNDELIVERABLE, Reason.RECEIVES_EXHAUSTED)
 
 
 def tend_letters(
@@ -57,20 +59,18 @@ def tend_letters(
 
     with closing(Scan(sqs, config, logger.warning)) as scanned:
         for batch in scanned.batches(_SECONDS):
-            for group in grouped(consumer, (x for x in batch if x.message_id not in ours)):
+            letters = (each for each in batch if each.message_id not in ours)
+            for group in grouped(deployment, consumer, letters):
                 row, oldest = group.row, min(letter.enqueued_at for letter in group.letters)
-                if config.intake:  # whose letter is the only copy of its message
-                    spare = row is not None and row.state in FINAL
-                else:
-                    repeated = row is not None and row.identity in lettered
-                    spare = group.stale or (repeated and group.reason in _BY_AWS)
-                if spare:
+                repeated = row is not None and row.identity in lettered and group.reason in BY_AWS
+                # An intake's letter is the only copy of its message.
+                if group.stale or (repeated and not config.intake):
                     scanned.delete(group.letters)
                     continue
                 if row and config.intake and not row.exists:  # so that its loss would be reported
-                    consumer.ledger.keep(row)
-                elif row and group.owed and row.expires_at:  # or a discard would hide its commit
-                    consumer.ledger.expire(row, consumer.ledger.expiry())
+                    consumer.ledger.apply(row, events.Keep())
+                elif row and row.final and row.expires_at:  # or a discard would hide its commit
+                    consumer.ledger.apply(row, events.SetExpiry(expiry(config, time.time()), row))
                 lettered.update([row.identity] if row else [])
                 if started - oldest < config.dlq_retention_days * 86_400 / 4:
                     continue
@@ -82,11 +82,11 @@ def tend_letters(
     if not scanned.complete:  # a letter that was not seen may well be there
         return ([], True) if ours else (unlettered, False)
     stop_at, died_by = time.monotonic() + _SECONDS, started - min(older_than, _COUNTS_LAG_SECONDS)
-    for row in consumer.ledger.in_trouble([State.DEAD]):
-        if row.identity in lettered or (row.updated_at or 0) > died_by:
-            continue
+    dead = consumer.ledger.in_trouble([State.DEAD])
+    dead = (x for x in dead if x.identity not in lettered and (x.updated_at or 0) <= died_by)
+    for group in without_letters(deployment, consumer, dead, []):
         if time.monotonic() > stop_at and ours:
             return [], True
-        if config.intake or not all(map(send, without_letters(deployment, [row], []))):
-            unlettered.append(row)
+        if group.row and is_dead(group.view) and (config.intake or not send(group)):
+            unlettered.append(group.row)
     return unlettered, False

@@ -18,12 +18,16 @@ from botocore.exceptions import ConnectionError as BotoConnectionError
 
 from claimcheck.functions.deletion import Listed, Retention, keep_for_get, let_expire
 from claimcheck.functions.letters import tend_letters
+from claimcheck.ledger import events, judge
+from claimcheck.ledger.judge import Finished, Held, NeedsOperator, NotOurs, Trouble, View
+from claimcheck.ledger.machine import expiry
+from claimcheck.ledger.row import Row
+from claimcheck.ledger.table import Marker, Rows
 from claimcheck.model.checks import Check
 from claimcheck.model.config import SWEEP_SECONDS, service_name
 from claimcheck.model.errors import describe
-from claimcheck.model.ledger import Marker
 from claimcheck.model.names import version_prefix
-from claimcheck.model.rows import FINAL, Row, State, position
+from claimcheck.model.states import State
 from claimcheck.runtime.reporting import count
 from claimcheck.s3.versions import Version, versions, versions_of, whole_keys
 from claimcheck.stage.deployment import (
@@ -34,7 +38,14 @@ from claimcheck.stage.deployment import (
     new_session,
     send_checks,
 )
-from claimcheck.stage.standings import DEFAULT_AGE_SECONDS, Rows, Standing, is_older, of_key
+from claimcheck.stage.standings import (
+    DEFAULT_AGE_SECONDS,
+    Standing,
+    is_older,
+    of_key,
+    unlisted,
+    view_of,
+)
 
 MAX_LOGGED = 100
 MAX_BACKLOG = 1000  # behind more checks than this, one that seems lost is probably just queued
@@ -112,7 +123,8 @@ class Sweep:
             if not each.config.intake
         }
         found = [self._of_key(own, rows) for own in keys]
-        self._repair([x for own in found for each in own for x in each.standings if x.covered])
+        standings = (x for own in found for each in own for x in each.standings)
+        self._repair([each for each in standings if each.view.covered])
         for each in (each for own in found for each in own):
             if any(self._erased_long_ago(x.row) for x in each.standings):
                 self._left_behind("erased claim still has its payload", each.version.check)
@@ -131,7 +143,8 @@ class Sweep:
         """An earlier release dated no coverage, so a version that it left with no row may have
         been owed. It is kept and put on record, but only `reconcile --fix` sends it."""
         consumer = each.consumer
-        if not each.open or each.row.exists or each.row_may_have_expired:
+        unowed = isinstance(each.need, NotOurs) and each.reported
+        if not unowed or each.row.exists or each.row_may_have_expired:
             return False
         unchanged = consumer.coverage_changes == 0 and not self._deployment.storage.existing_bucket
         return unchanged and each.check.time.timestamp() > self._made_at(consumer.name)
@@ -139,32 +152,33 @@ class Sweep:
     def _repair(self, found: Sequence[Standing]) -> None:
         cursor, sending = self.cursor, list[Standing]()
         for each in found:
-            name, row = each.consumer.name, each.row
-            if row.state in FINAL and row.expires_at and row.expires_at < time.time() + _WEEK:
-                each.consumer.ledger.expire(
-                    row, each.consumer.ledger.expiry()
-                )  # its version lives on
+            consumer, row, view, need = each.consumer, each.row, each.view, each.need
+            if row.final and row.expires_at and row.expires_at < time.time() + _WEEK:
+                outlasting = expiry(consumer.config, time.time())  # since its version lives on
+                consumer.ledger.apply(row, events.SetExpiry(outlasting, row))
             if not each.open or each.state == State.DEAD:  # which its letter speaks for
                 continue
-            if row.is_backlogged(each.consumer.config, time.time()):
-                self._note(cursor.unfinished, "version is far back in its rate's line", name, row)
+            if judge.is_far_back_in_line(view):
+                far_back = "version is far back in its rate's line"
+                self._note(cursor.unfinished, far_back, consumer.name, row)
                 continue
-            if not is_older(each.changed_at, self._older_than) or row.held_until > time.time():
+            is_held_for_now = isinstance(need, Held) and not need.by
+            if is_held_for_now or not is_older(each.changed_at, self._older_than):
                 continue
-            if each.owed and not each.ahead and not self._holds_back(each.consumer):
+            if judge.needs_a_check(view, need) and not self._holds_back(consumer):
                 sending.append(each)
                 continue
-            if each.owed or self._predates_upgrade(each):
-                each.consumer.ledger.keep(row, owed=each.owed)
-            if not each.ahead:  # or the older version speaks for it
-                self._note(cursor.unfinished, "unfinished version", name, row)
+            if (owed := not isinstance(need, NotOurs)) or self._predates_upgrade(each):
+                consumer.ledger.apply(row, events.Keep(owed))
+            if each.reported:
+                self._note(cursor.unfinished, "unfinished version", consumer.name, row)
         for name in dict.fromkeys(each.consumer.name for each in sending):
             own = [each for each in sending if each.consumer.name == name]
             # Send, then note it: stopping in between sends a spare check, and raises no alarm.
             send_checks(self._sqs, own[0].consumer, [each.check.to_body() for each in own])
             for each in own:
-                each.consumer.ledger.keep(each.row, owed=True, repaired=True)
-                if each.row.repaired_at:
+                each.consumer.ledger.apply(each.row, events.Keep(True, repaired_at=time.time()))
+                if each.row.repaired_at and each.reported:
                     self._note(cursor.unfinished, "unfinished version", name, each.row)
                 else:
                     self._note(cursor.repaired, "lost check sent again", name, each.row)
@@ -204,7 +218,11 @@ class Sweep:
         config, bucket = consumer.config, self._deployment.bucket
         rows, following = consumer.ledger.page_of_loose_ends(marker)
         rows = [row for row in rows if row.exists]
-        keys = list({row.key for row in rows if row.state != State.DEAD and not config.intake})
+        # A dead row stays as it is, unless it is a step's and an upstream has been withdrawn.
+        in_doubt = [row for row in rows if row.state != State.DEAD or config.after]
+        keys = [] if config.intake else list({row.key for row in in_doubt})
+        unfinished = {row.identity: row for row in rows if not row.final}
+        lineage = {config.name: unfinished, **consumer.ledger.rows_of_ancestors(list(unfinished))}
         with ThreadPoolExecutor(_THREADS) as pool:
             listed = pool.map(lambda key: versions_of(self._s3, bucket, key), keys)
             stored = {each.check.identity: each.check for own in listed for each in own}
@@ -216,40 +234,31 @@ class Sweep:
                 if next(outputs, None):
                     self._left_behind("erased claim still has an output", row, consumer=config.name)
                     continue
-            if row.state in FINAL:
-                # A sweep that deleted it has seen whether it was the newest.
-                if not (check or keep_for_get(self._s3, consumer, row, not row.sealed_until)):
-                    let_expire(consumer, row)
-            elif row.state == State.DEAD:
-                if row.expires_at:  # as an earlier release wrote it
-                    consumer.ledger.keep(row)
-            elif not (check and config.covers(row.key, check.time)) and (
-                row.sealed_until < (row.updated_at or 1)  # or it was moot when its payload went
-            ):
-                if not check and self._is_moot(consumer, row):
-                    # As its deletion would have, had the row been there to seal.
-                    sealed = consumer.ledger.seal(row, time.time())
-                    if sealed and not keep_for_get(self._s3, consumer, sealed, newest=True):
-                        let_expire(consumer, sealed)
-                    continue
-                consumer.ledger.keep(row)
-                if (
-                    is_older(row.updated_at or 0, self._older_than)
-                    and row.lease_until <= time.time()
-                ):
-                    self._note(self.cursor.unfinished, "unfinished version", config.name, row)
+            if not row.final:
+                version = check or unlisted(self._deployment, row.identity)
+                self._mind(consumer, view_of(consumer, version, lineage, stored=bool(check)))
+            # A sweep that deleted it has seen whether it was the newest.
+            elif not (check or keep_for_get(self._s3, consumer, row, not row.sealed_until)):
+                let_expire(consumer, row)
         return following
 
-    def _is_moot(self, consumer: DeployedConsumer, row: Row) -> bool:
-        """Whether it is a step's row, and an upstream has ended without a commit."""
-        deployment, identity = self._deployment, row.identity
-        rows = {
-            name: deployment.consumer(name).ledger.rows([identity])[identity]
-            for name in consumer.lineage[1:]
-        }
-        return (
-            position(consumer.name, deployment.configs, rows | {consumer.name: row}).state in FINAL
-        )
+    def _mind(self, consumer: DeployedConsumer, view: View) -> None:
+        """Keeps and reports a row that is not final, unless the walk of the bucket has."""
+        row, need = view.row, judge.need(view)
+        if need == NeedsOperator(Trouble.DEAD):
+            if row.expires_at:  # as an earlier release wrote it
+                consumer.ledger.apply(row, events.Keep())
+        elif view.covered if view.stored else judge.was_let_go(row):
+            return
+        elif not isinstance(need, Finished):
+            consumer.ledger.apply(row, events.Keep())
+            is_held = row.held_until(consumer.config) > time.time()
+            if is_older(row.updated_at or 0, self._older_than) and not is_held:
+                self._note(self.cursor.unfinished, "unfinished version", consumer.name, row)
+        elif not view.stored:  # as its deletion would have, had the row been there to seal
+            sealed, refused = consumer.ledger.apply(row, events.Seal(time.time(), row))
+            if not (refused or keep_for_get(self._s3, consumer, sealed, newest=True)):
+                let_expire(consumer, sealed)
 
     def _erased_long_ago(self, row: Row) -> bool:
         return row.state == State.ERASED and is_older(row.updated_at or 0, self._older_than)

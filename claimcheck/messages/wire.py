@@ -16,7 +16,7 @@ from claimcheck.model.checks import LEGACY_SIZE_MARK, POINTER_MARKS, SIZE_MARK
 from claimcheck.model.errors import ClaimCheckError
 from claimcheck.model.labels import Attributes, Message
 from claimcheck.model.names import MAX_KEY_BYTES
-from claimcheck.model.rows import Reason
+from claimcheck.model.states import Reason
 
 
 class RedeemError(ClaimCheckError):

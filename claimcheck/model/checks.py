@@ -13,13 +13,16 @@ from claimcheck.model.config import CLAIM_DONE, EVENT_SOURCE, ConsumerConfig
 from claimcheck.model.errors import Unprocessable, UsageError
 from claimcheck.model.labels import Attributes, Message
 from claimcheck.model.names import MAX_KEY_BYTES, intake_prefix
-from claimcheck.model.rows import Reason
+from claimcheck.model.states import Reason
 
+Identity = tuple[str, str]  # key, version id
 NULL_VERSION = "null"
-# A message with one of these was a dead letter. The console's redrive keeps a letter's attributes.
-REDRIVEN = "redriven"
-REDRIVE_MARKS = frozenset({REDRIVEN, "reason", "ERROR_CODE"})
+# The attributes that a check may have.
+REDRIVEN = "redriven"  # a person has chosen to send it back, with `dlq redrive`
+LETTER_MARKS = frozenset({"reason", "ERROR_CODE"})  # the console's redrive keeps a letter's own
 HOP = "claimcheck_hop"  # on a check that a wait or a wake sent: how many came before it
+LOST_LEASES = "claimcheck_lost_leases"  # the tokens of leases that could not be given back
+CHECK_ATTRIBUTES = (REDRIVEN, *sorted(LETTER_MARKS), HOP, LOST_LEASES)
 # Where each kind of event holds the bucket, the key, the version id and the size.
 _PATHS = {
     ("aws.s3", "Object Created"): ("bucket.name", "object.key", "object.version-id", "object.size"),
@@ -82,7 +85,7 @@ class Check:
         )
 
     @property
-    def identity(self) -> tuple[str, str]:
+    def identity(self) -> Identity:
         return self.key, self.version_id
 
     @property
@@ -92,10 +95,12 @@ class Check:
 
     @property
     def stamp(self) -> str | None:
-        """Tells apart the uploads that share the id `null`, each replacing the last."""
-        return (
-            f"{self.etag} {self.time.timestamp():.0f}" if self.version_id == NULL_VERSION else None
-        )
+        """Tells apart the uploads that share the id `null`, each replacing the last.
+
+        An event may be about an earlier one, so only a check that was made from S3's answer has it.
+        """
+        known = self.version_id == NULL_VERSION and self.etag
+        return f"{self.etag} {self.time.timestamp():.0f}" if known else None
 
     @property
     def uri(self) -> str:
@@ -105,6 +110,12 @@ class Check:
     def address(self) -> dict[str, str]:
         """The arguments that pin an S3 call to this version."""
         return {"Bucket": self.bucket, "Key": self.key, "VersionId": self.version_id}
+
+
+def upload_rank(order: str | None) -> tuple[int, str]:
+    """Sorts a key's versions by their `Check.order`, once the bucket no longer can."""
+    at, _, sequencer = (order or "0").partition(" ")
+    return int(float(at)), sequencer and sequencer.zfill(64)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """What the stack tells a consumer's function, and the operator's commands, about the consumer."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import datetime
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any, Self, TypeAlias, TypeVar
 
 Client: TypeAlias = Any  # botocore builds its client classes at run time
@@ -22,6 +23,15 @@ FOLDER_MARKS = ("/", "_$folder$")  # the console's, and Hadoop's
 SMOKE_MARK = "claimcheck-smoke"  # starts the id of every test claim
 PARAMETER_ROOT = "/claimcheck"
 TROUBLE_INDEX = "by-reason"  # of a ledger
+
+
+@dataclass(frozen=True)
+class Ancestor:
+    """A consumer that comes before a step, however far back."""
+
+    table: str
+    after: tuple[str, ...]
+    versions: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,8 +62,7 @@ class ConsumerConfig:
     unfinished_days: int = 0  # by which a version can outlive that, and so must its row
     dlq_retention_days: int = 14
     log_exception_text: bool = False
-    # The consumers that it comes after, by name: each one's `table` and `output_bucket`.
-    after: dict[str, dict[str, str | None]] = field(default_factory=dict)
+    after: dict[str, dict[str, Any]] = field(default_factory=dict)  # see `describe_upstreams`
     announce: bool = False
     intake: dict[str, Any] | None = None  # `buckets` and `type`, for a queue that senders write to
     lease_seconds: int | None = None  # for a worker, which renews it; Lambda's lasts the invocation
@@ -90,15 +99,53 @@ class ConsumerConfig:
         pattern = "[^/]*".join(map(re.escape, (self.rate_by or "").split("*")))
         return found[0] if (found := re.match(pattern, key)) else ""
 
-    @property
-    def gets_spare_checks(self) -> bool:
-        """From ordering, its own or an upstream's. A spare check must not restart a dead row."""
-        return self.versions != "unordered" or bool(self.after)
+    @cached_property
+    def ancestors(self) -> dict[str, Ancestor]:
+        """Every consumer before this one, by name. Each comes before its own upstreams."""
+        described = dict(self.after)
+        for each in self.after.values():
+            described |= each.get("earlier", {})
+        found: dict[str, Ancestor] = {}
+
+        def visit(name: str) -> None:
+            if name not in found:
+                each = described[name]
+                after = tuple(each.get("after", ()))
+                for upstream in after:
+                    visit(upstream)
+                found[name] = Ancestor(each["table"], after, each.get("versions", "ordered"))
+
+        for name in self.after:
+            visit(name)
+        return dict(reversed(found.items()))
 
     @property
     def coverage_parameter(self) -> str:
         """It changes only when what the consumer covers does, so its date says since when."""
         return f"{parameter_path(self.app, self.stage)}/coverage/{self.name}"
+
+
+def describe_upstreams(upstreams: Sequence[ConsumerConfig]) -> dict[str, dict[str, Any]]:
+    """A step's `after`. Under `earlier`, each upstream lists the ancestors that no other has.
+
+    They are not a setting of their own, because a deploy gives a function its new settings before
+    its new code, and the old code would refuse one that it does not know.
+    """
+
+    def describe(table: str, after: Collection[str], versions: str) -> dict[str, Any]:
+        # Lambda allows 4 KB of environment, so what is usual is left out.
+        unusual = {"after": list(after), "versions": versions != "ordered" and versions}
+        return {"table": table} | {name: value for name, value in unusual.items() if value}
+
+    described, seen = {}, {each.name for each in upstreams}
+    for each in upstreams:
+        own = describe(each.table, each.after, each.versions)
+        own["output_bucket"] = each.output_bucket
+        if new := {name: x for name, x in each.ancestors.items() if name not in seen}:
+            own["earlier"] = {k: describe(x.table, x.after, x.versions) for k, x in new.items()}
+        described[each.name] = own
+        seen.update(new)
+    return described
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ import traceback
 from datetime import timedelta
 from pathlib import PurePath
 
-from claimcheck.model.rows import Reason
+from claimcheck.model.states import Reason
 
 DENIED = {"AccessDenied", "AccessDeniedException", "403"}  # AWS's codes for a missing permission
 

@@ -4,7 +4,7 @@ from urllib.parse import quote, urlencode
 
 from claimcheck.model.checks import Check
 from claimcheck.model.config import ConsumerConfig, command
-from claimcheck.model.rows import Reason
+from claimcheck.model.states import Reason
 from claimcheck.model.text import plain, shell_word
 
 USUAL_CONSOLE = "console.aws.amazon.com"
@@ -55,6 +55,7 @@ _REMEDIES: dict[str, str] = {
     "timeout_seconds or memory_mb, deploy, then:\n{redrive}",
     Reason.WAIT_EXPIRED: "Find out why its wait did not end, or raise max_wait_days, then:\n"
     "{redrive}",
+    Reason.OBSOLETE: "To run it all the same:\n{redrive} --obsolete\nTo give it up:\n{discard}",
     Reason.UNDELIVERABLE: "Repair the queue's policy or its key, then:\n{redrive}",
     Reason.RECEIVES_EXHAUSTED: "See that it starts and reaches its ledger, then:\n{redrive}",
 }
@@ -84,6 +85,11 @@ def remedy(
         discard=run(f"dlq discard {target} --consumer {config.name}"),
         tag=run(f"tag {target if check else 'CLAIM'} --type TYPE"),
     )
+
+
+def warning_if_obsolete(why: str | None) -> str:
+    """Goes before a remedy, whose command names the version and so would run it."""
+    return f"It is obsolete, since {why}. Discard it, unless you mean it to run.\n" if why else ""
 
 
 def letter_attributes(

@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from claimcheck.model.errors import Unprocessable, UsageError
-from claimcheck.model.rows import Reason
+from claimcheck.model.states import Reason
 
 CLAIMS_PREFIX = "claims/"
 MAX_KEY_BYTES = 1024

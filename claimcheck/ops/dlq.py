@@ -1,25 +1,47 @@
 """Listing, redriving and discarding dead letters, a version at a time."""
 
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
-from itertools import count
+from functools import cache, cached_property, partial
+from itertools import count, groupby
 from typing import Any, Self
 
-from claimcheck.model.checks import HOP, REDRIVEN, Check, carried_attributes, hop_attributes
+from claimcheck.ledger import events, judge
+from claimcheck.ledger.events import Cause
+from claimcheck.ledger.judge import Finished, NeedsOperator, Obsolete, Trouble, View
+from claimcheck.ledger.row import Dead, Dying, Row
+from claimcheck.model.checks import (
+    HOP,
+    NULL_VERSION,
+    REDRIVEN,
+    Check,
+    Identity,
+    carried_attributes,
+    hop_attributes,
+)
 from claimcheck.model.errors import UsageError
 from claimcheck.model.labels import Attributes
-from claimcheck.model.letters import REASONS, remedy
-from claimcheck.model.rows import FINAL, MAX_SKEW_SECONDS, Identity, Reason, Row, State
+from claimcheck.model.letters import REASONS, remedy, warning_if_obsolete
+from claimcheck.model.states import BY_AWS, Reason, State
 from claimcheck.model.text import Notify, iso
-from claimcheck.ops.resend import order_of
+from claimcheck.ops.resend import leaving
 from claimcheck.ops.scan import Letter, Scan, scan
+from claimcheck.runtime.order import Sealed
 from claimcheck.s3.versions import Version, versions_of
 from claimcheck.stage.deployment import DeployedConsumer, Deployment, paced, send_entries
 from claimcheck.stage.names import intake_of, is_known, no_such_claim, possible_keys
+from claimcheck.stage.standings import (
+    Standing,
+    obsolete_among,
+    of_key,
+    read_lineage,
+    unlisted,
+    view_of,
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +50,7 @@ class Selection:
     claim: str | None = None
     version_id: str | None = None
     only_stale: bool = False
+    obsolete: bool = False  # a redrive sends obsolete versions too, as it does one that is named
     since: float = 0  # by the newest letter
     # A claim that is named is selected in these states, with a letter or without.
     states: tuple[State, ...] = (State.DEAD,)
@@ -39,7 +62,8 @@ class Selection:
     def for_discarding(self, *, of_one_consumer: bool) -> Self:
         # Without an id and a consumer, this would also give up on versions that only wait in turn.
         pending = (State.PENDING,) if self.version_id and of_one_consumer else ()
-        return replace(self, states=(State.DEAD, State.RETRYING, State.RUNNING, *pending))
+        begun = (State.DEAD, State.RETRYING, State.DEFERRED, State.RUNNING)
+        return replace(self, states=(*begun, *pending))
 
 
 @dataclass(frozen=True)
@@ -47,64 +71,93 @@ class LetterGroup:
     """Every letter for one version, newest first. With none, it stands for a row."""
 
     letters: list[Letter]
-    check: Check | None  # None if the body is no check
-    row: Row | None  # as it was when the letters were read
+    view: View | None  # as it was when the letters were read. None if the body is no check
     reason: str
     detail: str
     body: str
     sent_at: float
-    owed: bool = False  # its row has ended, yet an announcement or a newer run may still be due
+
+    @property
+    def check(self) -> Check | None:
+        return self.view.check if self.view else None
+
+    @property
+    def row(self) -> Row | None:
+        return self.view.row if self.view else None
 
     @property
     def attributes(self) -> Attributes:
         return {k: v for letter in self.letters for k, v in letter.attributes.items()}
 
-    @property
+    @cached_property
     def stale(self) -> bool:
-        """Whether the version has ended, or been sent back, since these letters were written."""
-        if not self.letters or self.row is None or self.row.state == State.DEAD or self.owed:
+        if not (self.letters and self.view):
             return False
-        if self.row.state in FINAL:
-            return True
-        # The redrive policy keeps a message's first date, so its letter may be newer than that.
-        if any(letter.reason == Reason.RECEIVES_EXHAUSTED for letter in self.letters):
-            return False
-        # SQS dated the letter and an operator's clock the reopening, so a letter that seems a
-        # little older may be from the worker that is running now, and about to mark the row dead.
-        doubt = MAX_SKEW_SECONDS if self.row.state == State.RUNNING else 0
-        return self.sent_at + doubt < self.row.reopened_at
+        by_aws = any(letter.reason in BY_AWS for letter in self.letters)
+        return judge.is_stale(self.view, holds_the_check=by_aws or bool(self.view.config.intake))
 
 
-def grouped(consumer: DeployedConsumer, letters: Iterable[Letter]) -> list[LetterGroup]:
+def grouped(
+    deployment: Deployment, consumer: DeployedConsumer, letters: Iterable[Letter]
+) -> list[LetterGroup]:
     found: dict[Identity, list[Letter]] = {}
     for letter in sorted(letters, key=lambda letter: letter.sent_at, reverse=True):
         found.setdefault(letter.identity or ("", letter.message_id), []).append(letter)
-    rows = consumer.ledger.rows([identity for identity in found if identity[0]])
+    rows = read_lineage(consumer, [identity for identity in found if identity[0]])
     groups = []
-    for identity, own in found.items():
-        x, row = own[0], rows.get(identity)
-        by_aws = x.reason in (Reason.UNDELIVERABLE, Reason.RECEIVES_EXHAUSTED)
-        owed = by_aws and row is not None and _may_owe_more(consumer, row)
-        groups.append(LetterGroup(own, x.check, row, x.reason, x.detail, x.body, x.sent_at, owed))
+    for own in found.values():
+        newest, view = own[0], None
+        if check := newest.check:
+            if check.version_id == NULL_VERSION:  # the letter may be about an earlier upload
+                check = _stored_versions(deployment, check.key).get(NULL_VERSION, check)
+            view = view_of(consumer, check, rows, has_check=True)
+        said = newest.reason, newest.detail, newest.body, newest.sent_at
+        groups.append(LetterGroup(own, view, *said))
     return groups
 
 
-def _may_owe_more(consumer: DeployedConsumer, row: Row) -> bool:
-    announces = consumer.config.announce and row.state == State.DONE
-    return announces or (bool(consumer.config.after) and row.follows_upstreams)
+def _stored_versions(deployment: Deployment, key: str) -> dict[str, Check]:
+    listed = versions_of(deployment.client("s3"), deployment.bucket, key)
+    return {each.check.version_id: each.check for each in listed}
 
 
 def without_letters(
-    deployment: Deployment, rows: Iterable[Row], beside: list[LetterGroup]
+    deployment: Deployment,
+    consumer: DeployedConsumer,
+    rows: Iterable[Row],
+    beside: list[LetterGroup],
 ) -> Iterator[LetterGroup]:
     """Those of the rows for which no letter that is still true was seen."""
     lettered = {group.row.identity for group in beside if group.row and not group.stale}
+    stored = cache(partial(_stored_versions, deployment))
     for row in (each for each in rows if each.identity not in lettered):
-        stored = versions_of(deployment.client("s3"), deployment.bucket, row.key)
-        gone = Check(deployment.bucket, *row.identity, 0, datetime.now(UTC))
-        check = next((x.check for x in stored if x.check.version_id == row.version_id), gone)
+        check = stored(row.key).get(row.version_id) or unlisted(deployment, row.identity)
+        own = {consumer.name: {row.identity: row}}
+        view = view_of(
+            consumer, check, {**own, **consumer.ledger.rows_of_ancestors([row.identity])}
+        )
         reason, detail = row.reason or Reason.UNFINISHED, row.detail or ""
-        yield LetterGroup([], check, row, reason, detail, check.to_body(), row.updated_at or 0)
+        if isinstance(row.phase, Dead) and not is_dead(view):  # an upstream has moved on since
+            reason, detail = Reason.UNFINISHED, ""
+        yield LetterGroup([], view, reason, detail, check.to_body(), row.updated_at or 0)
+
+
+def is_dead(view: View | None) -> bool:
+    return view is not None and judge.need(view) == NeedsOperator(Trouble.DEAD)
+
+
+def _standings(
+    deployment: Deployment, consumer: DeployedConsumer, groups: Sequence[LetterGroup]
+) -> tuple[dict[Identity, Version], dict[Identity, Standing]]:
+    """Every stored version of those letters' keys, and where each stands."""
+    keys = dict.fromkeys(group.check.key for group in groups if group.check)
+    with ThreadPoolExecutor(8) as pool:
+        listing = partial(versions_of, deployment.client("s3"), deployment.bucket)
+        listed = list(pool.map(listing, keys))
+    stored = {each.check.identity: each for own in listed for each in own}
+    rows = read_lineage(consumer, list(stored))
+    found = (each for own in listed for each in of_key(deployment, consumer, own, rows))
+    return stored, {each.check.identity: each for each in found}
 
 
 def selected(groups: list[LetterGroup], selection: Selection, key: str | None) -> list[LetterGroup]:
@@ -161,44 +214,66 @@ class SelectedLetters:
     consumer: DeployedConsumer
     scanned: Scan
     groups: list[LetterGroup]
+    sends_obsolete: bool = False
     finished: list[LetterGroup] = field(default_factory=list)
     changed: list[LetterGroup] = field(default_factory=list)  # their rows were no longer as shown
+    sealed: list[LetterGroup] = field(default_factory=list)  # the order could not be restored
+    obsolete: Counter[Obsolete] = field(default_factory=Counter)  # how many a redrive left, and why
+    _deleted_keys: set[str] | None = None  # known once a redrive has chosen
 
-    def leave_uncovered(self) -> None:
-        """Sent back, such a check would be dropped by the consumer, and its letter be gone."""
-        config = self.consumer.config
-        groups, self.groups = self.groups, []
-        for each in groups:
-            check = each.check
-            taken = config.intake or not check or config.covers(check.key, check.time)
-            (self.groups if taken else self.changed).append(each)
+    def choose_for_redrive(self) -> None:
+        """Leaves out what is obsolete, and what the consumer would drop as not covered."""
+        if self._deleted_keys is not None:
+            return
+        self.changed += [each for each in self.groups if each.view and not each.view.covered]
+        self.groups = [each for each in self.groups if not each.view or each.view.covered]
+        live = [each for each in self.groups if not each.stale]
+        _, standings = _standings(self.deployment, self.consumer, live)
+        chosen = {each.check.identity for each in live if each.check}
+        will_run = [
+            each
+            for identity, each in standings.items()
+            if identity in chosen and not isinstance(each.need, Finished)
+        ]
+        self._deleted_keys = {each.check.key for each in will_run if each.view.deleted}
+        left = {} if self.sends_obsolete else obsolete_among(will_run)
+        self.obsolete.update(left.values())
+        self.groups = [x for x in self.groups if not (x.check and x.check.identity in left)]
 
     def redrive(self, rate: float, advance: Callable[[int], None]) -> None:
         """Works from the scan, so letters that fail again at once are not met a second time."""
-        self.leave_uncovered()
-        # A key's versions go together and oldest first, so that none has to run twice.
+        self.choose_for_redrive()
         self.groups.sort(key=lambda x: (x.check.key, x.check.time) if x.check else ("",))
-        for batch in paced(self.groups, rate):
-            # Such a row would only retry its letter, which may be too large ever to send.
-            for row in (x.row for x in batch if x.row and x.row.state == State.RETRYING):
-                if row.letter_failures:
-                    self.consumer.ledger.mark_redriven(row)
+        keys = (list(own) for _, own in groupby(self.groups, lambda x: x.check and x.check.key))
+        for batch in paced((group for own in keys for group in self._revived(own)), rate):
             # Send, then delete: stopping in between leaves a spare letter, never a lost one.
             send_entries(
                 self.deployment.client("sqs"), self.consumer, list(map(self._entry, batch))
             )
-            for row in (x.row for x in batch if x.row and x.row.state == State.DEAD):
-                self.consumer.ledger.mark_redriven(row)
             self._finish(batch)
             advance(len(batch))
+
+    def _revived(self, of_one_key: list[LetterGroup]) -> list[LetterGroup]:
+        """All of a key's rows come before any of its checks, or the newest might run first."""
+        for row in (each.row for each in of_one_key if each.row and not each.stale):
+            # A dying row would only retry its letter, which may be too large ever to send.
+            if isinstance(row.phase, Dead | Dying):
+                deleted = row.key in (self._deleted_keys or ())
+                restart = events.Restart(Cause.REDRIVE, row, even_if_deleted=deleted)
+                self.consumer.ledger.apply(row, restart)
+                self.scanned.renew()
+        return of_one_key
 
     def discard(self, rate: float, advance: Callable[[int], None]) -> None:
         for batch in paced(self.groups, rate):
             for group in batch:
-                if self._give_up(group):
-                    self._finish([group])
-                else:
-                    self.changed.append(group)
+                try:
+                    if self._give_up(group):
+                        self._finish([group])
+                    else:
+                        self.changed.append(group)
+                except Sealed:
+                    self.sealed.append(group)
             advance(len(batch))
 
     def _entry(self, group: LetterGroup) -> dict[str, Any]:
@@ -207,25 +282,19 @@ class SelectedLetters:
         carried = carried_attributes(self.consumer.config, group.check, own)
         if HOP in own:  # or it would pass for a spare check of its wait
             carried |= hop_attributes(str(own[HOP]))
-        if self.consumer.config.gets_spare_checks or HOP in own:
+        # It revives a row that was about to be marked dead. A stale letter is no such request.
+        if not (group.stale or self.consumer.config.intake):
             carried[REDRIVEN] = {"DataType": "String", "StringValue": "true"}
         return {"MessageBody": group.body, "MessageAttributes": carried}
 
     def _give_up(self, group: LetterGroup) -> bool:
         """Whether its letters may go."""
-        if group.row is None or group.stale or group.owed:
+        if group.view is None or group.stale or group.view.row.final:
             return True
-        # That worker may have sent this very letter, and be about to mark the row dead.
-        if group.row.state == State.RUNNING and group.row.lease_until > time.time():
-            return False
-        row = group.row
-        order = group.check and order_of(self.deployment, self.consumer, group.check)
-        if order and row.calls:
-            order.reopen_newest()  # its attempts may have run out of turn
-        discarded = self.consumer.ledger.discard(row, group.reason)
-        if order:
-            order.wake_next()
-        return discarded
+        row = group.view.row
+        discarding = partial(self.consumer.ledger.apply, row, events.Discard(group.reason, row))
+        way_out = leaving(self.deployment, self.consumer, group.view.check)
+        return not way_out.leave(row, lambda in_turn: discarding()).refused
 
     def _finish(self, groups: list[LetterGroup]) -> None:
         self.finished += groups
@@ -239,16 +308,17 @@ def select(
     deployment: Deployment, consumer: DeployedConsumer, selection: Selection, notify: Notify
 ) -> Iterator[SelectedLetters]:
     with scan(deployment.client("sqs"), consumer.config, notify) as scanned:
-        groups = grouped(consumer, scanned.letters.values())
+        groups = grouped(deployment, consumer, scanned.letters.values())
         key = key_of(deployment, selection.claim, groups, consumer.name)
         # Only its letter holds an intake's message, so a row alone can only be discarded.
         if key and (not consumer.config.intake or State.RETRYING in selection.states):
             rows = _named_rows(deployment, consumer, selection, key, notify)
-            groups += list(without_letters(deployment, rows, groups))
+            groups += list(without_letters(deployment, consumer, rows, groups))
         groups = [x for x in groups if deployment.may_touch(x.check.key if x.check else "")]
         groups = selected(groups, selection, key)
         scanned.keep_only([letter for group in groups for letter in group.letters])
-        yield SelectedLetters(deployment, consumer, scanned, groups)
+        asked = selection.obsolete or selection.version_id is not None
+        yield SelectedLetters(deployment, consumer, scanned, groups, sends_obsolete=asked)
 
 
 def _named_rows(
@@ -290,31 +360,32 @@ def list_letters(
     """Also says whether every letter was seen. If not, the ledger fills in those that it knows."""
     with scan(deployment.client("sqs"), consumer.config, notify, hold=False) as scanned:
         letters = list(scanned.seen.values())
-    groups = grouped(consumer, letters)
+    groups = grouped(deployment, consumer, letters)
     key = key_of(deployment, selection.claim, groups, consumer.name)
     if not scanned.complete:
         rows = (
             consumer.ledger.rows_for_key(key) if key else consumer.ledger.in_trouble([State.DEAD])
         )
         dead = (row for row in rows if row.state == State.DEAD)
-        groups += list(without_letters(deployment, dead, groups))
+        groups += [
+            x for x in without_letters(deployment, consumer, dead, groups) if is_dead(x.view)
+        ]
     return explain(deployment, consumer, selected(groups, selection, key)), scanned.complete
 
 
 def explain(
     deployment: Deployment, consumer: DeployedConsumer, groups: list[LetterGroup]
 ) -> list[LetterReport]:
-    keys = {group.check.key for group in groups if group.check}
-    s3, bucket = deployment.client("s3"), deployment.bucket
-    with ThreadPoolExecutor(8) as pool:
-        listed = list(pool.map(lambda key: versions_of(s3, bucket, key), keys))
-    stored = {each.check.identity: each for own in listed for each in own}
-    overtaken = {each.check.identity for own in listed for each in own[1:]}
+    stored, standings = _standings(deployment, consumer, groups)
+    newest = dict(reversed(stored.keys()))  # each key's newest version
+    lettered = {each.check.identity for each in groups if each.check and not each.stale}
+    obsolete = obsolete_among([x for identity, x in standings.items() if identity in lettered])
     tidy = deployment.command(f"dlq discard --stale --consumer {consumer.name}")
     reports = []
     for group in groups:
-        row = group.row
+        view, row = group.view, group.row
         version = stored.get(row.identity) if row else None
+        warning = warning_if_obsolete(obsolete.get(row.identity) if row else None)
         reports.append(
             LetterReport(
                 consumer=consumer.name,
@@ -322,16 +393,16 @@ def explain(
                 version_id=row.version_id if row else None,
                 reason=group.reason,
                 detail=group.detail,
-                state=row.state if row else None,
+                state=judge.position(view, judge.need(view)).state if view else None,
                 letters=len(group.letters),
                 stale=group.stale,
                 payload_readable=version is not None,
                 readable_until=_readable_until(deployment, version) if version else None,
                 remedy=f"The claim has moved on since this letter. To clear it:\n{tidy}"
                 if group.stale
-                else remedy(consumer.config, group.check, group.reason),
+                else warning + remedy(consumer.config, group.check, group.reason),
                 sent_at=iso(group.sent_at),
-                overtaken=bool(row and row.identity in overtaken),
+                overtaken=bool(row and version and newest[row.key] != row.version_id),
             )
         )
     return reports

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from claimcheck.model.checks import Check
+from claimcheck.ledger.row import Row
+from claimcheck.model.checks import Check, upload_rank
 from claimcheck.model.config import Client
 from claimcheck.model.errors import ClaimCheckError, NoSuchClaim, UsageError
 from claimcheck.model.names import (
@@ -20,7 +21,7 @@ from claimcheck.model.names import (
     version_and_name,
     version_prefix,
 )
-from claimcheck.model.rows import Row, State, upload_rank
+from claimcheck.model.states import State
 from claimcheck.model.text import plain
 from claimcheck.s3.downloads import Payload
 from claimcheck.s3.versions import versions, versions_of
@@ -71,7 +72,7 @@ def _find_output(
         chosen = version_id or (
             live[0] if live else _newest(s3, outputs, consumer.ledger.rows_for_key(key))
         )
-        row = consumer.ledger.rows_of(key, [chosen])[0]
+        row = consumer.ledger.row(Row(key, chosen))
         named = outputs.get(chosen, {})
         if row.exists and (not row.commits or row.state == State.ERASED):
             named = {}

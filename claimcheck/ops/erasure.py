@@ -1,18 +1,20 @@
 """Erasing a claim: find its traces, fence its rows, wait out their leases, delete, look again."""
 
+import json
 import mimetypes
 import time
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from itertools import groupby
 from typing import Literal
 
 from botocore.exceptions import ClientError
 
-from claimcheck.model.checks import NO_VERSION, Check
+from claimcheck.ledger import events
+from claimcheck.ledger.row import Row
+from claimcheck.model.checks import NO_VERSION
 from claimcheck.model.errors import UsageError, aws_code
 from claimcheck.model.names import (
     CLAIMS_PREFIX,
@@ -21,10 +23,11 @@ from claimcheck.model.names import (
     version_and_name,
     version_prefix,
 )
-from claimcheck.model.rows import Row, State
+from claimcheck.model.states import State
 from claimcheck.model.text import Notify, iso
-from claimcheck.ops.resend import order_of
+from claimcheck.ops.resend import leaving
 from claimcheck.ops.scan import scan
+from claimcheck.runtime.order import Sealed
 from claimcheck.s3.versions import listing
 from claimcheck.stage.deployment import DeployedConsumer, Deployment
 from claimcheck.stage.names import (
@@ -36,6 +39,7 @@ from claimcheck.stage.names import (
     similar_keys,
     told_apart,
 )
+from claimcheck.stage.standings import unlisted
 
 Kind = Literal["payload", "output", "delete_marker", "upload", "row", "erased_row", "letter"]
 Stranded = dict[tuple[str, str], dict[str, str]]  # outputs, by consumer and payload's version
@@ -163,8 +167,7 @@ class Erasure:
             for each in deployment.consumers
             if each.config.covers(self.key) or any(x.consumer == each.name for x in self.found)
         ]
-        # By consumer, the rows whose handlers may have run after a later upload's.
-        self._cut_short = defaultdict[str, list[Row]](list)
+        self._erased: dict[tuple[str, str], Row] = {}  # by consumer and version
         self.deleted: list[Trace] = []
         self.left: dict[Trace, str] = {}  # with why
 
@@ -193,13 +196,7 @@ class Erasure:
             x.kind == "output" for x in self.left
         ):  # or a version that would not go could become current again
             self._delete([each for each in ours if each.kind == "delete_marker"])
-        for consumer in self._consumers:  # a later upload may have been waiting for these
-            unlisted = Check(self._deployment.bucket, self.key, NO_VERSION, 0, datetime.now(UTC))
-            if order := order_of(self._deployment, consumer, unlisted):
-                if (rows := self._cut_short[consumer.name]) and not order.reopen_newest():
-                    for row in rows:
-                        consumer.ledger.forget_calls(row)
-                order.wake_next()
+        self._leave()
         for each in traces(self._deployment, self.key):
             if each.kind != "erased_row" and (self._is_ours(each) or not self._only_leftovers):
                 late = "it was still there afterwards"
@@ -207,6 +204,13 @@ class Erasure:
                 self.left.setdefault(each, late if self._is_ours(each) else new)
         self._note_namesakes()
         self.deleted = [each for each in dict.fromkeys(self.deleted) if each not in self.left]
+
+    def _leave(self) -> None:
+        """A later upload may be queued behind these versions, or have run before one of them."""
+        for (name, _), row in self._erased.items():
+            check = unlisted(self._deployment, row.identity)
+            with suppress(Sealed):  # that upload is being deleted, and so cannot run again
+                leaving(self._deployment, self._deployment.consumer(name), check).leave(row)
 
     def _note_stranded(self) -> Stranded:
         """The outputs that rows list in a bucket that the stage gave up."""
@@ -255,17 +259,20 @@ class Erasure:
             own = [each for each in self.found if each.consumer == consumer.name]
             # An intake's row stands for a message, and not for a version.
             versions = [NO_VERSION] if consumer.config.intake else self._versions - {NO_VERSION}
-            for version_id in sorted(versions):
+            found = consumer.ledger.rows([(self.key, each) for each in sorted(versions)])
+            for (_, version_id), row in found.items():
                 unreached = stranded.get((consumer.name, version_id))
-                row = consumer.ledger.erase(Row(self.key, version_id), unreached)
+                erasing = events.Erase(
+                    int(time.time()), json.dumps(unreached) if unreached else None
+                )
+                row = consumer.ledger.apply(row, erasing).row
+                self._erased[consumer.name, version_id] = row
                 rows.append(row)
-                if row.calls:
-                    self._cut_short[consumer.name].append(row)
                 self.deleted += [x for x in own if (x.kind, x.version_id) == ("row", version_id)]
         return rows
 
     def _wait(self, rows: list[Row]) -> None:
-        if (seconds := max((row.lease_until for row in rows), default=0) - time.time()) > 0:
+        if (seconds := max((row.handler_until for row in rows), default=0) - time.time()) > 0:
             self._notify(f"Waiting {seconds:.0f} s for the lease of a running handler to end.")
             time.sleep(seconds)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import repeat
 
-from claimcheck.model.rows import State
+from claimcheck.model.states import State
 from claimcheck.model.text import Notify, iso
 from claimcheck.ops.resend import Fixer
 from claimcheck.stage.deployment import DEFAULT_RATE, Deployment, depth
@@ -38,11 +38,16 @@ class Reconciliation:
         older_than: float = DEFAULT_AGE_SECONDS,
         fix: bool = False,
         include_old: bool = False,
+        obsolete: bool = False,
         rate: float = DEFAULT_RATE,
     ) -> None:
         self._deployment, self._older_than = deployment, older_than
         self._consumers, sqs = deployment.select(consumer), deployment.client("sqs")
-        self._fixer = Fixer(deployment, notify, include_old=include_old, rate=rate) if fix else None
+        self._fixer = None
+        if fix:
+            self._fixer = Fixer(
+                deployment, notify, include_old=include_old, obsolete=obsolete, rate=rate
+            )
         # How many messages each consumer's queue and DLQ held before anything was sent.
         self.depths = {
             each.name: {
@@ -63,8 +68,11 @@ class Reconciliation:
             found = [x for x in page if x.open and self._deployment.may_touch(x.check.key)]
             sending = self._fixer.fix(found) if self._fixer else repeat(False)
             for each, sent in zip(found, sending, strict=False):
-                self._count(each, sent)
-                yield _unfinished(each, sent)
+                if sent or each.reported:
+                    self._count(each, sent)
+                    yield _unfinished(each, sent)
+        if self._fixer:
+            self._fixer.say_what_was_left()
         for name, count in self.counts.items():
             # A dead version whose letter has gone is not reported by the DLQ, so it counts here.
             count["unfinished"] += max(0, count["dead"] - self.depths[name]["dlq"])

@@ -1,18 +1,23 @@
 """Sending checks again: for what is unfinished, after a type is corrected, or on request."""
 
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import groupby
 
-from claimcheck.model.checks import Check, Token, hop_attributes
+from claimcheck.ledger import events, judge
+from claimcheck.ledger.events import Cause
+from claimcheck.ledger.judge import Held, Hold, NeedsOperator, NotOurs, Obsolete, Trouble
+from claimcheck.ledger.row import Row
+from claimcheck.model.checks import Check, Identity, Token, hop_attributes
 from claimcheck.model.config import Client
 from claimcheck.model.errors import ClaimCheckError, RunEnded, Unprocessable, UsageError
 from claimcheck.model.names import TYPE_TAG, names_the_type, requested_type
-from claimcheck.model.rows import FINAL, Identity, Row, State, is_owed
+from claimcheck.model.states import State
 from claimcheck.model.text import Notify, iso, local, shell_word
 from claimcheck.ops.scan import Scan, scan
-from claimcheck.runtime.order import Order
+from claimcheck.runtime.leaving import Leaving
 from claimcheck.runtime.results import storable_as
 from claimcheck.s3.clients import Clients
 from claimcheck.s3.downloads import Payload
@@ -25,7 +30,14 @@ from claimcheck.stage.deployment import (
     send_checks,
     send_entries,
 )
-from claimcheck.stage.standings import Standing, of_key, read_rows
+from claimcheck.stage.standings import (
+    Standing,
+    obsolete_among,
+    of_key,
+    read_lineage,
+    read_rows,
+    view_of,
+)
 
 
 class Fixer:
@@ -37,27 +49,46 @@ class Fixer:
         notify: Notify,
         *,
         include_old: bool,
+        obsolete: bool = False,
         rate: float = DEFAULT_RATE,
     ) -> None:
         self._rate = rate
         self._sqs = deployment.client("sqs")
         self._notify = notify
-        self._include_old = include_old
+        self._include_old, self._obsolete = include_old, obsolete
+        self._left: dict[str, Counter[Obsolete]] = defaultdict(Counter)  # by consumer
         self._letters: dict[str, set[Identity | None] | None] = {}  # None: some stayed hidden
         self._scanned_at: dict[str, float] = {}
 
     def fix(self, found: Sequence[Standing]) -> list[bool]:
         """For versions of one consumer: whether each one's check was sent."""
-        sending = [self._lacks_a_check(each) for each in found]
-        if chosen := [each for each, send in zip(found, sending, strict=True) if send]:
-            list(_send(self._sqs, chosen[0].consumer, chosen, _put_on_record, self._rate))
-        return sending
+        if not (chosen := list(filter(self._lacks_a_check, found))):
+            return [False] * len(found)
+        consumer, left = chosen[0].consumer, {}
+        if not self._obsolete:
+            # What is owed runs anyway. Only a backfill or a second chance needs to be asked for.
+            asked = [x for x in chosen if isinstance(x.need, NotOurs | NeedsOperator)]
+            left = obsolete_among(asked)
+            self._left[consumer.name].update(left.values())
+        chosen = [each for each in chosen if each.check.identity not in left]
+        sent = {x.identity for x in _send(self._sqs, consumer, chosen, _make_due, self._rate)}
+        return [each.check.identity in sent for each in found]
+
+    def say_what_was_left(self) -> None:
+        for name, left in self._left.items():
+            say_left_alone(name, left, self._notify)
 
     def _lacks_a_check(self, item: Standing) -> bool:
-        if not item.covered:
-            return False
-        if item.state != State.DEAD:
-            return self._include_old or not item.row_may_have_expired
+        match item.need:
+            case NeedsOperator(why):
+                return why == Trouble.DEAD and item.view.covered and self._lost_its_letter(item)
+            case NotOurs():
+                return item.open and (self._include_old or not item.row_may_have_expired)
+            case Held(Hold.LEASE | Hold.RETRY):  # a person may know better, and a spare is harmless
+                return True
+        return judge.needs_a_check(item.view, item.need)
+
+    def _lost_its_letter(self, item: Standing) -> bool:
         name = item.consumer.name
         if name not in self._letters:
             self._scanned_at[name] = time.time()
@@ -73,12 +104,21 @@ class Fixer:
 MAX_TAGS = 10
 
 
-def _put_on_record(each: Standing) -> bool:
-    if each.row.state == State.DEAD:
-        each.consumer.ledger.mark_redriven(each.row)
-    elif not (each.row.updated_at or each.row.followed):
-        each.consumer.ledger.mark(each.row)
-    return True
+def say_left_alone(consumer: str, left: Counter[Obsolete], notify: Notify) -> None:
+    if total := left.total():
+        why = ", and ".join(f"{count:,} because {reason}" for reason, count in left.items())
+        versions = f"{total:,} obsolete version{'s' * (total > 1)}"
+        notify(f"Left {versions} of {consumer} alone: {why}. To send those too, add --obsolete.")
+
+
+def _make_due(each: Standing) -> bool:
+    """Before its check is sent, so that a newer version finds it and waits."""
+    event: events.Event = events.Owe()
+    if each.need == NeedsOperator(Trouble.DEAD):
+        event = events.Restart(Cause.REDRIVE, each.row, even_if_deleted=each.view.deleted)
+    elif isinstance(each.need, NotOurs) and each.view.deleted:
+        event = events.Restart(Cause.REPLAY, each.row, even_if_deleted=True)
+    return not each.consumer.ledger.apply(each.row, event).refused
 
 
 def _send(
@@ -107,20 +147,27 @@ def replay_period(
     prefix: str = "",
     rate: float = DEFAULT_RATE,
     dry_run: bool = False,
+    obsolete: bool = False,
 ) -> Iterator[Check]:
     """Replays what was uploaded, or last handled, in that time. Yields each check as it goes."""
 
-    def reopen(each: Standing) -> bool:
-        if not each.row.updated_at:
-            return _put_on_record(each)
-        if not (reopened := consumer.ledger.reopen(each.check, even_if_done=True)):
+    def restart(each: Standing) -> bool:
+        replaying = events.Restart(Cause.REPLAY, each.row, even_if_deleted=each.view.deleted)
+        if refused := consumer.ledger.apply(each.row, replaying).refused:
             notify(f"Left {each.check.key} alone: it is being deleted or erased.")
-        return reopened
+        return not refused
 
-    chosen = _in_period(deployment, consumer, period, prefix, notify)
+    def wanted() -> Iterator[Standing]:
+        counts = Counter[Obsolete]()
+        for own in _in_period(deployment, consumer, period, prefix):
+            left = {} if obsolete else obsolete_among(own)
+            counts.update(left.values())
+            yield from (each for each in own if each.check.identity not in left)
+        say_left_alone(consumer.name, counts, notify)
+
     if dry_run:
-        return (each.check for each in chosen)
-    return _send(deployment.client("sqs"), consumer, chosen, reopen, rate)
+        return (each.check for each in wanted())
+    return _send(deployment.client("sqs"), consumer, wanted(), restart, rate)
 
 
 def _in_period(
@@ -128,14 +175,17 @@ def _in_period(
     consumer: DeployedConsumer,
     period: tuple[float, float],
     prefix: str,
-    notify: Notify,
-) -> Iterator[Standing]:
+) -> Iterator[list[Standing]]:
+    """A list for each key."""
+
     def is_chosen(each: Standing) -> bool:
         times = (each.check.time.timestamp(), each.row.updated_at or -1)
         given_up = each.state in (State.DISCARDED, State.ERASED) or each.position.because_of
         # Both times are rounded down to the second.
         return (
-            each.covered and not given_up and any(int(period[0]) <= x <= period[1] for x in times)
+            each.view.covered
+            and not given_up
+            and any(int(period[0]) <= x <= period[1] for x in times)
         )
 
     start = max(prefix, consumer.config.prefix, key=len)
@@ -146,11 +196,7 @@ def _in_period(
             own = of_key(deployment, consumer, listed, rows)
             if consumer.config.versions == "latest":
                 own = [each for each in own if each.state != State.SKIPPED][:1] or own[:1]
-            chosen = list(filter(is_chosen, own))
-            if chosen and listed[0].deleted_at(deployment.storage.retention_days):
-                notify(f"Left {listed[0].check.key} alone: it was deleted.")
-            else:
-                yield from chosen
+            yield list(filter(is_chosen, own))
 
 
 def retag(deployment: Deployment, check: Check, type: str, notify: Notify) -> list[str]:
@@ -168,12 +214,10 @@ def retag(deployment: Deployment, check: Check, type: str, notify: Notify) -> li
     overtaken = newest is not None and newest.check.identity != check.identity
 
     def takes_it(consumer: DeployedConsumer) -> bool:
-        config, row = consumer.config, consumer.ledger.row(check)
-        if config.after:  # with no row yet, it will hear from the step before it
-            return row.updated_at is not None
-        if overtaken and not is_owed(
-            config, check, row, lambda: consumer.covered_since, time.time()
-        ):
+        view = view_of(consumer, check, read_lineage(consumer, [check.identity]))
+        if consumer.config.after:  # with no row yet, it will hear from the step before it
+            return view.row.updated_at is not None
+        if overtaken and not judge.is_owed(view):
             notify(f"Left {consumer.name} alone: it was added since, and this is an old version.")
             return False
         return True
@@ -181,7 +225,7 @@ def retag(deployment: Deployment, check: Check, type: str, notify: Notify) -> li
     return [
         consumer.name
         for consumer in filter(takes_it, covering)
-        if _reopen(deployment, consumer, [check], notify, even_if_done=False)
+        if _restart(deployment, consumer, [check], Cause.TAG, notify)
     ]
 
 
@@ -191,38 +235,39 @@ def replay(
     for check in checks:
         if not consumer.config.covers(check.key, check.time):
             raise ClaimCheckError(f"{consumer.name} does not take {check.key}")
-    _reopen(deployment, consumer, checks, notify, even_if_done=True)
+    _restart(deployment, consumer, checks, Cause.REPLAY, notify)
 
 
-def _reopen(
+def _restart(
     deployment: Deployment,
     consumer: DeployedConsumer,
     checks: Sequence[Check],
+    cause: Cause,
     notify: Notify,
-    *,
-    even_if_done: bool,
 ) -> bool:
+    """For versions that a person has named. Returns whether any row started again."""
+
+    def restarts(check: Check) -> bool:
+        newest = next(history(deployment.client("s3"), check.bucket, check.key), None)
+        deleted = bool(newest and newest.deleted_at(deployment.storage.retention_days))
+        row = rows[check.identity]
+        restart = events.Restart(cause, row, even_if_deleted=deleted)
+        return not consumer.ledger.apply(row, restart).refused
+
     sqs = deployment.client("sqs")
     rows = consumer.ledger.rows([check.identity for check in checks])
     _refuse_closed(deployment, rows.values())
     # Collect first and delete last: a letter written after the reset is news, and must stay.
     with closing(Scan(sqs, consumer.config, notify)) as scanned:
-        if unended := [row for row in rows.values() if row.state not in FINAL]:
+        if unended := [row for row in rows.values() if not row.final]:
             scanned.glance({row.identity for row in unended})
         stale = list(scanned.letters.values())
-        reopened = [
-            check
-            for check in checks
-            # With no row there is no run to repeat, and this one is the first.
-            if consumer.ledger.reopen(
-                check, even_if_done=even_if_done and bool(rows[check.identity].updated_at)
-            )
-        ]
+        reopened = list(filter(restarts, checks))
         send_checks(sqs, consumer, [check.to_body() for check in reopened])
         scanned.delete([x for x in stale if x.identity in {c.identity for c in reopened}])
     if refused := [check.identity for check in checks if check not in reopened]:
         _refuse_closed(deployment, consumer.ledger.rows(refused).values())
-        if even_if_done:
+        if cause == Cause.REPLAY:
             raise ClaimCheckError(f"{refused[0][0]} was sealed or changed just then: try again")
     if {row.identity for row in unended if row.state == State.DEAD} - {x.identity for x in stale}:
         tidy = deployment.command(f"dlq discard --stale --consumer {consumer.name}")
@@ -248,12 +293,10 @@ def wake(deployment: Deployment, token: Token, answer: object) -> None:
     send_entries(deployment.client("sqs"), consumer, [entry])
 
 
-def order_of(deployment: Deployment, consumer: DeployedConsumer, check: Check) -> Order | None:
+def leaving(deployment: Deployment, consumer: DeployedConsumer, check: Check) -> Leaving:
     """For an operator who ends a row, and so has to do what its delivery would have."""
-    if consumer.config.versions == "unordered":
-        return None
     clients = Clients(*map(deployment.client, ("s3", "sqs", "dynamodb")))
-    return Order(consumer.config, clients, check, lambda: consumer.covered_since, time.time)
+    return Leaving(consumer.config, clients, check, lambda: consumer.covered_since, time.time)
 
 
 def _refuse_closed(deployment: Deployment, rows: Iterable[Row]) -> None:

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
-from claimcheck.model.checks import FIRST_SENT, Check, message_check
+from claimcheck.model.checks import FIRST_SENT, Check, Identity, message_check
 from claimcheck.model.config import Client, ConsumerConfig
 from claimcheck.model.errors import Unprocessable
 from claimcheck.model.labels import Attributes
-from claimcheck.model.rows import Identity, Reason
+from claimcheck.model.states import Reason
 from claimcheck.model.text import Notify
 from claimcheck.stage.deployment import BATCH, depth, in_batches
 

@@ -14,11 +14,12 @@ import urllib3
 from botocore.awsrequest import AWSRequest
 from botocore.exceptions import BotoCoreError, ClientError
 
+from claimcheck.ledger.events import Cause, Restart
 from claimcheck.model.checks import Check
 from claimcheck.model.config import SMOKE_MARK, Client
 from claimcheck.model.errors import CannotStart, UsageError
 from claimcheck.model.names import TYPE_TAG, key_for_path
-from claimcheck.model.rows import Reason, State
+from claimcheck.model.states import Reason, State
 from claimcheck.model.text import Notify
 from claimcheck.ops import dlq
 from claimcheck.ops.overview import alarm_problem, bucket_problems
@@ -213,12 +214,13 @@ class Smoke:
             if times != sorted(times) or any(each.run > 1 for each in own):
                 self._discard_rejected(found)
                 return Point(point, False, f"{consumer.name} ran them out of order")
-        # A quick handler may have kept up. With one check for all, each has to wake the next, and
-        # Lambda stops such a chain after about 16 unless the function allows recursion.
+        # A quick handler may have kept up. With a check for the newest alone, each version has to
+        # send its neighbour's, and Lambda stops such a chain after about 16 unless the function
+        # allows recursion.
         for consumer in first if all(each.settled for each in found) else []:
             for check in checks:
-                consumer.ledger.reopen(check, even_if_done=True)
-            send_checks(sqs, consumer, [checks[0].to_body()])
+                _replay(consumer, check)
+            send_checks(sqs, consumer, [checks[-1].to_body()])
         return self._judge(point, checks)
 
     def _purged(self) -> Point:
@@ -229,7 +231,7 @@ class Smoke:
         consumers = [c for c in self._deployment.consumers if c.config.covers(check.key)]
         consumers = [c for c in consumers if not c.config.after]  # the later steps will not run
         for consumer in consumers:
-            consumer.ledger.reopen(check, even_if_done=True)
+            _replay(consumer, check)
             send_checks(self._deployment.client("sqs"), consumer, [check.to_body()])
         found = self._wait([check], min(self._left(), _PROBE_SECONDS))
         for consumer in consumers:
@@ -345,3 +347,9 @@ def _post(s3: Client, form: valet.UploadForm, body: bytes) -> int:
     data, content_type = urllib3.encode_multipart_formdata({**form.fields, "file": ("claim", body)})
     request = AWSRequest("POST", form.url, data=data, headers={"Content-Type": content_type})
     return int(s3._endpoint.http_session.send(request.prepare()).status_code)
+
+
+def _replay(consumer: DeployedConsumer, check: Check) -> None:
+    """Starts a new run, and sends no check."""
+    row = consumer.ledger.row(check)
+    consumer.ledger.apply(row, Restart(Cause.REPLAY, row))

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Self
 
+from claimcheck.ledger.row import Row
+from claimcheck.ledger.table import Ledger
 from claimcheck.model.config import ConsumerConfig
 from claimcheck.model.errors import Later, Reject, Skip, Unprocessable, is_throttling
-from claimcheck.model.ledger import Ledger
 from claimcheck.model.names import listed_type
-from claimcheck.model.rows import Reason, Row
+from claimcheck.model.states import Reason
 from claimcheck.runtime.claim import Claim, Handler, Upstream, run_handler
 from claimcheck.runtime.outcomes import (
     Ending,
@@ -79,7 +80,7 @@ class Attempt:
         except Exception as error:
             if isinstance(error, Reject | Skip | Unprocessable) or not is_throttling(error):
                 raise
-            wait = after_throttling(self.setup.config, self.row, self.setup.clock(), error)
+            wait = after_throttling(self.setup.config, self.row, error)
             if wait.ending == Ending.DEAD and not self._started:  # the handler is owed a last look
                 raise
             return wait
@@ -89,7 +90,7 @@ class Attempt:
         outputs = Outputs(s3, config.output_bucket, check, self.row.uploaded or "")
         outputs.written |= self.row.written
         scope = self.row.idempotency_scope(config, check)
-        claim = Claim(self.payload, outputs, tags, self.row.reruns + 1, scope)
+        claim = Claim(self.payload, outputs, tags, self.row.run.number, scope)
         for name, row in self.upstreams.items():
             written = committed_outputs(
                 s3, config.after[name]["output_bucket"], row, self.out_of_time
@@ -113,8 +114,8 @@ class Attempt:
             result, integrity = run_handler(self.setup.handler, claim)
         except Later as later:
             note = None if later.note is None else storable_as("note", later.note)
-            now, why = self.setup.clock(), "its handler asked to wait"
-            wait = deferral(config, self.row, now, later.seconds, Reason.LATER, why)
+            why = "its handler asked to wait"
+            wait = deferral(config, self.row, later.seconds, Reason.LATER, why)
             return replace(wait, note=note, outputs=outputs.written)
         return Outcome(
             Ending.DONE,
@@ -144,4 +145,4 @@ def outcome_of(work: Callable[[], Outcome], config: ConsumerConfig, row: Row) ->
     except KeyboardInterrupt:  # the process is being stopped, which is not the handler's failure
         raise
     except BaseException as error:
-        return after_failure(config, row.failures + 1, error)
+        return after_failure(config, row.run.failures + 1, error)

@@ -21,7 +21,7 @@ from claimcheck.model.checks import Check, Token
 from claimcheck.model.errors import NoSuchOutput, Unprocessable, UsageError, describe
 from claimcheck.model.labels import MESSAGE_METADATA, Message, from_headers
 from claimcheck.model.names import declared_types
-from claimcheck.model.rows import Reason
+from claimcheck.model.states import Reason
 from claimcheck.runtime.results import storable
 from claimcheck.s3.files import lent_folder, remove_abandoned_folders, rereadable, rewind_if_at_end
 

@@ -1,4 +1,4 @@
-"""One delivery of one check: take its turn, lease, run the handler, record, tell, acknowledge."""
+"""One delivery of one check: look, lease, run, leave. docs/protocol.md gives the reasons."""
 
 import math
 import secrets
@@ -6,41 +6,63 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from datetime import UTC, datetime
+from functools import cache, partial
+from itertools import chain
 from typing import Any, TypeVar
 
 from botocore.exceptions import BotoCoreError, ClientError
 
+from claimcheck.ledger import events, judge
+from claimcheck.ledger.events import Cause, Event, Returned
+from claimcheck.ledger.judge import (
+    Blocked,
+    Finished,
+    Held,
+    Hold,
+    NeedsOperator,
+    Runnable,
+    Trouble,
+    View,
+)
+from claimcheck.ledger.machine import Refused, to_tell
+from claimcheck.ledger.row import Dead, Deferred, Dying, Row
+from claimcheck.ledger.table import Applied, Ledger
 from claimcheck.model.checks import (
+    CHECK_ATTRIBUTES,
     HOP,
-    REDRIVE_MARKS,
+    LETTER_MARKS,
+    NULL_VERSION,
+    REDRIVEN,
     Check,
     carried_attributes,
     hop_attributes,
     record_attributes,
 )
-from claimcheck.model.errors import NotAnnounced, Unprocessable, describe
-from claimcheck.model.ledger import Ledger
+from claimcheck.model.errors import Unprocessable, describe
 from claimcheck.model.letters import letter_attributes
-from claimcheck.model.rows import ENDED, Basis, Reason, Row, State, basis_of
+from claimcheck.model.states import Reason
 from claimcheck.runtime.attempt import Attempt, Setup
-from claimcheck.runtime.order import CLOCK_DOUBT_SECONDS, Order
+from claimcheck.runtime.leaving import AWS_ERRORS, Leaving, NotTold, Retries
+from claimcheck.runtime.neighbours import has_taken_type
+from claimcheck.runtime.order import CLOCK_DOUBT_SECONDS, Sealed
 from claimcheck.runtime.outcomes import (
     Ending,
     Outcome,
     backoff,
     busy,
     dead,
+    event_for,
     known_beforehand,
-    row_changes,
 )
 from claimcheck.runtime.reporting import Announcer, Span
+from claimcheck.runtime.requeue import lost_leases, report_lost_leases, requeue
 from claimcheck.s3.downloads import Payload
 
 T = TypeVar("T")
 LEASE_MARGIN_SECONDS = 10
-_AWS_ERRORS = (BotoCoreError, ClientError, NotAnnounced)
-_MAX_DELAY_SECONDS = 900  # SQS's
+_MAX_LOOKS = 8  # each look after the first follows a write to the row, ours or another's
+_FIRST_LOOK_AGAIN_SECONDS = 5
 _PAUSES = (0.2, 0.5, 1, 2, 4)
 _OUTCOME_PAUSES = (*_PAUSES, *[4] * 10)
 
@@ -61,30 +83,31 @@ class Delivery:
         self._config = setup.config
         self._clock = setup.clock
         self._ledger = Ledger(setup.clients.dynamodb, setup.config, setup.clock)
-        self._announcer = Announcer(setup.clients.events, setup.config)
         self._record = record
         self._receives = int(record["attributes"]["ApproximateReceiveCount"])
         self._deadline = deadline
+        self._time = _TimeLeft(setup, deadline)
         self._token = token or secrets.token_hex(16)
         self._on_lease = on_lease
         self._check: Check | None = None
-        self._order: Order | None = None
+        self._leaving: Leaving
         self._uploaded = ""  # its place among its key's versions
-        self._follows_replay = False
+        self._is_guessing = (
+            False  # that the version has no row, which saves a first delivery a read
+        )
+        self._may_hold_lease = False
+        self._lost_leases = lost_leases(record)
         self._timing: dict[str, float] = {}
         attributes = record.get("messageAttributes") or {}
         hop = attributes.get(HOP, {}).get("stringValue", "")
         self._hop = int(hop) if hop.isdecimal() else 0
-        self._of_a_wait = HOP in attributes
-        # A wait that is woken early leaves a spare check too.
-        spare = setup.config.gets_spare_checks or self._of_a_wait
-        self._revives = not (spare and REDRIVE_MARKS.isdisjoint(attributes))
+        self._marks = attributes.keys() & set(CHECK_ATTRIBUTES)
 
     def run(self) -> bool:
         """Whether the check may be acknowledged."""
         outcome = self.deliver()
         if outcome.retry_after is not None:
-            self._delay(self._check, outcome.retry_after)
+            self._hide(outcome.retry_after)
         return outcome.retry_after is None
 
     def deliver(self) -> Outcome:
@@ -95,14 +118,16 @@ class Delivery:
                 check = self._check = self._read_check()
             except Unprocessable as failure:
                 outcome = dead(failure.reason, failure.detail)
-                self._send_letter(None, outcome)
+                self._send_letter(outcome)
             else:
                 span = Span(self._config, check) if self._config.tracing else None
                 outcome = self._deliver(check)
-        except Exception as error:
-            # The ledger is out of reach, so SQS's own count has to pace the retries.
+        except NotTold as failure:
             wait = backoff(self._config, self._receives)
-            outcome = Outcome(Ending.ERROR, detail=describe(error), retry_after=wait, error=error)
+            detail = describe(failure.__cause__ or failure)
+            outcome = Outcome(Ending.UNANNOUNCED, detail=detail, retry_after=wait)
+        except Exception as error:
+            outcome = self._after_an_outage(error)
         if span:
             span.end(outcome.ending)
         message = {"message_id": self._record["messageId"], "receives": self._receives}
@@ -113,252 +138,338 @@ class Delivery:
         return Check.parse(self._record["body"], self._config.bucket)
 
     def _deliver(self, check: Check) -> Outcome:
-        config, clients = self._config, self._setup.clients
+        config = self._config
         if not config.covers(check.key):
             return Outcome(Ending.IGNORED)
-        if check.stamp:
-            check = self._as_stored(check)
-        if config.versions != "unordered":
-            self._order = Order(config, clients, check, self._setup.covered_since, self._clock)
-        upstreams = {name: each.row(check) for name, each in self._ledger.upstreams().items()}
-        if any(x.state != State.DONE or x.is_for_other_bytes(check) for x in upstreams.values()):
-            return self._blocked(check)
-        # A later step's check is dated by the step before it, and not by the upload.
-        self._uploaded = next(filter(None, (x.uploaded for x in upstreams.values())), check.order)
-        if float(self._uploaded.split()[0]) < config.since:
-            return Outcome(Ending.IGNORED)
-        basis = basis_of(upstreams)
-        self._follows_replay = any(row.reruns for row in upstreams.values())
-        payload = Payload(clients.s3, check, self._nearly_out_of_time, config.max_payload_bytes)
+        s3 = self._setup.clients.s3
         with ThreadPoolExecutor(1) as pool:
-            early_tags = pool.submit(payload.read_tags)
-            leased, skip = self._take_turn(check, basis)
-        if leased is None:
-            return Outcome(Ending.QUEUED)
+            early_tags = pool.submit(Payload(s3, check).read_tags).result
+            view = self._look(check)
+            check = view.check if view.check.stamp else check
+            payload = Payload(s3, check, self._time.is_nearly_up, config.max_payload_bytes)
+            taken = cache(partial(has_taken_type, config, payload, early_tags))
+            leased = self._get_the_lease(replace(view, has_taken_type=taken))
+        if isinstance(leased, Outcome):
+            return leased
+        # The early read may predate an operator's `tag`, whose restart predates our lease.
+        # Acting on it would close the row under the old type, with no fence to stop us.
+        read_tags = payload.read_tags if leased.row.reopened_at else early_tags
+        attempt = Attempt(
+            self._setup,
+            payload,
+            leased.row,
+            leased.upstreams,
+            read_tags,
+            self._time.is_nearly_up,
+            self._ledger,
+            self._leaving.order.superseded,
+        )
+        return self._run(leased, attempt.run)
 
-        def attempt(row: Row) -> Outcome:
-            if skip:
-                return Outcome(Ending.SKIPPED, skip)
-            # The early read may predate an operator's `tag`, whose reset predates our lease.
-            # Acting on it would close the row under the old type, with no fence to stop us.
-            read_tags = payload.read_tags if row.reopened else early_tags.result
-            return Attempt(
-                self._setup,
-                payload,
-                row,
-                upstreams,
-                read_tags,
-                self._nearly_out_of_time,
-                self._ledger,
-                self._order.superseded if self._order else None,
-            ).run()
+    # Look.
 
-        return self._under_lease(check, basis, leased, attempt)
-
-    def _blocked(self, check: Check) -> Outcome:
-        """An upstream is not done, and may never be."""
-        order, now, outcome = self._order, self._clock(), Outcome(Ending.BLOCKED)
-        # This may be the very check that was kept for an announcement that failed.
-        own = self._ledger.row(check) if self._config.announce or self._hop or order else None
-        # No end of its own may come to restore the order.
-        if order and own and own.calls and own.runs_until <= now:
-            if sealed_until := order.reopen_newest(max(own.updated_at or now, own.runs_until)):
-                outcome = replace(outcome, retry_after=max(1, sealed_until - now))
-            else:
-                self._ledger.forget_calls(own)
-        outcome = self._pass_on(check, own, outcome, wake=True)
-        waits = own and own.deferred and self._hop and own.held_until > now
-        # An upstream that it gains does not end its wait, so the wait's check must go on.
-        return self._keep_waiting(own) if own and waits and not outcome.retry_after else outcome
+    def _look(self, check: Check) -> View:
+        setup, config = self._setup, self._config
+        is_null = check.version_id == NULL_VERSION
+        self._is_guessing = not (self._marks or self._receives > 1 or is_null)
+        row = Row(*check.identity) if self._is_guessing else self._ledger.row(check)
+        row = self._give_back_lost_leases(row)
+        if is_null:  # after the row was read, so that an older upload never passes for a newer
+            check = self._as_stored(check)
+        above = self._ledger.rows_of_ancestors([check.identity])
+        ancestors = {name: rows[check.identity] for name, rows in above.items()}
+        # A step's check is dated by the step before it, and not by the upload.
+        dates = (ancestors[name].uploaded for name in config.after)
+        self._uploaded = next(filter(None, dates), check.order)
+        if not check.stamp:
+            uploaded = float(self._uploaded.partition(" ")[0])
+            check = replace(check, time=datetime.fromtimestamp(uploaded, UTC))
+        self._leaving = Leaving(
+            config, setup.clients, check, setup.covered_since, self._clock, self._time
+        )
+        view = View(
+            config, check, row, ancestors, self._clock(), setup.covered_since, has_check=True
+        )
+        is_latest = config.versions == "latest"
+        return self._leaving.order.neighbours.described(view) if is_latest else view
 
     def _as_stored(self, check: Check) -> Check:
-        """The id `null` passes from upload to upload, so an ended row may be for other bytes."""
+        """The id `null` passes from upload to upload, so the event may be about an earlier one."""
         with suppress(Unprocessable):  # the attempt meets that again, and records it
             stored = Payload(self._setup.clients.s3, check).headers()
-            check = replace(check, time=stored["LastModified"], etag=stored["ETag"])
-            if (row := self._ledger.row(check)).is_for_other_bytes(check):
-                self._ledger.restart(row)
-            elif row.waited_on_other_bytes(check):
-                self._ledger.reopen(check, even_if_done=True)  # no answer about other bytes counts
+            return replace(check, time=stored["LastModified"], etag=stored["ETag"])
         return check
 
-    def _take_turn(self, check: Check, basis: Basis) -> tuple[Row | None, Reason | None]:
-        """The row as the try for its lease left it, or None if an older version must end first.
-        With it comes any reason why the version is not to run."""
-        if (order := self._order) is None:
-            return self._lease(check, basis), None
-        has_older, skip = order.look(), order.reason_to_skip()
-        self._uploaded = order.dated(self._uploaded)
-        if has_older and skip != Reason.SUPERSEDED:
-            own = self._ledger.row(check)
-            again = own.is_behind(basis) or (own.state == State.DEAD and self._revives)
-            again |= own.may_stop_waiting(self._config) or (
-                own.deferred and own.began_too_soon(basis)
-            )
-            # No wake comes to a row that has ended or is leased, so its check must not wait.
-            if not again and (own.state in ENDED or own.lease_until > self._clock()):
-                return own, None
-            if own.state == State.DEAD:
-                self._ledger.mark_redriven(own)
-            if order.must_wait(own):
-                return None, None
-        return self._lease(check, basis), skip
+    def _give_back_lost_leases(self, row: Row) -> Row:
+        for token in filter(row.is_leased_to, self._lost_leases):
+            row = self._ledger.apply(row, events.GiveBack(token, Returned.LOST)).row
+        return row
 
-    def _lease(self, check: Check, basis: Basis) -> Row:
+    # Lease.
+
+    def _get_the_lease(self, view: View) -> View | Outcome:
+        """The view with the leased row, or how the delivery ends without one."""
+        for _ in range(_MAX_LOOKS):
+            if isinstance(after := self._act_on(view), Outcome):
+                return after
+            view, self._is_guessing = view.with_row(after, self._clock()), False
+            if after.is_leased_to(self._token):
+                self._on_lease()
+                return view
+        return Outcome(Ending.BUSY, retry_after=1)
+
+    def _act_on(self, view: View) -> Row | Outcome:
+        """Does what the judge says. It returns the row if there is more to do."""
+        match need := judge.need(view):
+            case Runnable(restart=Cause() as cause):
+                return self._restart(view, cause)
+            case Runnable():
+                return self._take_turn(view)
+            case _ if self._is_guessing:
+                return self._ledger.row(view.check)
+            case Held(Hold.WAIT, until):
+                return self._keep_waiting(view.row, until)
+            case Held(until=until):
+                return busy(self._config, view.row, until, self._receives, self._clock())
+            case NeedsOperator(Trouble.DEAD) if self._is_sent_back:
+                return self._redrive(view)
+            case NeedsOperator(Trouble.DEAD) | Finished() if view.row.ended:
+                # Whoever ended it may have died before it could tell anyone.
+                self._leaving.tell(view.row)
+                return Outcome(Ending.DUPLICATE)
+        is_blocked = isinstance(need, Blocked | Finished)
+        return self._stand_aside(view, Ending.BLOCKED if is_blocked else Ending.IGNORED)
+
+    def _restart(self, view: View, cause: Cause) -> Row | Outcome:
+        order = self._leaving.order
+        if cause == Cause.OTHER_BYTES:  # the new upload has another place among the versions
+            order.wake(to_tell(view.row, self._config, stands_aside=True))
+        # The row may have been superseded since the listing that showed the version as current.
+        if cause == Cause.CURRENT_AGAIN and not order.look_again().described(view).current:
+            return Outcome(Ending.DUPLICATE)
+        restart = events.Restart(cause, view.row, view.inputs, view.check.stamp)
+        row, refused = self._ledger.apply(view.row, restart)
+        if refused == Refused.SEALED:
+            return Outcome(Ending.BUSY, retry_after=max(1, row.sealed_until - self._clock()))
+        # What the row has moved on to may be newer than the bytes or inputs that we read.
+        return Outcome(Ending.BUSY, retry_after=1) if refused and cause != Cause.REDRIVE else row
+
+    @property
+    def _is_sent_back(self) -> bool:
+        """A spare check, from a wake or a duplicate event, must not revive a dead version."""
+        return bool(self._marks & {REDRIVEN, *LETTER_MARKS})
+
+    def _redrive(self, view: View) -> Row | Outcome:
+        """`dlq redrive` chooses what it sends. The console cannot, so we leave what is obsolete."""
+        if REDRIVEN not in self._marks and not self._config.intake:
+            neighbours = self._leaving.order.neighbours
+            own = neighbours.described(view)
+            newer = () if own.deleted or view.config.versions == "unordered" else neighbours.newer()
+            # The console sends every letter back, and so any newer version that is dead.
+            for _, why in judge.obsolete(chain(newer, [own]), _is_dead):
+                died = f"It had died as {view.row.reason}: {view.row.detail}"
+                outcome = dead(Reason.OBSOLETE, f"it was not run, because {why}. {died}")
+                self._send_letter(outcome)
+                return outcome
+        return self._restart(view, Cause.REDRIVE)
+
+    def _take_turn(self, view: View) -> Row | Outcome:
+        order = self._leaving.order
+        if self._config.versions == "unordered":
+            return self._lease(view, has_its_turn=False)
+        if self._is_guessing and not order.neighbours.is_alone:
+            return self._ledger.row(view.check)
+        match order.take_turn(view):
+            case None:
+                return self._ledger.row(view.check)
+            case Held(Hold.CORRECTION, by=View() as correction):
+                return self._hold_back(view.row, correction)
+            case Held():
+                return Outcome(Ending.QUEUED)
+            case Runnable(skip=Reason() as reason):
+                return self._pass_over(view.row, reason)
+        return self._lease(view, has_its_turn=order.takes_a_turn(view))
+
+    def _lease(self, view: View, *, has_its_turn: bool) -> Row | Outcome:
         until = self._deadline + LEASE_MARGIN_SECONDS
         if self._config.lease_seconds:
             until = self._clock() + self._config.lease_seconds
-        try:
-            return self._ledger.lease(
-                check, self._token, until, basis, revive=self._revives, uploaded=self._uploaded
-            )
-        except _AWS_ERRORS:
-            # If only the reply was lost, the lease is ours, and left open it counts as a crash.
-            self._with_retries(lambda: self._ledger.release(check, self._token, unused=True))
-            raise
-
-    def _under_lease(
-        self, check: Check, basis: Basis, row: Row, attempt: Callable[[Row], Outcome]
-    ) -> Outcome:
-        if row.state in ENDED:
-            # Whoever ended it may have died before it could tell anyone.
-            return self._pass_on(check, row, Outcome(Ending.DUPLICATE), wake=row.followed)
-        if row.deferred:
-            return self._keep_waiting(row)
-        if row.lease_token != self._token:
-            return busy(self._config, row, self._receives, self._clock())
-        self._on_lease()
-        return self._settle(check, row, basis, known_beforehand(row) or attempt(row))
-
-    def _settle(self, check: Check, row: Row, basis: Basis, outcome: Outcome) -> Outcome:
-        if outcome.retry_after is None:
-            outcome = self._restore_order(row, outcome)
-        # A worker's lease that has lapsed can yet be renewed, too late for the letter.
-        fenced = outcome.ending == Ending.DEAD and not self._doom(check, row, outcome)
-        if outcome.ending == Ending.DEAD and not fenced:
-            outcome = self._tell_of_death(check, row, outcome)
-        changes = row_changes(row, outcome, basis, self._clock())
-        record = partial(self._ledger.record, check, self._token, **changes)
-        if fenced or (left := self._with_retries(record, to_the_end=True)) is None:
-            if outcome.started and self._order:  # a frozen handler's effects can land last
-                self._with_retries(self._order.reopen_newest)
-            # Whoever took the lease may yet die, so this check stays until it sees a final state.
-            return self._pass_on(check, None, Outcome(Ending.FENCED, retry_after=1), wake=False)
-        first_run = not (row.commits or row.reruns or self._follows_replay)
-        if outcome.ending == Ending.DONE and self._uploaded and first_run:
-            self._time_first_commit(self._uploaded)
-        # Under "latest", the next version need not wait out this one's retries.
-        if left.state in ENDED or self._config.versions == "latest":
-            outcome = self._pass_on(check, left, outcome, wake=left.followed)
-        if outcome.ending != Ending.DEFERRED:
-            return outcome
-        # Its hops count on from the last wait's, so that any check left from that wait is spare.
-        return self._relay(replace(left, hop=row.hop), outcome)
-
-    def _keep_waiting(self, row: Row) -> Outcome:
-        # Near its end, another clock may have found it due, and given up the wait's check to an
-        # older version. That version's wake then has to take over.
-        needed = not self._of_a_wait and row.held_until < self._clock() + CLOCK_DOUBT_SECONDS
-        if self._hop < row.hop and not needed:
-            return Outcome(Ending.DUPLICATE)
-        return self._relay(row, Outcome(Ending.RELAYED))
-
-    def _relay(self, row: Row, outcome: Outcome) -> Outcome:
-        """A fresh check takes over, so that a wait outlasts a queue's retention and receives.
-        Send, note, then acknowledge: stopping anywhere leaves a check that will go on."""
-        hop = max(self._hop, row.hop) + 1
-        delay = min(_MAX_DELAY_SECONDS, max(0, math.ceil(row.held_until - self._clock())))
-        self._with_retries(
-            lambda: self._setup.clients.sqs.send_message(
-                QueueUrl=self._config.queue_url,
-                MessageBody=self._record["body"],
-                MessageAttributes=hop_attributes(hop),
-                DelaySeconds=delay,
-            )
+        self._uploaded = self._leaving.order.dated(self._uploaded)
+        lease = events.Lease(
+            self._token, until, view.inputs, has_its_turn, self._uploaded, view.check.stamp
         )
-        # A new turn goes unnoted, since each write for a backlog's claims delays other tenants.
-        if delay and outcome.reason != Reason.RATE_LIMITED:
-            with suppress(*_AWS_ERRORS):  # spare checks are then dropped a hop later
-                self._ledger.note_hop(row, hop)
-        return replace(outcome, retry_after=None)
+        self._may_hold_lease = True
+        try:
+            row, refused = self._ledger.apply(view.row, lease)
+            if not (refused or self._leaving.order.is_still_its_turn()):
+                return self._give_back(row)
+        except AWS_ERRORS:
+            # If only the reply was lost, the lease is ours, and left open it counts as a crash.
+            self._give_back(view.row)
+            raise
+        self._may_hold_lease = not refused
+        if refused == Refused.OUTDATED and not self._is_guessing:  # what we read is the older
+            return Outcome(Ending.BUSY, retry_after=1)
+        return row
 
-    def _time_first_commit(self, uploaded: str) -> None:
-        """Not for a check that a command made, which may be for an upload of months ago. Only
-        S3's own has a sequencer. Ordering makes checks too, and its wait is part of the time."""
-        at, _, sequencer = uploaded.partition(" ")
-        timed = bool(sequencer and self._check and self._record["body"] != self._check.to_body())
-        if self._order and not timed:
-            with suppress(*_AWS_ERRORS):
-                timed = float(at) + 1 > self._setup.covered_since()
-        if timed:
-            self._timing = {"upload_to_commit": max(0.0, round(self._clock() - float(at), 3))}
+    def _give_back(self, row: Row) -> Row:
+        giving = partial(self._ledger.apply, row, events.GiveBack(self._token, Returned.UNUSED))
+        row, self._may_hold_lease = self._time.call(giving).row, False
+        return row
 
-    def _restore_order(self, row: Row, outcome: Outcome) -> Outcome:
-        """Before the row ends, so that stopping anywhere leaves a check that will do it."""
-        had_effects = row.calls > 1 or (outcome.started and outcome.ending != Ending.SKIPPED)
-        # A newer version leaves no mark on a row that it found ended, or not ready.
-        unmarked = row.reopened or row.deaths or self._config.after
-        order = self._order
-        if not (order and had_effects and (order.overtaken or row.followed or unmarked)):
-            return outcome
-        if sealed_until := self._with_retries(order.reopen_newest, to_the_end=True):
-            detail = "a newer version has to run again after it, and is sealed"
-            held = Outcome(Ending.HELD, Reason.OVERTAKEN, detail, started=outcome.started)
-            return replace(held, retry_after=max(1, sealed_until - self._clock()))
+    # Run.
+
+    def _run(self, leased: View, attempt: Callable[[], Outcome]) -> Outcome:
+        row = leased.row
+        outcome = known_beforehand(row) or attempt()
+        if outcome.retry_after is None:
+            try:
+                return self._end(leased, outcome)
+            except Sealed as seal:
+                detail = "a newer version has to run again after it, and is sealed"
+                wait = max(1, seal.until - self._clock())
+                held = Outcome(Ending.HELD, Reason.OVERTAKEN, detail, retry_after=wait)
+                outcome = replace(held, started=outcome.started)
+        left, refused = self._write(row, event_for(outcome, row, self._token, self._clock()))
+        if refused:
+            return self._fenced(outcome)
+        self._leaving.tell(left)
+        if isinstance(left.phase, Deferred):
+            # Its hops count on from the last wait's, so that any check left from that one is spare.
+            return self._relay(left, left.held_until(self._config), outcome, after_hop=row.run.hop)
         return outcome
 
-    def _doom(self, check: Check, row: Row, outcome: Outcome) -> bool:
-        """Settles the death under the lease before anyone is told of it. A rival can then only
-        finish the telling. False if the lease has been lost."""
-        attempts = row_changes(row, outcome, {}, 0)["attempts"]
-        changes = {"reason": outcome.reason, "detail": outcome.detail, "attempts": attempts}
-        changes["letter_failures"] = row.letter_failures or 1
-        record = partial(self._ledger.record, check, self._token, **changes)
-        return bool(self._with_retries(record, to_the_end=True))
+    # Leave.
 
-    def _tell_of_death(self, check: Check, row: Row, outcome: Outcome) -> Outcome:
-        """Before the row and the acknowledgement, so that stopping anywhere loses nothing."""
+    def _end(self, leased: View, outcome: Outcome) -> Outcome:
+        row = leased.row
+
+        def end(in_turn: bool) -> Applied:
+            nonlocal outcome
+            left = self._write(row, event_for(outcome, row, self._token, self._clock(), in_turn))
+            # The death is settled before anyone is told, so a rival can only finish the telling.
+            if not left.refused and isinstance(dying := left.row.phase, Dying):
+                outcome, event = self._tell_of_death(leased.check, left.row, dying, outcome)
+                left = self._write(left.row, event)
+            if not left.refused and outcome.ending == Ending.DONE:
+                self._time_first_commit(leased)
+            return left
+
+        # This lease is one of the row's calls, and counts only if the handler did something.
+        had_effects = row.place.calls > 1 or (outcome.started and outcome.ending != Ending.SKIPPED)
+        left = self._leaving.leave(row, end, had_effects=had_effects)
+        return self._fenced(outcome) if left.refused else outcome
+
+    def _write(self, row: Row, event: Event) -> Applied:
+        """Giving up on an outcome would cost the handler's run, so it is tried to the end."""
+        left = self._time.call(partial(self._ledger.apply, row, event), to_the_end=True)
+        self._may_hold_lease = not left.refused and left.row.is_leased_to(self._token)
+        return left
+
+    def _tell_of_death(
+        self, check: Check, row: Row, dying: Dying, outcome: Outcome
+    ) -> tuple[Outcome, Event]:
+        """Before the row is dead and the check acknowledged, so that stopping loses nothing."""
+        announcer = Announcer(self._setup.clients.events, self._config)
         try:
-            self._send_letter(check, outcome)
-            self._with_retries(lambda: self._announcer.dead(check, row, str(outcome.reason)))
-        except _AWS_ERRORS as error:
+            self._send_letter(outcome)
+            self._time.call(lambda: announcer.dead(check, row, dying.reason))
+        except AWS_ERRORS as error:
             # Left open, the lease would count as a crash and hide the real reason.
             message = "its dead letter could not be sent or announced"
             self._setup.telemetry.note(message, check, "error", detail=describe(error))
-            wait = backoff(self._config, row.letter_failures + 1)
-            return replace(outcome, ending=Ending.LETTER_UNSENT, retry_after=wait)
-        return outcome
+            wait = backoff(self._config, dying.tries)
+            unsent = replace(outcome, ending=Ending.LETTER_UNSENT, retry_after=wait)
+            return unsent, events.RetryLetter(self._token, self._clock() + wait)
+        return outcome, events.Bury(self._token)
 
-    def _pass_on(self, check: Check, row: Row | None, outcome: Outcome, *, wake: bool) -> Outcome:
-        """Tells the next step and the next version. The check stays until both have been told."""
+    def _fenced(self, outcome: Outcome) -> Outcome:
+        """Whoever took the lease may yet die, so this check stays until it sees the row ended."""
+        if outcome.started:
+            with suppress(Sealed):
+                self._leaving.after_losing_the_lease()
+        return Outcome(Ending.FENCED, retry_after=1)
+
+    def _pass_over(self, row: Row, reason: Reason) -> Row | Outcome:
+        """Skips a version under "latest". That takes no lease, since no handler is called."""
+        superseding = partial(self._ledger.apply, row, events.Supersede(reason, row))
         try:
-            if row and row.state == State.DONE:
-                self._with_retries(lambda: self._announcer.done(check, row))
-            if self._order and (wake or self._order.overtaken):
-                self._with_retries(self._order.wake_next)
-        except _AWS_ERRORS as error:
-            wait = backoff(self._config, self._receives)
-            return Outcome(Ending.UNANNOUNCED, detail=describe(error), retry_after=wait)
+            left = self._leaving.leave(row, lambda in_turn: superseding())
+        except Sealed as seal:
+            return Outcome(Ending.HELD, retry_after=max(1, seal.until - self._clock()))
+        return left.row if left.refused else Outcome(Ending.SKIPPED, reason)
+
+    def _stand_aside(self, view: View, ending: Ending) -> Outcome:
+        """It cannot run now, and may never, so the versions behind it must not wait for its end."""
+        try:
+            self._leaving.leave(view.row)
+        except Sealed as seal:
+            return Outcome(ending, retry_after=max(1, seal.until - self._clock()))
+        # An upstream that it gains does not end its wait, so the wait's check must go on.
+        until = view.row.held_until(self._config)
+        waits = isinstance(view.row.phase, Deferred) and self._hop and until > self._clock()
+        if waits and ending == Ending.BLOCKED:
+            return self._keep_waiting(view.row, until)
+        return Outcome(ending)
+
+    def _after_an_outage(self, error: Exception) -> Outcome:
+        """Nothing could be recorded, so SQS's own count has to pace the retries."""
+        wait = backoff(self._config, self._receives + len(self._lost_leases))
+        outcome = Outcome(Ending.ERROR, detail=describe(error), retry_after=wait, error=error)
+        if self._may_hold_lease:
+            sqs, tokens = self._setup.clients.sqs, [*self._lost_leases, self._token]
+            with suppress(*AWS_ERRORS):
+                if report_lost_leases(sqs, self._config, self._record["body"], tokens):
+                    return replace(outcome, retry_after=None)
         return outcome
 
-    def _send_letter(self, check: Check | None, outcome: Outcome) -> None:
-        attributes = letter_attributes(
-            self._config,
-            check,
-            str(outcome.reason),
-            str(outcome.detail),
-            self._record["eventSourceARN"],
+    # Waits.
+
+    def _hold_back(self, row: Row, correction: View) -> Outcome:
+        """No event says that the correction was skipped or discarded, so it has to look again."""
+        now = self._clock()
+        age = now - correction.check.time.timestamp()
+        if age > self._config.max_wait_days * 86_400:  # from here on, the daily sweep looks
+            return Outcome(Ending.BLOCKED)
+        return self._keep_waiting(row, now + max(_FIRST_LOOK_AGAIN_SECONDS, age / 2), anew=True)
+
+    def _keep_waiting(self, row: Row, until: float, *, anew: bool = False) -> Outcome:
+        """A check that the row has passed is dropped, unless the wait's own may be gone."""
+        # Near its end, another clock may have found it due, and given up the wait's check to an
+        # older version. That version's wake then has to take over.
+        in_doubt = anew or until < self._clock() + CLOCK_DOUBT_SECONDS
+        if self._hop < row.run.hop and (HOP in self._marks or not in_doubt):
+            return Outcome(Ending.DUPLICATE)
+        return self._relay(row, until, Outcome(Ending.RELAYED), after_hop=row.run.hop)
+
+    def _relay(self, row: Row, until: float, outcome: Outcome, *, after_hop: int) -> Outcome:
+        """A fresh check takes over, so that a wait outlasts a queue's retention and receives.
+        Send, note, then acknowledge: stopping anywhere leaves a check that will go on."""
+        hop = max(self._hop, after_hop) + 1
+        sqs, body, marks = self._setup.clients.sqs, self._record["body"], hop_attributes(hop)
+        delay = self._time.call(
+            lambda: requeue(sqs, self._config, body, marks, until - self._clock())
         )
-        attributes |= carried_attributes(self._config, check, record_attributes(self._record))
-        self._with_retries(
+        # A new turn goes unnoted, since each write for a backlog's claims delays other tenants.
+        if delay and outcome.reason != Reason.RATE_LIMITED:
+            with suppress(*AWS_ERRORS):  # spare checks are then dropped a hop later
+                self._ledger.apply(row, events.NoteHop(hop, row))
+        return replace(outcome, retry_after=None)
+
+    # The queues, and the metric.
+
+    def _send_letter(self, outcome: Outcome) -> None:
+        config, check, record = self._config, self._check, self._record
+        reason, detail = str(outcome.reason), str(outcome.detail)
+        attributes = letter_attributes(config, check, reason, detail, record["eventSourceARN"])
+        attributes |= carried_attributes(config, check, record_attributes(record))
+        self._time.call(
             lambda: self._setup.clients.sqs.send_message(
-                QueueUrl=self._config.dlq_url,
-                MessageBody=self._record["body"],
-                MessageAttributes=attributes,
+                QueueUrl=config.dlq_url, MessageBody=record["body"], MessageAttributes=attributes
             )
         )
 
-    def _delay(self, check: Check | None, seconds: float) -> None:
+    def _hide(self, seconds: float) -> None:
         try:
             self._setup.clients.sqs.change_message_visibility(
                 QueueUrl=self._config.queue_url,
@@ -367,22 +478,47 @@ class Delivery:
             )
         except (BotoCoreError, ClientError) as error:
             message = "check will return after the queue's own visibility timeout"
-            self._setup.telemetry.note(message, check, "warning", detail=describe(error))
+            self._setup.telemetry.note(message, self._check, "warning", detail=describe(error))
 
-    def _with_retries(self, write: Callable[[], T], *, to_the_end: bool = False) -> T:
-        """Retries beyond the client's own. An outcome is tried `to_the_end`, since giving up costs
-        the handler's run and counts as a crash. Others stop once a try might overrun."""
+    def _time_first_commit(self, leased: View) -> None:
+        """Not for a check that a command made, which may be for an upload of months ago. Only
+        S3's own has a sequencer. Ordering makes checks too, and its wait is part of the time."""
+        rows = (leased.row, *leased.upstreams.values())
+        if self._config.intake or leased.row.commit or any(x.run.number > 1 for x in rows):
+            return
+        at, _, sequencer = self._uploaded.partition(" ")
+        timed = bool(sequencer and self._check and self._record["body"] != self._check.to_body())
+        if self._config.versions != "unordered" and not timed:
+            with suppress(*AWS_ERRORS):
+                timed = float(at) + 1 > self._setup.covered_since()
+        if timed:
+            self._timing = {"upload_to_commit": max(0.0, round(self._clock() - float(at), 3))}
+
+
+def _is_dead(view: View) -> bool:
+    return isinstance(view.row.phase, Dead)
+
+
+class _TimeLeft(Retries):
+    """Retries that fit within the invocation."""
+
+    def __init__(self, setup: Setup, deadline: float) -> None:
+        self._setup, self._deadline = setup, deadline
+
+    def call(self, work: Callable[[], T], *, to_the_end: bool = False) -> T:
+        """Unless it is tried `to_the_end`, it stops once another try might overrun."""
         for pause in _OUTCOME_PAUSES if to_the_end else _PAUSES:
-            began = self._clock()
+            began = self._setup.clock()
             try:
-                return write()
-            except _AWS_ERRORS:
-                took = 0 if to_the_end else self._clock() - began
-                if self._nearly_out_of_time(after=pause + took):
+                return work()
+            except AWS_ERRORS:
+                took = 0 if to_the_end else self._setup.clock() - began
+                if self.is_nearly_up(after=pause + took):
                     raise
                 self._setup.sleep(pause)
-        return write()
+        return work()
 
-    def _nearly_out_of_time(self, after: float = 0) -> bool:
+    def is_nearly_up(self, after: float = 0) -> bool:
         """Whether only enough time is left to record an outcome."""
-        return self._deadline - self._clock() - after < min(5, self._config.timeout_seconds / 10)
+        left = self._deadline - self._setup.clock() - after
+        return left < min(5, self._setup.config.timeout_seconds / 10)

@@ -1,50 +1,40 @@
-"""The order of one key's versions, for one consumer. S3's listing is the only judge of it.
+"""Keeping a key's versions in order: taking a turn, waking the next, and rerunning the newest.
 
-A version waits for the one before it, which wakes it. One that ran out of turn has the newest
-run again. Every row is read consistently, and each rule is one conditional write or one check.
+The judge decides who is ahead. This file makes the writes and sends the checks that follow.
 """
 
 import math
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import partial
 from itertools import chain, islice
 
+from claimcheck.ledger import events, judge
+from claimcheck.ledger.events import Cause
+from claimcheck.ledger.judge import Held, Hold, Need, Runnable, View
+from claimcheck.ledger.machine import Refused, Tell
+from claimcheck.ledger.row import NOBODY, Deferred, Follower, Pending, Row
+from claimcheck.ledger.table import Ledger
 from claimcheck.model.checks import Check
 from claimcheck.model.config import ConsumerConfig
-from claimcheck.model.errors import Unprocessable
-from claimcheck.model.ledger import MAX_BATCH, Ledger
-from claimcheck.model.names import declared_types
-from claimcheck.model.rows import ENDED, FINAL, Reason, Row, State, basis_of, is_owed
+from claimcheck.model.states import Reason, State
+from claimcheck.runtime.neighbours import Neighbours
 from claimcheck.s3.clients import Clients
-from claimcheck.s3.downloads import Payload
-from claimcheck.s3.versions import Version, history
+from claimcheck.s3.versions import FIRST_PAGE
 
 CLOCK_DOUBT_SECONDS = 10
 
 
-@dataclass(frozen=True)
-class Place:
-    """Another version of the key, as this consumer sees it."""
+class Sealed(Exception):
+    """The newest version has to run again, and cannot while the sweep may be deleting it."""
 
-    check: Check
-    row: Row
-    upstreams: dict[str, Row]
-
-    @property
-    def ready(self) -> bool:
-        """Whether its upstreams are done. Until then its row cannot end, so nothing waits on it."""
-        return all(row.state == State.DONE for row in self.upstreams.values())
-
-    @property
-    def due(self) -> bool:
-        behind = self.row.follows_upstreams and self.row.is_behind(basis_of(self.upstreams))
-        return self.ready and (behind or self.row.state not in ENDED)
+    def __init__(self, until: float) -> None:
+        self.until = until
 
 
 class Order:
-    """`covered_since` may cost a call, so it is asked only about a version with no row."""
+    """It makes no call until it is asked something."""
 
     def __init__(
         self,
@@ -52,151 +42,225 @@ class Order:
         clients: Clients,
         check: Check,
         covered_since: Callable[[], float],
-        clock: Callable[[], float] | None = None,
+        clock: Callable[[], float],
     ) -> None:
-        self.overtaken = False  # some listing has shown a newer version
-        self.superseded: Row | None = None  # the newest that this version ended while it waited
-        self._config, self._clients, self._check = config, clients, check
-        self._covered_since, self._clock = covered_since, clock or time.time
+        self.superseded: Row | None = None  # the newest version that this one ended while it waited
+        self._config, self._sqs, self._check, self._clock = config, clients.sqs, check, clock
         self._ledger = Ledger(clients.dynamodb, config, clock, results=False)
-        self._newer: list[Version] = []  # newest first
-        self._older: Iterator[Version] = iter(())
-        self._newest: Version | None = None
-        self._listed = False  # this version is still in the bucket
+        self._list_again = partial(Neighbours, config, clients, check, covered_since, clock)
+        self.neighbours = self._list_again()
+        self._began_as_newest = False
+        self._came_after: str | None = None
+        self._passed_over = False  # an older version that may become due at any moment
+        self._uploaded = check.time
 
-    def look(self) -> bool:
-        """Lists the key as far as this version, and says whether it has an older one."""
-        listed = history(self._clients.s3, self._check.bucket, self._check.key)
-        self._newest = next(listed, None)
-        self._newer, self._listed = [], False
-        for each in chain(filter(None, [self._newest]), listed):
-            if each.check.identity == self._check.identity:
-                # With the upload's own time: a step's check is dated by the step before it.
-                self._listed, self._check = True, each.check
-                break
-            self._newer.append(each)
-        self.overtaken |= bool(self._newer)
-        nearest = list(islice(listed, 1))
-        self._older = chain(nearest, listed)
-        return bool(nearest)
+    def look_again(self) -> Neighbours:
+        self.neighbours = self._list_again()
+        return self.neighbours
+
+    # Before the lease.
+
+    def take_turn(self, view: View) -> Need | None:
+        """Says whether the version may run, and makes that so. None if its row has changed.
+
+        If an older version holds it, that one will wake it, so its check may be acknowledged.
+        """
+        self._began_as_newest = self.neighbours.is_newest
+        own = self.neighbours.own_check()
+        self._uploaded = own.time if own else self._uploaded
+        older = self.neighbours.older() if own else iter(())
+        follower = Follower(view.check.version_id, view.check.size, int(self._uploaded.timestamp()))
+        if self._config.versions == "ordered":
+            return self._follow_the_one_before(view, follower, older)
+        need = judge.need(view, newer=self.neighbours.newer())
+        if (isinstance(need, Runnable) and need.skip) or not self.takes_a_turn(view):
+            return need
+        turn = self._make_way(view, follower, older)
+        if not (isinstance(turn, Runnable) and isinstance(need, Held)):
+            return turn
+        # It holds back for a correction, and the next version need not look below it again.
+        return None if self._ledger.apply(view.row, events.Queue(NOBODY)).refused else need
+
+    def takes_a_turn(self, view: View) -> bool:
+        """Under "latest", a version of a type that the consumer does not take ends no other."""
+        is_ordered = self._config.versions == "ordered"
+        return is_ordered or self.neighbours.is_alone or view.has_taken_type()
+
+    def _follow_the_one_before(
+        self, view: View, follower: Follower, older: Iterator[View]
+    ) -> Need | None:
+        def noting_those_passed(each: View) -> View:
+            self._passed_over |= judge.before([each]) is None
+            return each
+
+        older, self._passed_over = map(noting_those_passed, older), False
+        while ahead := judge.before(older):
+            self._came_after = ahead.row.version_id
+            if not judge.is_due(ahead):
+                # Its id there shows a version that turns up in between that this one went past.
+                self._ledger.apply(ahead.row, events.Follow(follower))
+                return Runnable()
+            if (ahead := self._queue_behind(ahead, view, follower)) is None:
+                return None
+            if judge.is_due(ahead):
+                return Held(Hold.TURN, by=ahead)
+            older = chain([ahead], older)
+        self._came_after = None
+        return Runnable()
+
+    def _make_way(self, view: View, follower: Follower, older: Iterator[View]) -> Need | None:
+        """Ends each older version that has not ended, unless a handler may be running it."""
+        for each in judge.in_the_way(self._with_shortcuts(older)):
+            row = each.row
+            while not row.final:
+                waited = row if isinstance(row.phase, Deferred) else None
+                row, refused = self._ledger.apply(row, events.Supersede(Reason.SUPERSEDED, row))
+                if refused == Refused.HELD:
+                    ahead = self._queue_behind(each.with_row(row, self._clock()), view, follower)
+                    if ahead is None:
+                        return None
+                    if ahead.row.handler_until > self._clock():
+                        return Held(Hold.TURN, by=ahead)
+                    row = ahead.row
+                elif not refused:
+                    self.superseded = self.superseded or waited
+        return Runnable()
+
+    def _with_shortcuts(self, older: Iterator[View]) -> Iterator[View]:
+        """A version that queued had ended all between itself and the one that it waited for."""
+        for each in older:
+            yield each
+            if ahead := each.row.place.ahead:
+                yield self.neighbours.view(replace(each.check, version_id=ahead, etag=""))
+
+    def _queue_behind(self, ahead: View, view: View, follower: Follower) -> View | None:
+        """Returns that version as it is afterwards. None if this one's own row has changed.
+
+        Its own row comes first, so that it is owed whatever a deploy does while it waits. The
+        other's last write returns that row, so either it sees this follower, or is seen to have
+        ended.
+        """
+        # Its check may be lost. Send, then queue: after a failure in between, a retry sends again.
+        is_idle = isinstance(judge.need(ahead), Runnable) and not ahead.row.place.ahead
+        if is_idle and view.row.place.ahead != ahead.row.version_id:
+            self._send(ahead.check)
+        if self._ledger.apply(view.row, events.Queue(ahead.row.version_id)).refused:
+            return None
+        self._ledger.apply(ahead.row, events.Follow(follower))
+        return self.neighbours.view(ahead.check)
+
+    def is_still_its_turn(self) -> bool:
+        """Under the lease, for a version that passed over one that was not ready.
+
+        That one may have begun in between, and found no sign of this one.
+        """
+        if not self._passed_over:
+            return True
+        ahead = judge.before(self.neighbours.older()) if self.look_again().own_check() else None
+        return not (ahead and (judge.is_due(ahead) or ahead.row.version_id != self._came_after))
 
     def dated(self, uploaded: str) -> str:
         """An event is dated by its upload's end, so a slow one could pass for the newest."""
-        if not (self._newer and self._listed):
+        if self._began_as_newest or self._config.versions == "unordered":
             return uploaded
-        return replace(self._check, sequencer=uploaded.partition(" ")[2]).order
+        return replace(self._check, time=self._uploaded, sequencer=uploaded.partition(" ")[2]).order
 
-    def must_wait(self, own: Row) -> bool:
-        """If so, an older version will wake this one, and its check may be acknowledged."""
-        if not self._owes(self._check, own):
-            self._ledger.mark(own)  # or no wake would come to it
-        if self._config.versions == "latest":
-            return self._takes(self._check) and not self._make_way()
-        for place in self._owed(self._older):
-            if place.due:
-                # Its own check may be lost. Send, then mark: a retry would see the mark.
-                if not place.row.followed:
-                    self._wake(place)
-                # The mark and that version's last write are on one row, so one sees the other.
-                (place,) = self._places([place.check], [self._ledger.mark(place.row)])
-            if place.ready:
-                return place.due
-        return False
+    # As it leaves.
 
-    def reason_to_skip(self) -> Reason | None:
-        """For a consumer that runs only the latest version."""
-        if self._config.versions != "latest":
-            return None
-        newer = (x for x in self._newer_places() if x.ready and self._owes(x.check, x.row))
-        if any(self._takes(each.check) for each in newer):
-            return Reason.SUPERSEDED
-        # In an existing bucket, a marker may be a lifecycle rule's, whatever its age.
-        days = self._config.retention_days
-        return Reason.DELETED if days and self._newest and self._newest.deleted_at(days) else None
+    def restore(self, row: Row, last_effect: float | None) -> bool:
+        """Has the newest version run again, if this one had effects that may have come after its.
 
-    def reopen_newest(self, last_effect: float = math.inf) -> float:
-        """After this version ran out of turn. If a seal refuses that, returns when it lapses."""
-        self.look()
-        for place in (each for each in self._newer_places() if each.ready):
-            row = place.row
-            was_there = place.check.time.timestamp() < last_effect + CLOCK_DOUBT_SECONDS
-            if was_there and (row.state in (State.DONE, State.RUNNING) or row.resumes):
-                left = self._ledger.rerun(row)
-                if left.state == State.DONE and left.sealed_until:
-                    return left.sealed_until
-                row = left
-            # `wake_next` stops at a version that has ended, so it may never reach this one.
-            if row.reopened and row.state not in ENDED:
-                self._wake(replace(place, row=row))
-            # One that has never committed may yet be skipped, so the search goes on past it.
-            if row.commits and (row.state == State.DONE or row.state not in ENDED):
-                break
-        return 0
-
-    def wake_next(self) -> None:
-        """After this version has ended. The next one then does the same."""
-        self.look()
-        # A version waits only for the one before it. Waking past one that has ended would have
-        # every spare check follow the rest down the key.
-        only_nearest = self._listed and self._config.versions == "ordered"
-        for place in self._owed(reversed(self._newer)):
-            if place.due:
-                self._wake(place)
-            if place.due or (place.ready and only_nearest):
-                return
-
-    def _wake(self, place: Place) -> None:
-        """A version that is running, or waiting to retry, still has its check."""
-        row, soon = place.row, self._clock() + CLOCK_DOUBT_SECONDS
-        # One that was woken from a wait may have given up its check to take its turn.
-        unheld = row.state not in (State.RUNNING, State.RETRYING) or row.lease_until < soon
-        if unheld or row.deferred:
-            body = place.check.to_body()
-            self._clients.sqs.send_message(QueueUrl=self._config.queue_url, MessageBody=body)
-
-    def _make_way(self) -> bool:
-        """Ends each older version that has not ended. False if one is running."""
-        for place in self._owed(self._older):
-            row = place.row
-            if row.state == State.DONE:
-                break
-            if row.state in FINAL or not (row.exists or place.ready):
-                continue
-            # The second try is for a run that ended just before the mark.
-            if not (self._ledger.supersede(row) or self._ledger.supersede(self._ledger.mark(row))):
-                return False
-            if row.deferred:
-                self.superseded = self.superseded or row
-        return True
-
-    def _takes(self, check: Check) -> bool:
-        if (types := self._config.types) is None:
+        Returns whether this one ran in turn. It may raise `Sealed`.
+        """
+        had_effects = last_effect is not None
+        # A newer version waits for one that it finds due, and this one has been due all along.
+        if self._began_as_newest and row.lease and not (row.started_again or self._config.after):
             return True
-        payload = Payload(self._clients.s3, check)
-        with suppress(Unprocessable):
-            tagged = declared_types(payload.read_tags())
-            declared = tagged or declared_types(payload.headers()["Metadata"])
-            return len(declared) == 1 and declared <= set(types)
-        return False
+        if not had_effects and (row.started_again or self._config.versions == "latest"):
+            return False  # nothing is out of order, and the answer would only save a search
+        if self.look_again().is_newest:
+            return True
+        if last_effect is not None and self._hand_over(row):
+            return False
+        if self._is_vouched_for(row):
+            return True
+        if last_effect is None:
+            return not any(judge.has_begun(each.row) for each in self.neighbours.newer())
+        return self.rerun_the_newest(last_effect)
 
-    def _owes(self, check: Check, row: Row) -> bool:
-        return is_owed(self._config, check, row, self._covered_since, self._clock())
+    def _is_vouched_for(self, row: Row) -> bool:
+        if not judge.has_held_its_place(row, self._config) or not self.neighbours.own_check():
+            return False
+        if not judge.vouches_for(judge.before(self.neighbours.older()), row):
+            return False
+        # The newest few are listed anyway, and may have run under another mode, leaving no sign.
+        newest = self.neighbours.views(
+            islice(self.neighbours.newer_versions(), FIRST_PAGE), FIRST_PAGE
+        )
+        return not any(judge.has_begun(each.row) for each in newest)
 
-    def _owed(self, versions: Iterator[Version]) -> Iterator[Place]:
-        """Those that are owed, nearest first. The nearest is nearly always enough."""
-        size = 1
-        while checks := [each.check for each in islice(versions, size)]:
-            yield from (x for x in self._places(checks) if self._owes(x.check, x.row))
-            size = MAX_BATCH
+    def _hand_over(self, row: Row) -> bool:
+        """If the next version was sent back too, it can restore the order for both.
 
-    def _newer_places(self) -> list[Place]:
-        return self._places([each.check for each in self._newer])
+        Otherwise each version of a bulk redrive would search through all the rest.
+        """
+        place = row.place
+        only_one = len(place.followers) == 1 and not place.unnamed_followers
+        if not (only_one and row.started_again and self._config.versions == "ordered"):
+            return False
+        check = self._check_of(place.followers[0])
+        taking = events.TakeOver(int(self._clock()))
+        if self._ledger.apply(self._ledger.row(check), taking).refused:
+            return False
+        return judge.is_due(self.neighbours.view(check))
 
-    def _places(self, checks: Sequence[Check], own: Sequence[Row] = ()) -> list[Place]:
-        ids = [check.version_id for check in checks]
-        rows = own or self._ledger.rows_of(self._check.key, ids)
-        above = {k: x.rows_of(self._check.key, ids) for k, x in self._ledger.upstreams().items()}
-        return [
-            Place(check, row, {name: found[n] for name, found in above.items()})
-            for n, (check, row) in enumerate(zip(checks, rows, strict=True))
-        ]
+    def rerun_the_newest(self, last_effect: float = math.inf) -> bool:
+        """Returns whether no newer version had begun. It may raise `Sealed`."""
+        none_had_begun = True
+        for each in self.look_again().newer():
+            row = each.row
+            none_had_begun &= not judge.has_begun(row)
+            if not (each.covered and judge.is_ready(each)):
+                continue
+            if each.check.time.timestamp() < last_effect + CLOCK_DOUBT_SECONDS:
+                row, refused = self._ledger.apply(row, events.Restart(Cause.ORDER, row))
+                if refused == Refused.SEALED:
+                    raise Sealed(row.sealed_until)
+            # Whoever started it again may have died before sending its check.
+            if row.phase == Pending() and row.started_again and not row.place.ahead:
+                self._send(each.check)
+            # One that has never committed may yet be skipped, so the search goes on past it.
+            if row.commit and (row.state == State.DONE or not row.ended):
+                break
+        return none_had_begun
+
+    def wake(self, told: Tell) -> None:
+        """Sends the check of each version that is queued behind this one."""
+        checks = list(map(self._check_of, told.followers))
+        rows = self._ledger.rows([each.identity for each in checks])
+        for check in checks:
+            row = rows[check.identity]
+            if row.place.ahead == self._check.version_id and not row.ended:
+                self._send(check)
+        if told.unnamed_followers:
+            self._wake_the_nearest()
+
+    def _wake_the_nearest(self) -> None:
+        """Others may be waiting beyond that one, so it is left to search in its turn."""
+        newer = list(self.look_again().newer_versions())
+        # Each may have queued under an earlier coverage, with no row to show for it.
+        views = (replace(x, has_check=True) for x in self.neighbours.views(reversed(newer)))
+        is_ordered = self._config.versions == "ordered"
+        nearest = judge.before(views) if is_ordered else next(filter(judge.is_due, views), None)
+        if nearest and judge.is_due(nearest):
+            is_last = nearest.check.identity == newer[0].check.identity
+            self._ledger.apply(nearest.row, events.Owe() if is_last else events.Follow(None))
+            self._send(nearest.check)
+
+    def _check_of(self, follower: Follower) -> Check:
+        uploaded = datetime.fromtimestamp(follower.uploaded, UTC)
+        bucket, key = self._check.bucket, self._check.key
+        return Check(bucket, key, follower.version_id, follower.size, uploaded)
+
+    def _send(self, check: Check) -> None:
+        self._sqs.send_message(QueueUrl=self._config.queue_url, MessageBody=check.to_body())

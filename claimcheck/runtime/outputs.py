@@ -10,12 +10,13 @@ from urllib.parse import quote, urlencode
 
 from botocore.exceptions import ClientError
 
+from claimcheck.ledger.row import Row
 from claimcheck.model.checks import Check
 from claimcheck.model.config import Client
 from claimcheck.model.errors import Unprocessable, aws_code
 from claimcheck.model.labels import as_headers
 from claimcheck.model.names import ORDER_METADATA, output_key, version_prefix
-from claimcheck.model.rows import Reason, Row
+from claimcheck.model.states import Reason
 from claimcheck.s3.downloads import Payload
 from claimcheck.s3.uploads import PART_BYTES, Measured, PartSender, upload_in_parts
 from claimcheck.s3.versions import versions

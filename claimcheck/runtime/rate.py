@@ -7,12 +7,13 @@ nobody uses just passes.
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Literal
 
+from claimcheck.ledger.codec import RATE_ROW, Condition, Update, Value, plain_values
+from claimcheck.ledger.row import Turn
+from claimcheck.ledger.table import Ledger
 from claimcheck.model.config import ConsumerConfig
-from claimcheck.model.ledger import RATE_ROW, Changes, Ledger
-from claimcheck.model.rows import Reason, Row
+from claimcheck.model.states import Reason
 from claimcheck.runtime.outcomes import Ending, Outcome
 
 _EARLY_SECONDS = 1.0  # SQS delays by whole seconds, so a check comes early and the rest is slept
@@ -40,8 +41,8 @@ class Rate:
         # A digest, since a folder may name a person, and no erasure finds this row.
         # Each rate has its own row, or new claims would queue behind an old rate's backlog.
         name = f"{config.rate_per_second:g} {tenant}"
-        self._row = Row(hashlib.sha256(name.encode()).hexdigest(), RATE_ROW)
-        self._shown: Row | None = None  # by the last write, which tells what to try next
+        self._identity = hashlib.sha256(name.encode()).hexdigest(), RATE_ROW
+        self._shown: dict[str, int] | None = None  # by the last write, which tells what to try next
 
     def wait(self, turn: float, *, may_repeat: bool = True) -> Outcome | None:
         """Sleeps until the handler may start, or else says when the claim is to come back."""
@@ -63,17 +64,16 @@ class Rate:
 
     def _deferral(self, turn: float, until: float) -> Outcome:
         detail = f"it waits its turn at {self._config.rate_per_second:g} a second"
-        outcome = Outcome(Ending.DEFERRED, Reason.RATE_LIMITED, detail, rate=self._config.rate)
-        wait = max(0, until - _EARLY_SECONDS - self._clock())
-        return replace(outcome, retry_after=wait, due_at=turn)
+        wait, own = max(0, until - _EARLY_SECONDS - self._clock()), Turn(turn, self._config.rate)
+        return Outcome(Ending.DEFERRED, Reason.RATE_LIMITED, detail, turn=own, retry_after=wait)
 
     def _reserve(self, line: Line, earliest: float, latest: float = 1e12) -> float:
         """The line's next free time, which is left free if it comes after `latest`."""
         first, last = int(earliest * 1e6), int(latest * 1e6)
         busy = f"#{line} > :first AND #{line} <= :last", {"first": first, "last": last}
         idle = f"attribute_not_exists(#{line}) OR #{line} <= :first", {"first": first}
-        while (free := int(getattr(self._shown, line, last))) <= last:
-            changes: Changes = {line: first + self._step}
+        while (free := last if self._shown is None else self._shown.get(line, 0)) <= last:
+            changes: dict[str, Value] = {line: first + self._step}
             if line == "next_start" and first - free > _ABANDONED_SECONDS * 1e6:
                 changes["next_turn"] = None
             if free <= first and self._write(changes, *idle, {}):
@@ -86,11 +86,17 @@ class Rate:
         """The line's next time, or 0 if the condition fails."""
         if not self._write({}, condition, operands, {line: self._step}):
             return 0
-        return (int(getattr(self._shown, line)) - self._step) / 1e6
+        return ((self._shown or {})[line] - self._step) / 1e6
 
     def _write(
-        self, changes: Changes, condition: str, operands: dict[str, int], steps: dict[str, int]
+        self,
+        changes: dict[str, Value],
+        condition: str,
+        operands: dict[str, int],
+        steps: dict[str, int],
     ) -> bool:
         changes = changes | {"expires_at": int(self._clock()) + _ROW_SECONDS}
-        written, self._shown = self._ledger.write(self._row, changes, condition, operands, steps)
+        update = Update(Condition(condition, operands), changes, steps)
+        written, item = self._ledger.update(self._identity, update)
+        self._shown = plain_values(item)
         return written

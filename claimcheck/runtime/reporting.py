@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from aws_lambda_powertools import Logger
 from aws_lambda_powertools.metrics import EphemeralMetrics, MetricUnit
 
+from claimcheck.ledger.row import Row
 from claimcheck.model.checks import Check
 from claimcheck.model.config import (
     CLAIM_DEAD,
@@ -23,7 +24,7 @@ from claimcheck.model.config import (
     ConsumerConfig,
 )
 from claimcheck.model.errors import NotAnnounced
-from claimcheck.model.rows import Row, State
+from claimcheck.model.states import State
 from claimcheck.runtime.outcomes import Ending, Outcome
 
 _TROUBLE = {
@@ -114,11 +115,11 @@ class Announcer:
     config: ConsumerConfig
 
     def done(self, check: Check, row: Row) -> None:
-        occasion = list(filter(None, [row.commits, row.first_commit_at]))
+        occasion = list(filter(None, [row.commits, row.commit and row.commit.first_at]))
         self._put(check, State.DONE, None, row.commits, occasion)
 
     def dead(self, check: Check, leased: Row, reason: str) -> None:
-        occasion = [leased.deaths, leased.reopened_at, reason]
+        occasion = [leased.deaths, float(leased.reopened_at) or 0, reason]
         self._put(check, State.DEAD, reason, leased.commits, occasion)
 
     def _put(

@@ -9,8 +9,9 @@ from datetime import date, time
 from enum import Enum
 from typing import Any
 
+from claimcheck.ledger.row import MAX_DEPTH
 from claimcheck.model.errors import Unprocessable
-from claimcheck.model.rows import MAX_DEPTH, Reason
+from claimcheck.model.states import Reason
 
 MAX_RESULT_BYTES = 64 * 1024
 _TOO_DEEP = f"the handler's result holds itself, or is nested more than {MAX_DEPTH} deep"

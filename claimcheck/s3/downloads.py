@@ -15,7 +15,7 @@ from botocore.exceptions import ClientError
 from claimcheck.model.checks import Check
 from claimcheck.model.config import Client
 from claimcheck.model.errors import FetchInterrupted, Unprocessable, aws_code
-from claimcheck.model.rows import Reason
+from claimcheck.model.states import Reason
 
 
 class Hash(Protocol):

@@ -11,7 +11,7 @@ from claimcheck.model.checks import Check
 from claimcheck.model.config import Client
 
 PAGE = 1000
-_FIRST_PAGE_OF_A_KEY = 3  # most keys have one version, and the rest of a page is other keys'
+FIRST_PAGE = 3  # most keys have one version, and the rest of a page is other keys'
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,13 @@ def versions(s3: Client, bucket: str, prefix: str = "", after: str = "") -> Iter
     return _versions(s3, {"Bucket": bucket, "Prefix": prefix, "KeyMarker": after}, None)
 
 
-def history(s3: Client, bucket: str, key: str) -> Iterator[Version]:
-    """One key's versions, newest first, listed only as far as they are read."""
-    return _versions(s3, {"Bucket": bucket, "Prefix": key, "MaxKeys": _FIRST_PAGE_OF_A_KEY}, key)
+def history(s3: Client, bucket: str, key: str, older_than: str = "") -> Iterator[Version]:
+    """One key's versions, newest first, in pages that grow as they are read.
+
+    With a version's id, the listing starts below that version.
+    """
+    start = {"KeyMarker": key, "VersionIdMarker": older_than} if older_than else {}
+    return _versions(s3, {"Bucket": bucket, "Prefix": key, "MaxKeys": FIRST_PAGE} | start, key)
 
 
 def versions_of(s3: Client, bucket: str, key: str) -> list[Version]:
@@ -76,8 +80,10 @@ def _versions(s3: Client, request: dict[str, Any], only: str | None) -> Iterator
             etag = entry.get("ETag", "")
             newer = Check(bucket, key, entry["VersionId"], entry["Size"], time, etag=etag)
             yield Version(newer, None if entry["IsLatest"] else replaced_at or time)
-        if not page.get("IsTruncated") or only not in (None, page["NextKeyMarker"]):
+        if not page.get("IsTruncated") or (only and markers.keys() - {only}):
             return
-        request |= {"KeyMarker": (last := page["NextKeyMarker"]), "MaxKeys": None}
+        size = request.get("MaxKeys")
+        request["MaxKeys"] = size and min(PAGE, 4 * size)
+        request["KeyMarker"] = last = page["NextKeyMarker"]
         request["VersionIdMarker"] = page.get("NextVersionIdMarker")
-        markers = defaultdict(deque, {last: markers[last]})
+        markers = defaultdict(deque, {only or last: markers[only or last]})

@@ -16,6 +16,7 @@ import botocore.session
 from botocore.config import Config
 from botocore.exceptions import ClientError
 
+from claimcheck.ledger.table import Ledger
 from claimcheck.model.config import (
     CONFIG_VARIABLE,
     PARAMETER_ROOT,
@@ -29,7 +30,6 @@ from claimcheck.model.config import (
     require_known,
 )
 from claimcheck.model.errors import ClaimCheckError, UsageError, aws_code
-from claimcheck.model.ledger import Ledger
 from claimcheck.model.names import CLAIMS_PREFIX
 from claimcheck.s3.clients import s3_client
 
@@ -51,13 +51,17 @@ class DeployedConsumer:
     poller: str | None
     covered_since: float = math.inf  # when its present coverage began
     coverage_changes: int | None = None  # since a deploy first dated it
-    lineage: tuple[str, ...] = ()  # its name, and those of all the consumers before it
     handler: str | None = None  # module.function
     environment: dict[str, str] = field(default_factory=dict)  # for its workers
 
     @property
     def name(self) -> str:
         return self.config.name
+
+    @property
+    def lineage(self) -> tuple[str, ...]:
+        """Its name, and those of all the consumers before it."""
+        return self.name, *self.config.ancestors
 
 
 _NOT_SETTINGS = (*DeployedConsumer.__annotations__, "changed_at", "changes")
@@ -185,10 +189,6 @@ class Deployment:
         described = {
             x["name"]: x for k, x in self._description.items() if k.startswith("consumers/")
         }
-
-        def lineage(name: str) -> list[str]:
-            return [name, *(x for each in described[name].get("after", ()) for x in lineage(each))]
-
         found = []
         for name, each in sorted(described.items()):
             config = self._config_of(each)
@@ -196,7 +196,6 @@ class Deployment:
                 "config": config,
                 "ledger": Ledger(self.client("dynamodb"), config, results=self._results),
             }
-            more["lineage"] = tuple(dict.fromkeys(lineage(name)))
             if coverage := self._description.get(f"coverage/{name}"):
                 more["covered_since"] = coverage["changed_at"]
                 more["coverage_changes"] = coverage["changes"]

@@ -11,7 +11,7 @@ from datetime import datetime
 from itertools import groupby
 
 from claimcheck.model.errors import ClaimCheckError, UsageError
-from claimcheck.model.rows import State
+from claimcheck.model.states import State
 from claimcheck.s3.versions import versions_of
 from claimcheck.stage.deployment import DeployedConsumer, Deployment
 from claimcheck.stage.standings import all_versions

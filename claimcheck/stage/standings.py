@@ -1,18 +1,23 @@
-"""The bucket's versions beside each ledger: what `status`, `reconcile` and the sweep all read."""
+"""The judge's word on listed versions: what `status`, `reconcile` and the sweep all read."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import cached_property
+from itertools import groupby
 
-from claimcheck.model.checks import Check
-from claimcheck.model.rows import ENDED, FINAL, Identity, Position, Row, State, is_owed, position
+from claimcheck.ledger import judge
+from claimcheck.ledger.judge import Need, Obsolete, Position, View
+from claimcheck.ledger.row import Row, Skipped
+from claimcheck.ledger.table import Rows
+from claimcheck.model.checks import Check, Identity
+from claimcheck.model.states import State
 from claimcheck.s3.versions import Version, versions, whole_keys
 from claimcheck.stage.deployment import DeployedConsumer, Deployment
 
 DEFAULT_AGE_SECONDS = 2 * 3600
 _DEFAULT_ROW_DAYS = 60
-Rows = Mapping[str, Mapping[Identity, Row]]  # by consumer. One that is left out does not exist
 
 
 @dataclass(frozen=True)
@@ -20,49 +25,71 @@ class Standing:
     """Where one version stands with one consumer."""
 
     consumer: DeployedConsumer
-    check: Check
-    row: Row
-    position: Position
-    stored: bool  # the bucket still holds the version
-    changed_at: float  # of this row, or of the upstreams' rows that its state follows from
-    ahead: str | None = None  # the older version that it waits for
+    view: View
+    need: Need
+    obsolete: Obsolete | None = None
+    of_its_key: Sequence[View] = field(default=(), repr=False, compare=False)  # newest first
+
+    @property
+    def check(self) -> Check:
+        return self.view.check
+
+    @property
+    def row(self) -> Row:
+        return self.view.row
+
+    @cached_property
+    def position(self) -> Position:
+        return judge.position(self.view, self.need)
 
     @property
     def state(self) -> State:
         return self.position.state
 
     @property
-    def covered(self) -> bool:
-        return self.consumer.config.covers(self.check.key, self.check.time if self.stored else None)
-
-    @property
-    def owed(self) -> bool:
-        config = self.consumer.config
-        return is_owed(
-            config, self.check, self.row, lambda: self.consumer.covered_since, time.time()
-        )
-
-    @property
     def open(self) -> bool:
-        """A step that waits for an upstream is not: that upstream is."""
-        due = self.position.behind or self.state not in (*FINAL, State.WAITING)
-        return due and (self.row.state not in FINAL or self.covered)
+        return judge.is_open(self.view, self.need)
+
+    @property
+    def reported(self) -> bool:
+        return judge.is_reported(self.view, self.need, self.obsolete)
 
     @property
     def holds(self) -> bool:
-        """Whether its payload must stay. A step's row is moot once its upstream is skipped."""
-        if self.open:
-            return self.row.exists or self.owed
-        moot = self.state in FINAL and self.row.state != State.DEAD
-        return self.row.exists and self.row.state not in FINAL and not moot
+        return judge.holds_its_payload(self.view, self.need, self.obsolete)
+
+    @property
+    def changed_at(self) -> float:
+        """Of its row, or of the upstreams' rows that its state follows from."""
+        view = self.view
+        sources = [*self.position.because_of, *([] if self.row.updated_at else view.config.after)]
+        rows = [self.row, *(view.ancestors[name] for name in sources)]
+        return max(row.updated_at or 0 for row in rows) or self.check.time.timestamp()
 
     @property
     def row_may_have_expired(self) -> bool:
         """It may then be done already. Its row had the life that was set at the time."""
         days = self.consumer.config.ledger_ttl_days
-        if days is None or self.row.exists or self.owed:
+        if days is None or self.row.exists or judge.is_owed(self.view):
             return False
         return time.time() - self.check.time.timestamp() > min(days, _DEFAULT_ROW_DAYS) * 86_400
+
+
+def view_of(consumer: DeployedConsumer, check: Check, rows: Rows, **facts: bool) -> View:
+    """A row that `rows` leaves out does not exist."""
+    config, identity = consumer.config, check.identity
+    own, *above = (rows.get(x, {}).get(identity) or Row(*identity) for x in consumer.lineage)
+    return View(
+        config,
+        check,
+        own,
+        dict(zip(config.ancestors, above, strict=True)),
+        time.time(),
+        lambda: consumer.covered_since,
+        # Reading every version's tags would cost too much, so only its row can say otherwise.
+        lambda: own.phase != Skipped(),
+        **facts,
+    )
 
 
 def of_key(
@@ -74,32 +101,51 @@ def of_key(
 ) -> list[Standing]:
     """Newest first, for each version that it covers or has a row for. Rows outlast their
     versions, and `gone` names those."""
-    config, configs, found = consumer.config, deployment.configs, list[Standing]()
-    unlisted = [Check(deployment.bucket, *each, 0, datetime.now(UTC)) for each in gone]
-    ahead = None
-    for index, check in reversed(list(enumerate([*(x.check for x in listed), *unlisted]))):
-        identity, stored = check.identity, index < len(listed)
-        own = {x: rows.get(x, {}).get(identity) or Row(*identity) for x in consumer.lineage}
-        row = own[consumer.name]
-        if not (row.exists or (stored and config.covers(check.key, check.time))):
-            continue
-        where = position(consumer.name, configs, own)
-        if stored and row.is_for_other_bytes(check):
-            where = Position(State.PENDING)
-        due = where.behind or where.state not in (*ENDED, State.WAITING)
-        sources = [consumer.name, *where.because_of, *([] if row.updated_at else config.after)]
-        changed_at = max(own[name].updated_at or 0 for name in sources) or check.time.timestamp()
-        waits = ahead if due and row.lease_until <= time.time() else None
-        found.append(each := Standing(consumer, check, row, where, stored, changed_at, waits))
-        if config.versions == "ordered" and stored and not where.because_of and each.owed:
-            ahead = check.version_id if due else None
-        elif config.versions == "latest" and row.state == State.RUNNING:
-            ahead = check.version_id
-    return found[::-1]
+    config, own = consumer.config, rows.get(consumer.name, {})
+
+    def has_row(identity: Identity) -> bool:
+        return identity in own and own[identity].exists
+
+    deleted = bool(listed and listed[0].deleted_at(deployment.storage.retention_days))
+    views = [
+        view_of(consumer, each.check, rows, current=not each.replaced_at, deleted=deleted)
+        for each in listed
+        if has_row(each.check.identity) or config.covers(each.check.key, each.check.time)
+    ]
+    obsolete = {view.check.identity: why for view, why in judge.obsolete(views)}
+    found = []
+    for index, view in enumerate(views):
+        older = (views[n] for n in range(index + 1, len(views)))
+        need = judge.need(view, older, newer=(views[n] for n in range(index)))
+        found.append(Standing(consumer, view, need, obsolete.get(view.check.identity), views))
+    for identity in filter(has_row, gone):
+        view = view_of(consumer, unlisted(deployment, identity), rows, stored=False)
+        found.append(Standing(consumer, view, judge.need(view)))
+    return found
+
+
+def unlisted(deployment: Deployment, identity: Identity) -> Check:
+    """Stands for a version that the bucket no longer holds."""
+    return Check(deployment.bucket, *identity, 0, datetime.now(UTC))
+
+
+def obsolete_among(chosen: Sequence[Standing]) -> dict[Identity, Obsolete]:
+    """Those of one consumer's versions that are obsolete even if all of them are sent together."""
+    sent, found = {each.check.identity for each in chosen}, dict[Identity, Obsolete]()
+    for _, own in groupby(chosen, lambda each: each.check.key):
+        judged = judge.obsolete(next(own).of_its_key, lambda view: view.check.identity in sent)
+        found |= {view.check.identity: why for view, why in judged if view.check.identity in sent}
+    return found
 
 
 def read_rows(consumers: Sequence[DeployedConsumer], checks: Sequence[Check]) -> Rows:
     return {each.name: each.ledger.rows([x.identity for x in checks]) for each in consumers}
+
+
+def read_lineage(consumer: DeployedConsumer, identities: Sequence[Identity]) -> Rows:
+    """Those versions' rows with the consumer and with every one before it."""
+    own = consumer.ledger.rows(identities)
+    return {consumer.name: own, **consumer.ledger.rows_of_ancestors(identities)}
 
 
 def all_versions(deployment: Deployment) -> Iterator[Version]:
@@ -116,7 +162,6 @@ def all_standings(
         rows = read_rows(deployment.with_upstreams(consumers), checks)
         for consumer in consumers:
             found = (x for listed in keys for x in of_key(deployment, consumer, listed, rows))
-            found = (x for x in found if not x.row.is_resting(consumer.config, time.time()))
             yield [each for each in found if is_older(each.check.time.timestamp(), older_than)]
 
 

@@ -1,5 +1,6 @@
 """Where each version of a claim stands with each consumer, and what to do about it."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,10 +9,13 @@ from functools import cache
 from itertools import dropwhile
 from typing import Any
 
-from claimcheck.model.checks import Check, Token
+from claimcheck.ledger.judge import Blocked, Finished, Held, Hold, NeedsOperator, NotOurs, Trouble
+from claimcheck.ledger.row import Deferred, Dying, Row
+from claimcheck.model.checks import Check, Identity, Token, upload_rank
+from claimcheck.model.config import ConsumerConfig
 from claimcheck.model.errors import ClaimCheckError
-from claimcheck.model.letters import remedy
-from claimcheck.model.rows import Identity, Reason, Row, State, upload_rank
+from claimcheck.model.letters import remedy, warning_if_obsolete
+from claimcheck.model.states import Reason, State
 from claimcheck.model.text import Notify, iso, shell_word
 from claimcheck.s3.versions import Version, versions_of
 from claimcheck.stage.deployment import DeployedConsumer, Deployment, depth
@@ -43,6 +47,7 @@ class Status:
     uploaded_at: str | None = None
     deleted_at: str | None = None  # when its key was deleted, if it still is
     deferred_until: str | None = None
+    needs_operator: bool = False  # it is dead, or was begun and can no longer run
 
 
 class StatusReader:
@@ -66,9 +71,7 @@ class StatusReader:
         left = [(name, x) for name, x in left if x.identity not in checks]
         left.sort(key=lambda each: (upload_rank(each[1].uploaded), each[1].updated_at or 0))
         # A row that is kept for `get` may have outlived a newer version's, so it counts as expired.
-        shown = dropwhile(
-            lambda x: x[1].has_had_its_time(deployment.configs[x[0]], time.time()), left
-        )
+        shown = dropwhile(lambda x: _has_had_its_time(x[1], deployment.configs[x[0]]), left)
         gone = list(dict.fromkeys(row.identity for _, row in reversed([*shown])))
         found: dict[Identity, list[Standing]] = {identity: [] for identity in [*checks, *gone]}
         for each in (x for c in consumers for x in of_key(deployment, c, listed, rows, gone)):
@@ -89,17 +92,17 @@ class StatusReader:
                 yield Status(*identity, consumer=None, state=State.UNCLAIMED, detail=why, **facts)
 
     def _status(self, each: Standing, facts: dict[str, Any]) -> Status:
-        row, where = each.row, each.position
-        causes = " and ".join(f"{name} is {state}" for name, state in where.because_of.items())
-        if each.ahead:
-            causes = f"the older version {each.ahead} has not ended"
+        row, where, cause = each.row, each.position, _cause(each)
+        is_own_state = where.state == row.state and not cause
+        is_deferred = where.state == State.DEFERRED
+        due_at = row.phase.due_at if is_deferred and isinstance(row.phase, Deferred) else None
         return Status(
             *row.identity,
             consumer=each.consumer.name,
-            state=State.WAITING if each.ahead else where.state,
-            reason=None if causes else row.reason,
-            detail=causes or row.detail,
-            attempts=max(row.attempts, row.failures + row.open_leases),
+            state=where.state,
+            reason=row.reason if is_own_state else None,
+            detail=row.detail if is_own_state else cause,
+            attempts=row.attempts,
             integrity=row.integrity,
             result=row.result,
             next_step=_next_step(self._deployment, each, self._letters),
@@ -108,11 +111,30 @@ class StatusReader:
             behind=where.behind,
             settled=where.settled,
             updated_at=iso(each.changed_at),
-            run=row.reruns + 1,
-            waiting_for_version=each.ahead,
-            deferred_until=iso(row.due_at) if where.state == State.DEFERRED else None,
+            run=row.run.number,
+            waiting_for_version=where.waits_for.check.version_id if where.waits_for else None,
+            deferred_until=iso(due_at) if due_at else None,
+            needs_operator=isinstance(each.need, NeedsOperator),
             **facts,
         )
+
+
+def _has_had_its_time(row: Row, config: ConsumerConfig) -> bool:
+    """Once its version has gone, such a row is about to expire, or is kept only for `get`."""
+    days = config.ledger_ttl_days or math.inf
+    return row.final and time.time() > (row.updated_at or 0) + days * 86_400
+
+
+def _cause(each: Standing) -> str | None:
+    """Why it stands as it does, if its own row does not say."""
+    match each.need:
+        case Held(Hold.TURN, by=ahead) if ahead:
+            return f"the older version {ahead.check.version_id} has not ended"
+        case Held(Hold.CORRECTION, by=newer) if newer:
+            return f"the newer version {newer.check.version_id} is unfinished upstream"
+        case Blocked(causes) | Finished(causes) if causes:
+            return " and ".join(f"{name} is {state}" for name, state in causes.items())
+    return None
 
 
 @confined_if_denied
@@ -125,10 +147,13 @@ def status(deployment: Deployment, claim: str, version_id: str | None = None) ->
     raise no_such_claim(deployment, claim, version_id)
 
 
-def replayable(deployment: Deployment, claim: str, version_id: str | None) -> Check:
+def replayable(
+    deployment: Deployment, claim: str, version_id: str | None, *, obsolete: bool = False
+) -> Check:
     """As `stored_check`, but a key that was deleted has been withdrawn, and has no default."""
     version = _stored(deployment, claim, version_id)
-    if not version_id and (deleted := version.deleted_at(deployment.storage.retention_days)):
+    deleted = version.deleted_at(deployment.storage.retention_days)
+    if deleted and not (version_id or obsolete):
         raise ClaimCheckError(
             f"{version.check.key} was deleted at {iso(deleted.timestamp())}. To run its last "
             f"version anyway, give --version-id={shell_word(version.check.version_id)}"
@@ -207,44 +232,54 @@ def _next_step(
         target = f"{shell_word(check.uri)} --version-id={shell_word(version_id)}"
         return deployment.command(f"dlq discard {target} --consumer {consumer.name}")
 
-    if each.state == State.WAITING:
-        return f"It runs by itself after {' and '.join(each.position.because_of)}."
-    if not each.open:
-        return None
-    if not (each.covered or consumer.config.intake):
-        widen = f"{consumer.name} no longer covers it. Cover it again and replay it, or:"
-        return f"{widen}\n{discard(row.version_id)}"
-    if not (each.stored or consumer.config.intake):
-        gone = "Its payload has gone, so it cannot run. Have it uploaded again, then:"
-        return f"{gone}\n{discard(row.version_id)}"
-    if each.ahead:
-        return f"It runs by itself after that version. To give that one up:\n{discard(each.ahead)}"
+    name = consumer.name
+    match each.need:
+        case Blocked(by):
+            return f"It runs by itself after {' and '.join(by)}."
+        case _ if not each.open:
+            return None
+        case NotOurs() if each.position.settled:
+            asking = f"{fix} --obsolete" if each.obsolete else fix
+            why = f", and {each.obsolete}" if each.obsolete else ""
+            return f"It is from before {name} covered it{why}. It runs only if you ask:\n{asking}"
+        case NeedsOperator() if not each.view.covered:
+            widen = f"{name} no longer covers it. Cover it again and replay it, or:"
+            return f"{widen}\n{discard(row.version_id)}"
+        case NeedsOperator() if not (each.view.stored or consumer.config.intake):
+            gone = "Its payload has gone, so it cannot run. Have it uploaded again, then:"
+            return f"{gone}\n{discard(row.version_id)}"
+        case NeedsOperator(Trouble.DEAD):
+            lags = "The DLQ counts no letter, though its count can lag by a minute.\n"
+            missing = "" if count_letters(consumer.config.dlq_url) else lags
+            steps = remedy(consumer.config, check, str(row.reason), has_letter=not missing)
+            return missing + warning_if_obsolete(each.obsolete) + steps
+        case Held(Hold.TURN, by=ahead) if ahead:
+            giving_up = discard(ahead.check.version_id)
+            return f"It runs by itself after that version. To give that one up:\n{giving_up}"
+        case Held(Hold.CORRECTION):
+            return "It runs by itself if that version is skipped or discarded upstream."
     if each.position.behind:
         return f"An upstream has committed since, so it will run again. If it does not:\n{fix}"
-    if each.state == State.DEAD:
-        lags = "The DLQ counts no letter, though its count can lag by a minute.\n"
-        missing = "" if count_letters(consumer.config.dlq_url) else lags
-        return missing + remedy(consumer.config, check, str(row.reason), has_letter=not missing)
-    if row.letter_failures and row.state == State.RETRYING:
+    if isinstance(row.phase, Dying) and not row.lease:
         return "Its dead letter cannot be sent, and is being retried. The function's log says why."
     if row.reason == Reason.UNTAGGED:
         return remedy(consumer.config, check, row.reason)
-    left = row.held_until - time.time()
-    if row.deferred and left > 0:
+    left = each.need.until - each.view.now if isinstance(each.need, Held) else 0
+    if isinstance(row.phase, Deferred) and left:
         uploaded = int(check.time.timestamp())
-        token = Token(consumer.name, row.reruns + 1, *check.identity, check.size, uploaded)
+        token = Token(name, row.run.number, *check.identity, check.size, uploaded)
         wake = deployment.command(f"wake {token} --answer null")
         woken = (
             f", or when it is woken with any JSON:\n{wake}" if row.reason == Reason.LATER else "."
         )
-        return f"Wait: it runs again at {iso(row.due_at)}{woken}"
-    if cut_short := row.open_leases - (left > 0 and row.state == State.RUNNING):
-        logs = deployment.command(f"logs {shell_word(check.uri)} --consumer {consumer.name}")
+        return f"Wait: it runs again at {iso(row.phase.due_at)}{woken}"
+    if cut_short := row.run.open_leases - bool(left and row.lease):
+        logs = deployment.command(f"logs {shell_word(check.uri)} --consumer {name}")
         return (
             f"Its handler timed out, ran out of memory or was killed on {cut_short} of its "
             f"attempts. It is tried again by itself, and the log says why:\n{logs}"
         )
-    if left > 0:
+    if left:
         if row.state == State.RETRYING:
             return f"Wait: the next attempt is due in {left:.0f} s."
         return f"Wait: a worker holds it for up to {left:.0f} s more."

@@ -27,6 +27,7 @@ from claimcheck.model.config import (
     CLAIM_DONE,
     ConsumerConfig,
     OperationsConfig,
+    describe_upstreams,
     parameter_path,
 )
 from claimcheck.model.errors import SettingsError, UsageError
@@ -280,7 +281,7 @@ class Stage(client.Stage):
             chosen.config(settings, storage, **places),
             versions=chosen.versions,
             output_bucket=f"{name}-outputs" if chosen.output else None,
-            after={x.name: {"table": x.table, "output_bucket": x.output_bucket} for x in above},
+            after=describe_upstreams(above),
             announce=chosen.announce or any(name in x.after for x in self._options.values()),
             **coverage,
         )

@@ -9,9 +9,9 @@ from unittest import mock
 
 import pytest
 
+from claimcheck.ledger.table import Ledger
 from claimcheck.local.environment import client_environment
 from claimcheck.model.checks import Check
-from claimcheck.model.ledger import Ledger
 from claimcheck.model.letters import letter_attributes
 from claimcheck.stage.deployment import in_batches
 from tests.support.claims import zipped

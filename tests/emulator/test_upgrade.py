@@ -137,7 +137,7 @@ def work_on(stage, key, consumers):
     for name in consumers:
         row, bucket = stage.row(name, key), stage.config(name).output_bucket
         outputs = stage.s3.list_object_versions(Bucket=bucket, Prefix=key)["Versions"]
-        found.append((row.state, row.commits, row.lease_token, [x["VersionId"] for x in outputs]))
+        found.append((row.state, row.commits, row.recorded_by, [x["VersionId"] for x in outputs]))
     return found
 
 

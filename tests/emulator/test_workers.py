@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from claimcheck.ledger.events import Cause, Restart
 from tests.support.bare import BareStage
 from tests.support.docs import block, commands, write_block
 from tests.support.stage import eventually, processes_using
@@ -77,9 +78,9 @@ def test_a_handler_that_runs_for_five_leases_commits_once(staged):
     check = stage.put("gate")
     workers = [stage.start("work", "slow", "--concurrency=2") for _ in range(2)]
     eventually(lambda: runs(stage))
-    first_end = stage.row(check).lease_until
+    first_end = stage.row(check).handler_until
     stage.send(check), stage.send(check)
-    eventually(lambda: stage.row(check).lease_until > first_end + 5 * LEASE)
+    eventually(lambda: stage.row(check).handler_until > first_end + 5 * LEASE)
     (stage.folder / "gate").touch()
     eventually(lambda: (check.key, "done") in outcomes(*workers))
     row = stage.row(check)
@@ -154,8 +155,9 @@ def test_a_worker_whose_renewal_is_refused_kills_its_child(staged):
     check, worker = stage.put("gate"), stage.start("work", "slow")
     ((child, _),) = eventually(lambda: runs(stage))
     assert {child, worker.pid} <= set(processes_using(stage.folder))
-    stage.consumer.ledger.reopen(check, even_if_done=True)
-    eventually(lambda: "could not be renewed" in worker.said())
+    row = stage.row(check)
+    stage.consumer.ledger.apply(row, Restart(Cause.REPLAY, row))
+    eventually(lambda: "had been taken from it" in worker.said())
     with pytest.raises(ProcessLookupError):
         os.kill(child, 0)
 

@@ -8,9 +8,9 @@ import pytest
 
 from claimcheck import Reject, Skip, consumer
 from claimcheck.functions import sweep
+from claimcheck.ledger.events import Cause, Lease, Restart
+from claimcheck.ledger.row import Input
 from claimcheck.model.names import output_key
-from claimcheck.model.rows import Reason
-from claimcheck.runtime.outcomes import Ending, Outcome, row_changes
 from claimcheck.testing import Handled, Stage, run
 from tests.library.test_failures import Killed, raising
 from tests.support import released
@@ -101,18 +101,17 @@ def test_a_step_that_skipped_sees_its_upstreams_corrected_result(announcement_is
     assert [x.result for x in stage.status("a")] == [10_000, 10_000, "told"]
 
 
-def test_a_skip_on_inputs_that_were_read_too_early_is_behind(rig):
-    check, skip = rig.check(rig.put()), Outcome(Ending.SKIPPED, Reason.BY_HANDLER)
-    row = rig.ledger.lease(check, "token", 2**32, {"a": 2})
-    assert rig.ledger.record(check, "token", **row_changes(row, skip, {"a": 1}, 0)).is_behind(
-        {"a": 2}
-    )
+def test_inputs_that_were_read_too_early_get_no_lease(rig):
+    event = rig.put()
+    assert rig.apply(event, Restart(Cause.NEW_INPUTS, rig.row(event), {"a": Input(2)}))
+    assert not rig.apply(event, Lease("token", 2**32, {"a": Input(1)}))
+    assert rig.apply(event, Lease("token", 2**32, {"a": Input(2)}))
 
 
 def test_a_join_writes_nothing_until_all_its_upstreams_are_done(rig, diamond):
     diamond.deliver("a", rig.put())
     assert diamond.deliver("c", diamond.events[0])
-    assert {"BatchGetItem"} <= set(rig.calls) <= {"BatchGetItem", "ListObjectVersions"}
+    assert set(rig.calls) == {"BatchGetItem", "GetObjectTagging"}
 
 
 def test_steps_wait_for_a_dead_upstream_and_a_redrive_completes_them(loader):

@@ -82,7 +82,7 @@ def test_work_stays_in_sight_after_a_prefix_is_narrowed(rig, loader):
     both = [(f"claims/{state}.zip", "reader", state) for state in ("dead", "retrying")]
     assert shown(rig, "list") == shown(rig, "status", "dead") + shown(rig, "status", "retrying")
     assert shown(rig, "list") == both
-    assert "no longer covers it" in rig.cli("status", "retrying").out
+    assert "no longer covers it" in rig.cli("status", "retrying", expect=1).out
     assert "claims/retrying.zip" in rig.cli("reconcile", "--older-than=0", "--fix", expect=1).out
     assert "no longer covers it" in rig.cli("dlq", "redrive", expect=1).err
     assert (rig.reasons(), rig.take()) == (["rejected"], None)

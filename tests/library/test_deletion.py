@@ -10,7 +10,8 @@ from botocore.client import BaseClient
 
 from claimcheck import Reject
 from claimcheck.functions import sweep
-from claimcheck.model.ledger import Ledger
+from claimcheck.ledger.events import Seal
+from claimcheck.ledger.table import Ledger
 from tests.library.test_failures import Killed, raising
 from tests.support.chain import Chain
 from tests.support.rig import aws_error, lambda_context
@@ -158,7 +159,8 @@ def test_a_killed_sweeps_seal_refuses_operators_and_then_lapses(rig, chain, monk
 def test_a_sweep_that_loses_a_race_leaves_another_sweeps_seal(rig, chain):
     event = finished(chain)
     first = Ledger(rig.dynamodb, chain.configs["first"])
-    first.seal(first.row(rig.check(event)), time.time() + 1800)
+    row = first.row(rig.check(event))
+    first.apply(row, Seal(time.time() + 1800, row))
     with before("UpdateItem", lambda: rig.cli("replay", "a", "--consumer=second"), 2):
         swept()
     assert first.row(rig.check(event)).sealed_until > time.time()

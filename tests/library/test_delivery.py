@@ -73,7 +73,7 @@ def test_the_idempotency_key_is_stable_for_a_version_and_differs_between_them(ri
     handler = consumer(lambda claim: keys.append(claim.idempotency_key))
     first, second = rig.put(), rig.put()
     rig.deliver(handler, first)
-    rig.ledger.reopen(rig.check(first), even_if_done=True)
+    rig.restart(first)
     rig.deliver(handler, first)
     rig.deliver(handler, second)
     assert keys[0] == keys[1] != keys[2]

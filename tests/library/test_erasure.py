@@ -7,6 +7,7 @@ import pytest
 from botocore.client import BaseClient
 
 from claimcheck import Reject, consumer
+from claimcheck.ledger.events import Succeed
 from claimcheck.model.names import output_key
 from claimcheck.producer import Producer
 from tests.library.test_deletion import before, chain, finished, kept, swept
@@ -71,13 +72,13 @@ def test_a_running_handler_is_fenced_and_waited_for(rig, chain, monkeypatch):
 
     with pytest.raises(Killed):
         chain.deliver("first", event, consumer(stops))
-    token, waits = rig.row(event).lease_token, []
+    token, waits = rig.row(event).lease.token, []
 
     def goes_on(seconds):
         waits.append(seconds)
         claims[0]._ended = False  # the handler was only frozen
         claims[0].write_output("out", "late")
-        assert not rig.ledger.record(rig.check(event), token, state="done", result="1")
+        assert not rig.apply(event, Succeed(token, result="1"))
 
     monkeypatch.setattr(time, "sleep", goes_on)
     erase(rig)

@@ -7,7 +7,9 @@ from unittest import mock
 import pytest
 
 from claimcheck import Reject, consumer
-from claimcheck.model.ledger import Ledger
+from claimcheck.ledger import events
+from claimcheck.ledger.machine import Refused
+from claimcheck.ledger.table import Applied, Ledger
 from claimcheck.s3.clients import Clients, fitted_config
 from tests.support.rig import QUEUE_ARN, aws_error, s3_event
 
@@ -281,7 +283,7 @@ def test_a_letter_that_cannot_be_sent_is_not_acknowledged_or_mistaken_for_a_cras
 
 def test_a_tag_read_just_before_an_operators_fix_is_not_acted_on(rig, reader):
     event = rig.put(tags="claim-type=auto")
-    rig.ledger.reopen(rig.check(event), even_if_done=False)
+    rig.restart(event, events.Cause.TAG)
     stale = [{"TagSet": [{"Key": "claim-type", "Value": "home"}]}]
     rig.intercepts["GetObjectTagging"] = lambda call, _: stale.pop() if stale else call()
     rig.deliver(reader, event)
@@ -332,11 +334,12 @@ def test_making_clients_leaves_the_collector_as_it_was(collecting):
 
 
 def test_a_death_that_was_refused_is_not_recorded_if_the_lease_then_comes_back(rig):
-    record, refusals = Ledger.record, [None]
+    apply, refusals = Ledger.apply, [Refused.NO_LEASE]
 
-    def lapsed_once(*arguments, **changes):
-        return refusals.pop() if refusals else record(*arguments, **changes)
+    def lapsed_once(ledger, row, event):
+        refuses = refusals and isinstance(event, events.Doom)
+        return Applied(row, refusals.pop()) if refuses else apply(ledger, row, event)
 
-    with mock.patch.object(Ledger, "record", lapsed_once):
+    with mock.patch.object(Ledger, "apply", lapsed_once):
         assert not rig.deliver(raising(Reject("bad")), event := rig.put())
     assert (rig.row(event).state, rig.letters()) == ("running", [])

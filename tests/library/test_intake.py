@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from claimcheck.functions import intake
+from claimcheck.ledger.events import Cause, Restart
+from claimcheck.ledger.row import Row
 from claimcheck.messages import Store
-from claimcheck.model.rows import Row
 from claimcheck.ops import erasure
 from tests.library.test_failures import Killed
 
@@ -173,7 +174,8 @@ def test_a_message_whose_letter_could_not_be_sent_is_stored_after_a_redrive(rig,
 def test_a_letter_that_kept_its_messages_first_date_is_not_stale(rig, send):
     rig.publish()
     moved_by_the_redrive_policy(rig, "the only copy", "m")
-    rig.ledger.mark_redriven(Row("claims/reader/m", "message"))
+    row = Row("claims/reader/m", "message")
+    rig.ledger.apply(row, Restart(Cause.REPLAY, row))
     assert rig.cli("dlq", "discard", "--stale", "--json").items == []
     assert [x["stale"] for x in rig.cli("dlq", "list", "--json", expect=1).items] == [False]
 

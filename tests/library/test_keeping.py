@@ -95,7 +95,7 @@ def test_the_newest_done_version_stays_while_an_older_one_is_held(rig, reader, c
         rig.deliver(reader, rig.put(body))
     hide(rig), calendar(100), swept()
     assert [x["payload_readable"] for x in status(rig)] == [True, True]  # the second has gone
-    rig.cli("dlq", "redrive"), rig.drain(reader)
+    rig.cli("dlq", "redrive", "--obsolete"), rig.drain(reader)
     assert reader.seen[-2:] == [b"1", b"3"]
 
 
@@ -273,7 +273,7 @@ def test_an_upstream_with_a_new_ledger_makes_the_next_step_run_again(rig, accoun
     chain = Chain(rig, first=[], second=["first"])
     event = chain.upload()
     chain.flow()
-    rig.ledger.write(rig.check(event), {"basis": '{"first": 1, "first@": 5}'}, None, {}, {})
+    rig.store(event, basis='{"first": 1, "first@": 5}')
     account.dynamodb.tables["ledger-first"].clear()
     chain.deliver("first", event)
     assert chain.statuses()["second"]["behind"]
@@ -285,7 +285,7 @@ def test_a_basis_that_was_stored_as_counts_runs_nothing_again(rig):
     chain = Chain(rig, first=[], second=["first"])
     event = chain.upload()
     chain.flow()
-    rig.ledger.write(rig.check(event), {"basis": '{"first": 1}'}, None, {}, {})
+    rig.store(event, basis='{"first": 1}')
     chain.deliver("first", event), chain.flow()
     assert chain.runs == {"first": 1, "second": 1}
 

@@ -14,17 +14,19 @@ FOLDERS = sorted(path.parent.name for path in PACKAGE.glob("*/__init__.py"))
 # Each folder, with all that it may import. `cli` sits on top, and may import any but `cdk`.
 BELOW = {
     "model": "",
+    "ledger": "model",
     "s3": "model",
     "bundling": "model",
-    "cdk": "model bundling",
-    "runtime": "model s3",
-    "stage": "model s3",
+    "cdk": "model ledger bundling",
+    "runtime": "model ledger s3",
+    "stage": "model ledger s3",
     "messages": "model s3",
     "producer": "model s3 stage",
     "client": "model s3 stage ops",
-    "testing": "model s3 runtime stage producer functions client cdk",  # of cdk, the settings alone
-    "ops": "model s3 runtime stage producer",
-    "functions": "model s3 runtime stage messages ops",
+    # Of cdk, it takes the settings alone.
+    "testing": "model ledger s3 runtime stage producer functions client cdk",
+    "ops": "model ledger s3 runtime stage producer",
+    "functions": "model ledger s3 runtime stage messages ops",
     "local": "model bundling stage",
     "cli": " ".join(set(FOLDERS) - {"cdk"}),
 }

@@ -13,9 +13,9 @@ from claimcheck import Reject
 from claimcheck.cli import dlq as commands
 from claimcheck.client import Stage
 from claimcheck.functions import sweep
-from claimcheck.model import ledger
+from claimcheck.ledger import table
+from claimcheck.ledger.table import Ledger
 from claimcheck.model.checks import Check
-from claimcheck.model.ledger import Ledger
 from claimcheck.ops import dlq, scan
 from claimcheck.stage import standings
 from claimcheck.stage.deployment import Depth, depth
@@ -194,7 +194,7 @@ def test_the_sweep_keeps_the_row_of_a_version_that_outlives_it(rig, reader, monk
     before = rig.row(event)
     swept()
     assert rig.row(event) == before
-    for module in (sweep, ledger):
+    for module in (sweep, table):
         days_later(monkeypatch, module, 55)
     swept()
     assert rig.row(event).expires_at > before.expires_at + 20 * 86_400

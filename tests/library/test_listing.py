@@ -114,7 +114,7 @@ def test_too_many_columns_are_refused_before_anything_is_printed(rig, deployment
 
 def test_a_list_that_is_denied_names_the_policy(rig, deployment):
     denied = aws_error("AccessDeniedException", "Scan")
-    with mock.patch("claimcheck.model.ledger.Ledger.scan", side_effect=denied):
+    with mock.patch("claimcheck.ledger.table.Ledger.scan", side_effect=denied):
         assert "operator policy" in rig.cli("list", expect=1).err
 
 

@@ -50,7 +50,7 @@ def test_an_error_that_is_no_exception_is_an_ordinary_failure(rig, capsys, error
     event = rig.put()
     assert not rig.deliver(raising(error), event)
     row = rig.row(event)
-    assert (row.state, row.failures) == ("retrying", 1)
+    assert (row.state, row.run.failures) == ("retrying", 1)
     assert row.detail.startswith(type(error).__name__)
     assert MARKER not in f"{row} {capsys.readouterr()}"
 

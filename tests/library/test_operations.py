@@ -10,8 +10,9 @@ import pytest
 from claimcheck import ClaimCheckError, Reject, consumer
 from claimcheck.client import Stage
 from claimcheck.functions import sweep
+from claimcheck.ledger import events
+from claimcheck.ledger.row import Row
 from claimcheck.model.checks import NO_VERSION
-from claimcheck.model.rows import Row
 from claimcheck.ops import dlq, scan, smoke
 from claimcheck.stage.deployment import in_batches
 from claimcheck.stage.status import status, wait_for
@@ -41,7 +42,7 @@ def test_messages_with_large_attributes_are_not_sent_in_one_batch():
 def test_waiting_for_an_intakes_message_follows_it_to_its_version(rig, monkeypatch):
     rig.configure(intake={"buckets": [], "type": "auto"})
     rig.publish()
-    rig.ledger.mark(Row("claims/reader/m", NO_VERSION))
+    rig.ledger.apply(Row("claims/reader/m", NO_VERSION), events.Owe())
     stored = []
     clock = SimpleNamespace(
         time=time.time,
@@ -75,12 +76,16 @@ def test_keys_that_dynamodb_skips_are_asked_for_again(rig, reader, monkeypatch):
 
 def test_reopening_keeps_a_live_leases_end_but_not_a_backoff(rig):
     running, waiting = rig.put(), rig.put()
-    rig.ledger.lease(rig.check(running), "token", time.time() + 500)
+    rig.apply(running, events.Lease("token", time.time() + 500))
     rig.deliver(consumer(lambda claim: 1 / 0), waiting)
     for event in (running, running, waiting):
-        assert rig.ledger.reopen(rig.check(event), even_if_done=False)
-    assert rig.row(running).lease_until > time.time() > rig.row(waiting).lease_until
-    assert not rig.ledger.record(rig.check(running), "token", state="done")
+        assert rig.restart(event, events.Cause.TAG)
+    assert (
+        rig.row(running).held_until(rig.config)
+        > time.time()
+        > rig.row(waiting).held_until(rig.config)
+    )
+    assert not rig.apply(running, events.Succeed("token"))
 
 
 def test_the_current_version_is_the_newest_not_the_last_finished(rig, deployment, reader):
@@ -164,11 +169,10 @@ def test_the_testing_helper_gives_results_outputs_and_rejections():
 
 
 def test_discarding_a_stale_letter_does_not_cancel_a_run(rig):
-    check = rig.check(rig.put())
-    (shown,) = rig.ledger.rows([(check.key, check.version_id)]).values()
-    rig.ledger.lease(check, "token", time.time() + 500)
-    assert not rig.ledger.discard(shown, "rejected")
-    assert rig.ledger.record(check, "token", state="done")
+    shown = rig.row(event := rig.put())
+    rig.apply(event, events.Lease("token", time.time() + 500))
+    assert not rig.apply(event, events.Discard("rejected", shown))
+    assert rig.apply(event, events.Succeed("token"))
 
 
 class SlowQueue:

@@ -113,14 +113,12 @@ def overtaken(rig, loader):
     return events
 
 
-@pytest.mark.parametrize("by", ["dlq redrive", "the console", "replay"])
+@pytest.mark.parametrize("by", ["dlq redrive", "replay"])
 def test_the_newest_runs_again_after_an_older_one_is_sent_back(rig, loader, overtaken, by):
     if by == "dlq redrive":
-        rig.cli("dlq", "redrive")
-    elif by == "replay":
-        rig.cli("replay", "a", "--consumer=reader", "--version-id", id_of(overtaken[0]))
+        rig.cli("dlq", "redrive", "--obsolete")
     else:
-        rig.drain(loader, rig.config.dlq_url)  # it moves the letter, with its attributes
+        rig.cli("replay", "a", "--consumer=reader", "--version-id", id_of(overtaken[0]))
     rig.drain(loader)
     assert (loader.loaded, states(rig)) == (["new", "old", "new"], ["done", "done"])
     first, _, second = loader.claims
@@ -134,7 +132,7 @@ def test_the_newest_runs_again_after_an_older_one_was_cut_short(rig, loader, int
     loader.faults["old"] = Reject("not now")
     deliver_all(rig, loader, events := put(rig, "old", "new", tags="claim-type=auto"))
     old = ["a", "--version-id", id_of(events[0])]
-    rig.cli("dlq", "redrive")
+    rig.cli("dlq", "redrive", "--obsolete")
     loader.faults["old"] = interruption
     rig.deliver(loader, events[0])
     rig.cli(*(["tag", "--type=home"] if "tag" in end else ["replay", "--consumer=reader"]), *old)
@@ -161,7 +159,7 @@ def test_nor_does_it_after_a_lease_whose_reply_was_lost(rig, loader):
 
     old = rig.put(b"old", tags="claim-type=home")
     deliver_all(rig, loader, [old, rig.put(b"new")])
-    rig.ledger.reopen(rig.check(old), even_if_done=True)
+    rig.restart(old)
     rig.intercepts["UpdateItem"] = lose_the_reply
     assert not rig.deliver(loader, old)
     deliver_all(rig, loader, [old])
@@ -171,7 +169,7 @@ def test_nor_does_it_after_a_lease_whose_reply_was_lost(rig, loader):
 @pytest.mark.parametrize("retagged", [False, True])
 def test_attempts_from_before_an_upgrade_count_as_effects(rig, loader, overtaken, retagged):
     failed = {"state": "retrying", "failures": 1, "format": 1}
-    rig.ledger.write(rig.check(overtaken[0]), failed, None, {}, {})
+    rig.store(overtaken[0], **failed)
     if retagged:
         rig.cli("tag", "a", "--type=home", "--version-id", id_of(overtaken[0]))
     loader.faults["old"] = Skip("no longer wanted")
@@ -197,7 +195,7 @@ def test_a_plain_duplicate_does_not_restart_a_dead_version(rig, loader, overtake
 def test_a_letter_says_when_its_version_has_been_overtaken(rig, loader, overtaken):
     loader.faults["only"] = Reject("no")
     deliver_all(rig, loader, put(rig, "only", key="claims/b.zip"))
-    for words in (["list"], ["redrive", "--dry-run"], ["discard", "--dry-run"]):
+    for words in (["list"], ["redrive", "--obsolete", "--dry-run"], ["discard", "--dry-run"]):
         items = rig.cli("dlq", *words, "--json", expect=None).items
         assert {x["key"]: x["overtaken"] for x in items} == {KEY: True, "claims/b.zip": False}
         out = rig.cli("dlq", *words, expect=None).out
@@ -250,7 +248,7 @@ def test_a_deleted_key_shows_as_deleted_and_is_replayed_only_by_version(rig, loa
         assert (shown["latest"], bool(shown["deleted_at"])) == (False, True)
     assert f"{KEY} (deleted " in rig.cli("status", "a").out
     assert "--version-id" in rig.cli("replay", "a", "--consumer=reader", expect=1).err
-    assert "it was deleted" in rig.cli("replay", "--since=1h", "--consumer=reader").err
+    assert "key has been deleted" in rig.cli("replay", "--since=1h", "--consumer=reader").err
     assert rig.take() is None
     rig.cli("replay", "a", "--consumer=reader", "--version-id", id_of(event))
     rig.drain(loader)
@@ -442,7 +440,7 @@ def test_discarding_a_claim_spares_its_correction_with_every_consumer(old, new):
     first, correction = (stage.upload(each, key=KEY) for each in (old, new))
     stage.settle(seconds=5)
     if old == b"redriven":
-        stage.redrive()
+        stage.redrive(obsolete=True)
         assert stage.discard(KEY) == []
         stage.settle(seconds=5)
     assert [each.version_id for each in stage.discard(KEY)] == [first.version_id]

@@ -63,6 +63,7 @@ def test_retries_of_calls_that_hang_end_before_the_deadline(rig, reader):
         rig.pauses.append(12)
         raise refusal("InternalServerError")
 
-    rig.intercepts["UpdateItem"] = hang
+    rig.intercepts["UpdateItem"] = rig.intercepts["BatchGetItem"] = hang
+    rig.fail("SendMessage")
     assert not rig.deliver(reader, rig.put(), seconds=60)
     assert 24 < sum(rig.pauses) < 55

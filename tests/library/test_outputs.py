@@ -51,7 +51,7 @@ def test_a_repeat_makes_no_second_copy_and_an_overwrite_keeps_both(rig, archive)
     first, second = rig.put(b"one"), rig.put(b"two")
     rig.deliver(archive, first)
     rig.deliver(archive, second)
-    rig.ledger.reopen(rig.check(first), even_if_done=True)
+    rig.restart(first)
     rig.deliver(archive, first)
     assert [stored(rig, each)["Body"].read() for each in (first, second)] == [b"one", b"two"]
     assert len(copies(rig)) == 2

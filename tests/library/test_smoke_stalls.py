@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from claimcheck.model.errors import CannotStart, describe
-from claimcheck.model.rows import State
+from claimcheck.model.states import State
 from claimcheck.ops import smoke
 from claimcheck.stage.status import wait_for
 

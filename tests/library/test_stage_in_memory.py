@@ -12,7 +12,6 @@ from claimcheck import ClaimCheckError, Reject, consumer
 from claimcheck.cdk import SettingsError
 from claimcheck.client import NoSuchClaim
 from claimcheck.client import Stage as Client
-from claimcheck.model import rows
 from claimcheck.testing import Stage
 from tests.support.either_stage import CONSUMERS, EitherStage
 
@@ -137,7 +136,7 @@ def test_a_handler_has_its_environment_and_the_real_clock_and_both_are_put_back(
     stage.settle()
     table, seen = stage.status("a")[0].result
     assert (table, seen <= time.time()) == ("t", True)
-    assert ("TABLE" in os.environ, rows.time) == (False, time)
+    assert ("TABLE" in os.environ, table.time) == (False, time)
 
 
 @pytest.mark.slow

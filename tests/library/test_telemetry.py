@@ -44,7 +44,7 @@ def test_a_backfill_is_not_timed_in_any_step(rig, timed):
 
 
 def test_a_version_that_waited_its_turn_is_timed(rig, reader, timed):
-    rig.configure(versions="in_order")
+    rig.configure(versions="ordered")
     rig.publish()
     older, newer = rig.put(), rig.put()
     rig.deliver(reader, newer)

@@ -11,6 +11,7 @@ import pytest
 from claimcheck import ClaimCheckError, Later, Reject, Skip, consumer
 from claimcheck.cdk import SettingsError
 from claimcheck.client import RunEnded
+from claimcheck.ledger.events import Cause, Erase, Lease, Restart
 from claimcheck.ops.erasure import Erasure
 from claimcheck.ops.resend import retag
 from claimcheck.runtime.rate import Rate
@@ -699,26 +700,17 @@ def test_an_answer_never_approves_other_bytes_under_the_same_version_id(approval
 
 
 @pytest.mark.parametrize("command", ["erase", "replay"])
-def test_a_wait_that_begins_between_a_commands_writes_leaves_no_lease(rig, approval, command):
-    event = rig.put()
-    write = rig.dynamodb.update_item
-
-    def then_defer(**request):
-        del rig.dynamodb.update_item
-        try:
-            return write(**request)
-        finally:
-            rig.deliver(approval, event)
-
-    rig.dynamodb.update_item = then_defer
-    if command == "erase":
-        rig.ledger.erase(rig.row(event))
-    else:
-        rig.ledger.reopen(rig.check(event), even_if_done=True)
-    assert (len(approval.seen), rig.row(event).lease_until) == (1, 0)
+def test_a_wait_that_begins_between_a_commands_read_and_its_write_leaves_no_lease(
+    rig, approval, command
+):
+    rig.apply(event := rig.put(), Lease("token", 0))
+    shown = rig.row(event)
+    rig.deliver(approval, event)
+    rig.ledger.apply(shown, Erase(0) if command == "erase" else Restart(Cause.REPLAY, shown))
+    assert (len(approval.seen), rig.row(event).held_until(rig.config)) == (1, 0)
 
 
-def test_the_note_of_a_delivery_that_stalled_with_old_inputs_is_not_resumed():
+def test_a_delivery_that_stalled_with_old_inputs_does_not_run_on_them():
     stage, calls = Stage(), []
 
     @consumer
@@ -726,8 +718,6 @@ def test_the_note_of_a_delivery_that_stalled_with_old_inputs_is_not_resumed():
         calls.append((claim.upstream["first"].result, claim.note))
         if len(calls) == 2:
             raise OSError
-        if len(calls) == 3:
-            raise Later(HOUR, note="about the old input")
 
     stage.add_consumer("first", consumer(lambda claim: claim.run))
     stage.add_consumer("step", step, after=["first"])
@@ -738,4 +728,4 @@ def test_the_note_of_a_delivery_that_stalled_with_old_inputs_is_not_resumed():
     with mock.patch.dict(stage._tables.tables["first"], before):  # as a stalled delivery read it
         stage.settle(seconds=60)
     stage.settle()
-    assert calls == [(1, None), (2, None), (1, None), (2, None)]
+    assert calls == [(1, None), (2, None), (2, None)]

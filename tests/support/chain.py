@@ -4,7 +4,8 @@ import json
 from dataclasses import replace
 
 from claimcheck import consumer
-from claimcheck.model.ledger import Ledger
+from claimcheck.ledger.table import Ledger
+from claimcheck.model.config import describe_upstreams
 
 
 class Chain:
@@ -22,9 +23,7 @@ class Chain:
                 queue_url=rig.add_queue(name),
                 dlq_url=rig.add_queue(f"{name}-dlq"),
                 types=None if upstreams else ["auto"],
-                after={
-                    x: {"table": f"ledger-{x}", "output_bucket": f"outputs-{x}"} for x in upstreams
-                },
+                after=describe_upstreams([self.configs[x] for x in upstreams]),
                 announce=True,
             )
             rig.publish()

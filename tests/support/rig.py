@@ -13,9 +13,11 @@ from unittest import mock
 from botocore.client import BaseClient
 from botocore.exceptions import ClientError
 
+from claimcheck.ledger.codec import Condition, Update
+from claimcheck.ledger.events import Cause, Restart
+from claimcheck.ledger.table import Ledger
 from claimcheck.model.checks import Check
 from claimcheck.model.config import CONFIG_VARIABLE, ConsumerConfig
-from claimcheck.model.ledger import Ledger
 from claimcheck.runtime.attempt import Setup
 from tests.support.fast_moto import shared_session
 from tests.support.stage import invoke
@@ -267,6 +269,19 @@ class Rig:
         check = self.check(event)
         identity = (check.key, check.version_id)
         return self.ledger.rows([identity])[identity]
+
+    def apply(self, event, happening):
+        """Applies a ledger's event to that upload's row, and says whether it was taken."""
+        return not self.ledger.apply(self.row(event), happening).refused
+
+    def restart(self, event, cause=Cause.REPLAY):
+        """Starts the row again, and sends no check."""
+        return self.apply(event, Restart(cause, self.row(event)))
+
+    def store(self, event, **attributes):
+        """Writes attributes as an earlier release might have."""
+        always = Condition("attribute_exists(#key) OR attribute_not_exists(#key)")
+        self.ledger.update(self.check(event).identity, Update(always, attributes))
 
     def end_lease(self, event):
         """Stands for time passing."""

@@ -15,7 +15,7 @@ import requests
 from botocore.client import BaseClient
 
 from claimcheck.cli.main import run
-from claimcheck.model.rows import FINAL
+from claimcheck.model.states import FINAL
 from claimcheck.ops.scan import scan
 from claimcheck.stage.deployment import Deployment, depth, new_session
 from claimcheck.stage.status import status

@@ -13,11 +13,15 @@ from typing import Any, TypeVar
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from claimcheck.model.checks import HOP, REDRIVE_MARKS, Check, record_of
+from claimcheck.ledger import events
+from claimcheck.ledger.events import Returned
+from claimcheck.ledger.row import Row
+from claimcheck.ledger.table import Ledger
+from claimcheck.model.checks import CHECK_ATTRIBUTES, Check, record_of
 from claimcheck.model.config import ConsumerConfig
 from claimcheck.model.errors import ClaimCheckError, Unprocessable, describe
-from claimcheck.model.ledger import Ledger
 from claimcheck.runtime.reporting import Telemetry
+from claimcheck.runtime.requeue import lost_leases, report_lost_leases
 from claimcheck.runtime.worker.child import LEASED, Child, Program
 from claimcheck.s3.clients import Clients
 
@@ -27,7 +31,8 @@ _TICK_SECONDS = 0.1
 class Stop(StrEnum):
     DIED = "the handler's process died"
     TIMED_OUT = "the handler was stopped at its timeout"
-    LEASE_LOST = "the handler was stopped, as its lease could not be renewed"
+    LEASE_LAPSED = "the handler was stopped, as its lease could not be renewed"
+    LEASE_TAKEN = "the handler was stopped, as its lease had been taken from it"
     SHUT_DOWN = "the handler was stopped by a shutdown"
 
 
@@ -58,6 +63,7 @@ class Job:
         self._check: Check | None = None
         with suppress(Unprocessable):  # the child sends its letter
             self._check = Check.parse(record["body"], config.bucket)
+        self._row = self._check and Row(*self._check.identity)  # as it was last seen
 
     def run(self, child: Child, out_of_grace: Callable[[], bool]) -> bool:
         """Whether the check may be acknowledged."""
@@ -69,8 +75,8 @@ class Job:
             child.kill()
         try:
             if isinstance(ended, Stop):
-                self._after_stop(ended)
-            elif ended is not None:
+                return self._after_stop(ended)
+            if ended is not None:
                 self._hide(math.ceil(ended))
         except (BotoCoreError, ClientError) as error:
             self._warn("the check will return when its visibility ends", error)
@@ -99,21 +105,21 @@ class Job:
             if out_of_grace():
                 return Stop.SHUT_DOWN
             if now > renewed + self._lease_seconds:
-                return Stop.LEASE_LOST
+                return Stop.LEASE_LAPSED
             if now > renewed + self._lease_seconds / 3:
                 try:
                     if not self._renew(now):
-                        return Stop.LEASE_LOST
+                        return Stop.LEASE_TAKEN
                     renewed = now
                 except (BotoCoreError, ClientError) as error:
                     self._warn("the lease could not be renewed", error)
                     time.sleep(min(1, self._lease_seconds / 20))
 
     def _renew(self, now: float) -> bool:
-        if self._leased and self._check:
-            row = self._ledger.renew(self._check, self._token, now + self._lease_seconds)
-            # A refusal that still shows our token means that the child has recorded its outcome.
-            if row.lease_token != self._token:
+        if self._leased and self._row:
+            renewal = events.Renew(self._token, now + self._lease_seconds)
+            self._row, refused = self._ledger.apply(self._row, renewal)
+            if refused and self._row.recorded_by != self._token:
                 return False
         try:
             self._hide(visibility_for(self._lease_seconds))
@@ -121,13 +127,18 @@ class Job:
             self._warn("the check could not be kept hidden", error)
         return True
 
-    def _after_stop(self, why: Stop) -> None:
+    def _after_stop(self, why: Stop) -> bool:
+        """Whether the check may be acknowledged."""
         self._telemetry.note(why, self._check, "warning" if why == Stop.SHUT_DOWN else "error")
+        if why == Stop.LEASE_LAPSED:
+            tokens = [*lost_leases(self._record), self._token]
+            return report_lost_leases(self._sqs, self._config, self._record["body"], tokens)
         # Any other stop leaves the lease open, which counts as a crash, as it does on Lambda.
         if why == Stop.SHUT_DOWN:
-            if self._check:
-                self._ledger.release(self._check, self._token)
+            if self._row:
+                self._ledger.apply(self._row, events.GiveBack(self._token, Returned.SHUT_DOWN))
             self._hide(0)
+        return False
 
     def _hide(self, seconds: int) -> None:
         self._sqs.change_message_visibility(**self._message, VisibilityTimeout=seconds)
@@ -243,7 +254,7 @@ class Supervisor:
                 MaxNumberOfMessages=count,
                 WaitTimeSeconds=POLL_SECONDS,
                 VisibilityTimeout=visibility_for(self._config.lease_seconds or 0),
-                MessageAttributeNames=[*sorted(REDRIVE_MARKS), HOP],
+                MessageAttributeNames=list(CHECK_ATTRIBUTES),
                 MessageSystemAttributeNames=["ApproximateReceiveCount"],
             )
         except (BotoCoreError, ClientError) as error:

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from claimcheck.ledger import events
 from claimcheck.model.config import EVENT_SOURCE, SMOKE_MARK, TROUBLE_INDEX
-from tests.stacks.policies.ledger_writes import NO_ROW, ROW, writes
+from tests.stacks.policies.ledger_writes import DONE, NO_ROW, RUNNING, applying, writes
 from tests.stacks.policies.simulator import calls
 
 
@@ -72,7 +73,6 @@ def ordering(name):
     return [
         *calls("dynamodb:BatchGetItem", every("ledger", name)),
         *calls("sqs:SendMessage", every("queue", name)),
-        *calls("dynamodb:Query", every("ledger", name)),
         *calls("ssm:GetParameter", f"{{parameters}}/coverage/{name}"),
     ]
 
@@ -197,7 +197,7 @@ ERASER = Rights(
         *calls("s3:DeleteObjectVersion AbortMultipartUpload", f"{PAYLOADS} {OUTPUTS}"),
         *calls("dynamodb:Query BatchGetItem", LEDGERS),
         *calls("sqs:SendMessage", every("queue", "plain first chained work")),  # to wake the next
-        *writes(lambda ledger: ledger.erase(ROW), LEDGERS),
+        *applying(DONE, events.Erase(1), LEDGERS),
         *calls(TAKE, DLQS),
     ],
     cannot=[
@@ -209,16 +209,16 @@ ERASER = Rights(
 WAKER = Rights(
     can=[
         *FIND_STAGE,
-        *writes(lambda ledger: ledger.wake(ROW, 1, None), "{plain_ledger}"),
-        *writes(lambda ledger: ledger.wake(ROW, 2, "{}"), "{plain_ledger}"),
+        *writes(lambda ledger: ledger.wake(RUNNING, 1, None), "{plain_ledger}"),
+        *writes(lambda ledger: ledger.wake(RUNNING, 2, "{}"), "{plain_ledger}"),
         *calls("sqs:SendMessage", "{plain_queue}"),
     ],
     cannot=[
         *calls(f"{READ} PutObject", f"{EU} {OUTPUTS}"),
         *calls(LIST, BUCKETS),
         *calls(READ_ROWS, "{plain_ledger}"),
-        *writes(lambda ledger: ledger.record(ROW, "t", result="{}"), "{plain_ledger}"),
-        *writes(lambda ledger: ledger.wake(ROW, 1, "{}"), "{first_ledger}"),
+        *applying(RUNNING, events.Succeed("t", "{}"), "{plain_ledger}"),
+        *writes(lambda ledger: ledger.wake(RUNNING, 1, "{}"), "{first_ledger}"),
         *calls(TAKE, "{plain_queue} {plain_dlq}"),
         *calls("sqs:SendMessage", "{plain_dlq}"),
         *meddling("first"),
@@ -269,12 +269,12 @@ SWEEP = Rights(
         *calls("sqs:SendMessage", every("queue", "plain first chained work")),
         *calls(f"{TAKE} SendMessage", DLQS),
         *calls("lambda:GetEventSourceMapping", "{plain_poller}"),
-        *writes(lambda ledger: ledger.keep(NO_ROW, owed=True, repaired=True), LEDGERS),
-        *writes(lambda ledger: ledger.keep(ROW, repaired=True), "{plain_ledger}"),
-        *writes(lambda ledger: ledger.expire(ROW, 1), "{plain_ledger}"),
-        *writes(lambda ledger: ledger.expire(ROW, None), "{plain_ledger}"),
-        *writes(lambda ledger: ledger.seal(ROW, 1), "{plain_ledger} {chained_ledger}"),
-        *writes(lambda ledger: ledger.seal(ROW, None), "{plain_ledger}"),
+        *applying(NO_ROW, events.Keep(True, repaired_at=1), LEDGERS),
+        *applying(RUNNING, events.Keep(repaired_at=1), "{plain_ledger}"),
+        *applying(DONE, events.SetExpiry(1, DONE), "{plain_ledger}"),
+        *applying(DONE, events.SetExpiry(None, DONE), "{plain_ledger}"),
+        *applying(DONE, events.Seal(1, DONE), "{plain_ledger} {chained_ledger}"),
+        *applying(DONE, events.Unseal(7), "{plain_ledger}"),
     ],
     cannot=[
         *calls(f"{READ} PutObject DeleteObject", f"{EU} {OUTPUTS}"),
@@ -282,10 +282,10 @@ SWEEP = Rights(
         *calls("sqs:ReceiveMessage DeleteMessage", QUEUES),
         *calls("sqs:SendMessage", "{intake_queue}"),
         *calls("lambda:UpdateEventSourceMapping", "{plain_poller}"),
-        *writes(lambda ledger: ledger.discard(ROW, "why"), "{plain_ledger}"),
-        *writes(lambda ledger: ledger.mark_redriven(ROW), "{plain_ledger}"),
-        *writes(lambda ledger: ledger.erase(ROW), "{plain_ledger}"),
-        *writes(lambda ledger: ledger.record(ROW, "t", result="{}"), "{plain_ledger}"),
+        *applying(RUNNING, events.Discard("why", RUNNING), "{plain_ledger}"),
+        *applying(DONE, events.Restart(events.Cause.REPLAY, DONE), "{plain_ledger}"),
+        *applying(DONE, events.Erase(1), "{plain_ledger}"),
+        *applying(RUNNING, events.Succeed("t", "{}"), "{plain_ledger}"),
     ],
 )
 LOOP = Rights(

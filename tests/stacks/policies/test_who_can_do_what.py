@@ -1,16 +1,16 @@
 """The table in docs/security.md, put to an IAM simulator with the synthesized policies."""
 
 import re
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import pytest
 
-from claimcheck.model.rows import Row
+from claimcheck.ledger.codec import LARGE, SMALL
 from tests.stacks.conftest import ROOT
 from tests.stacks.policies import stage
 from tests.stacks.policies.account import ACCOUNT
 from tests.stacks.policies.cases import DELETE, EU, NOBODY, PAYLOADS, RIGHTS, ROWS
-from tests.stacks.policies.ledger_writes import ROW, writes
+from tests.stacks.policies.ledger_writes import RUNNING, writes
 from tests.stacks.policies.simulator import Call, calls
 
 USE_KEY = calls("kms:Decrypt GenerateDataKey DescribeKey", "{key}")
@@ -81,20 +81,20 @@ def test_the_sweep_can_write_only_its_own_attributes(allows, deployed):
         named = {"dynamodb:Attributes": ["key", "version_id", name]}
         return allows(deployed(), "sweep", Call("dynamodb:UpdateItem", "{plain_ledger}", named))
 
-    assert {each.name for each in fields(Row) if writable(each.name)} == {
+    assert {name for name in [*SMALL, *LARGE] if writable(name)} == {
         *("key", "version_id", "revision", "expires_at", "sealed_until"),
         *("reason", "followed", "repaired_at", "uploaded"),
     }
 
 
 def test_a_waker_can_name_only_what_a_wake_does_and_gets_no_row_back(allows, deployed):
-    (wake,) = writes(lambda ledger: ledger.wake(ROW, 2, "{}"), "{plain_ledger}")
+    (wake,) = writes(lambda ledger: ledger.wake(RUNNING, 2, "{}"), "{plain_ledger}")
 
     def allowed(key, value):
         context = wake.context | {f"dynamodb:{key}": value}
         return allows(deployed(), "waker", replace(wake, context=context))
 
-    named = {each.name for each in fields(Row) if allowed("Attributes", ["key", each.name])}
+    named = {name for name in [*SMALL, *LARGE] if allowed("Attributes", ["key", name])}
     assert named == set(wake.context["dynamodb:Attributes"])
     kinds = ("NONE", "ALL_OLD", "ALL_NEW", "UPDATED_OLD", "UPDATED_NEW")
     assert [kind for kind in kinds if allowed("ReturnValues", kind)] == ["NONE"]

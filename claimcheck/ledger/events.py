@@ -1,0 +1,243 @@
+"""All that can happen to a row. `machine.step` says what each event does in each phase.
+
+An event with `shown` was decided on that row, and does not apply to work that has moved on since.
+"""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from claimcheck.ledger.row import Follower, Inputs, JsonText, Row, Turn
+from claimcheck.model.states import Reason
+
+
+@dataclass(frozen=True)
+class Lease:
+    token: str
+    until: float
+    inputs: Inputs = field(default_factory=dict)
+    has_its_turn: bool = False  # every older version has ended
+    uploaded: str | None = None
+    stamp: str | None = None
+
+
+@dataclass(frozen=True)
+class Renew:
+    """A worker moves its lease's end."""
+
+    token: str
+    until: float
+
+
+class Returned(StrEnum):
+    """Why a lease is given back with no outcome. None of these counts as a crash."""
+
+    UNUSED = "unused"  # the handler was never called
+    SHUT_DOWN = "shut down"  # its worker was stopped, which spends no attempt
+    LOST = "lost"  # its delivery could not reach the ledger, which spends one
+
+
+@dataclass(frozen=True)
+class GiveBack:
+    token: str
+    why: Returned
+
+
+# The outcomes. Only the holder of the lease may record one.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    token: str
+
+
+@dataclass(frozen=True)
+class Succeed(Outcome):
+    result: JsonText = None
+    integrity: str | None = None
+    outputs: JsonText = None
+    in_turn: bool = False
+
+
+@dataclass(frozen=True)
+class Decline(Outcome):
+    """The consumer does not take its type, or the handler raised `Skip`."""
+
+    reason: Reason | None = None
+    detail: str | None = None
+    in_turn: bool = False
+
+
+@dataclass(frozen=True)
+class Retry(Outcome):
+    reason: Reason
+    detail: str | None
+    until: float
+    called: bool  # the handler was
+
+
+@dataclass(frozen=True)
+class Pause:
+    """What a handler that raised `Later` leaves for its next call."""
+
+    note: JsonText  # None keeps the last one
+    written: JsonText
+    wakes_seen: int
+    answers_seen: int
+
+
+@dataclass(frozen=True)
+class Defer(Outcome):
+    reason: Reason
+    detail: str | None
+    until: float
+    called: bool
+    pause: Pause | None = None
+    turn: Turn | None = None
+
+
+@dataclass(frozen=True)
+class Doom(Outcome):
+    """Settles a death, before anyone is told of it."""
+
+    reason: Reason
+    detail: str | None
+    in_turn: bool = False
+
+
+@dataclass(frozen=True)
+class RetryLetter(Outcome):
+    until: float
+
+
+@dataclass(frozen=True)
+class Bury(Outcome):
+    """Its letter has been sent."""
+
+
+# What others do to a row, with no lease.
+
+
+class Cause(StrEnum):
+    """Why a row starts again."""
+
+    REPLAY = "replay"
+    TAG = "tag"  # its type has been corrected
+    REDRIVE = "redrive"
+    ORDER = "order"  # an older version has had effects since it began
+    NEW_INPUTS = "new inputs"  # an upstream has committed since it began
+    OTHER_BYTES = "other bytes"  # another upload has taken over the version id `null`
+    CURRENT_AGAIN = "current again"  # it was passed over, and an undelete or a rollback undid that
+
+
+@dataclass(frozen=True)
+class Restart:
+    cause: Cause
+    shown: Row
+    inputs: Inputs = field(default_factory=dict)  # the new ones
+    stamp: str | None = None  # of the other bytes
+    even_if_deleted: bool = False
+
+
+@dataclass(frozen=True)
+class Supersede:
+    """Under "latest", ends a version that a newer one has replaced, or whose key is deleted."""
+
+    reason: Reason
+    shown: Row
+
+
+@dataclass(frozen=True)
+class Discard:
+    reason: str
+    shown: Row
+
+
+@dataclass(frozen=True)
+class Erase:
+    at: int
+    stranded: JsonText = None
+
+
+@dataclass(frozen=True)
+class TakeOver:
+    """An older version that had effects out of turn leaves it to this one to restore the order."""
+
+    at: int
+
+
+# The notes. They change no phase, and do not count as an update.
+
+
+@dataclass(frozen=True)
+class Note:
+    pass
+
+
+@dataclass(frozen=True)
+class Owe(Note):
+    """Puts the version on record, before its check is sent."""
+
+
+@dataclass(frozen=True)
+class Queue(Note):
+    """Puts the version on record, with the version that is ahead of it."""
+
+    ahead: str
+
+
+@dataclass(frozen=True)
+class Follow(Note):
+    follower: Follower | None  # None if it is not known which newer version comes next
+
+
+@dataclass(frozen=True)
+class NoteHop(Note):
+    """A wait's check with this number has been sent, so those with a lower one are spare."""
+
+    hop: int
+    shown: Row
+
+
+@dataclass(frozen=True)
+class ForgetCalls(Note):
+    """Its handler's calls no longer matter, because the newest version will run after them."""
+
+    shown: Row
+
+
+@dataclass(frozen=True)
+class Keep(Note):
+    """Puts unfinished work on record, for good."""
+
+    owed: bool = False
+    repaired_at: float = 0
+
+
+@dataclass(frozen=True)
+class Seal(Note):
+    """The sweep is about to delete the payload."""
+
+    until: float
+    shown: Row
+
+
+@dataclass(frozen=True)
+class Unseal(Note):
+    until: float  # of the seal, since another sweep may be relying on a later one
+
+
+@dataclass(frozen=True)
+class SetExpiry(Note):
+    at: int | None  # None keeps the row for good
+    shown: Row
+
+
+@dataclass(frozen=True)
+class SetUploaded(Note):
+    """Dates a version that no delivery has leased."""
+
+    uploaded: str
+
+
+Change = Lease | Renew | GiveBack | Outcome | Restart | Supersede | Discard | Erase | TakeOver
+Event = Change | Note

@@ -1,0 +1,495 @@
+"""What a version needs from a consumer. There is no I/O here, and no clock.
+
+The delivery loop, the sweep, deletion and every command ask here, so they cannot disagree.
+Other versions of the key come as iterables, which are read only as far as the answer takes.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum, StrEnum
+from functools import cached_property
+from itertools import takewhile
+from typing import Self
+
+from claimcheck.ledger.events import Cause
+from claimcheck.ledger.row import (
+    Dead,
+    Deferred,
+    Discarded,
+    Done,
+    Dying,
+    Input,
+    Inputs,
+    Row,
+    Skipped,
+)
+from claimcheck.model.checks import Check
+from claimcheck.model.config import ConsumerConfig
+from claimcheck.model.states import FINAL, Reason, State
+
+MAX_SKEW_SECONDS = 300  # AWS refuses requests from a clock that is much further off
+Obstacles = Mapping[str, State]  # the consumers at the root of why a step cannot run
+
+
+@dataclass(frozen=True)
+class View:
+    """All that the judge knows of one version with one consumer.
+
+    The two callables may cost their feeder a call, so they are asked only when it matters.
+    """
+
+    config: ConsumerConfig
+    check: Check  # dated by its upload
+    row: Row
+    ancestors: Mapping[str, Row]  # its rows with the consumers before this one
+    now: float
+    covered_since: Callable[[], float]  # when the consumer's present coverage began
+    has_taken_type: Callable[[], bool] = field(default=lambda: True)
+    has_check: bool = False  # its check is being delivered, so someone has asked for it
+    stored: bool = True  # the bucket holds it
+    current: bool = False  # S3 serves it for its key
+    deleted: bool = False  # someone has deleted its key
+
+    def with_row(self, row: Row, now: float) -> Self:
+        return replace(self, row=row, now=now)
+
+    @cached_property
+    def covered(self) -> bool:
+        uploaded = self.check.time if self.stored else None
+        return bool(self.config.intake) or self.config.covers(self.check.key, uploaded)
+
+    @property
+    def upstreams(self) -> dict[str, Row]:
+        return {name: self.ancestors[name] for name in self.config.after}
+
+    @property
+    def inputs(self) -> Inputs:
+        return {name: _input(row) for name, row in self.upstreams.items()}
+
+    @cached_property
+    def _chain(self) -> "_Chain":
+        return _Chain(self)
+
+
+# The answers.
+
+
+@dataclass(frozen=True)
+class NotOurs:
+    """The consumer does not owe it. If it is covered, a person may still ask for a backfill."""
+
+
+@dataclass(frozen=True)
+class Blocked:
+    """A consumer before this one has yet to commit, and its announcement will bring a check."""
+
+    by: Obstacles
+
+
+@dataclass(frozen=True)
+class Runnable:
+    """A delivery has work to do now."""
+
+    restart: Cause | None = None  # the row must first start again
+    skip: Reason | None = None  # that work is only to skip it
+
+
+class Hold(Enum):
+    LEASE = "a handler may be running it"
+    RETRY = "its next attempt is not yet due"
+    WAIT = "its wait has not ended"
+    TURN = "an older version has not ended"
+    CORRECTION = "a newer version is unfinished upstream"
+
+
+@dataclass(frozen=True)
+class Held:
+    """It has work to do, but not yet."""
+
+    why: Hold
+    until: float = 0  # for the first three
+    by: View | None = None  # the other version, for the last two
+
+
+class Trouble(Enum):
+    DEAD = "it is a dead letter"
+    UNCOVERED = "it was begun, and is no longer covered"
+    PAYLOAD_GONE = "its payload has gone"
+
+
+@dataclass(frozen=True)
+class NeedsOperator:
+    why: Trouble
+
+
+@dataclass(frozen=True)
+class Finished:
+    """With `because_of`, its row has not ended, but those consumers ended with no commit."""
+
+    because_of: Obstacles = field(default_factory=dict)
+
+
+Need = NotOurs | Blocked | Runnable | Held | NeedsOperator | Finished
+
+
+def need(view: View, older: Iterable[View] = (), newer: Iterable[View] = ()) -> Need:
+    """`older` has the nearest version first, and `newer` the newest."""
+    own = _own_need(view)
+    if not isinstance(own, Runnable):
+        return own
+    match view.config.versions:
+        case "ordered" if (ahead := before(older)) and is_due(ahead):
+            return Held(Hold.TURN, by=ahead)
+        case "latest":
+            return _under_latest(view, own, older, newer)
+    return own
+
+
+def _own_need(view: View) -> Need:
+    """What it would need if it were its key's only version."""
+    row, cause = view.row, restart_cause(view)
+    if row.lease and row.handler_until > view.now:
+        return Held(Hold.LEASE, row.handler_until)
+    stays_final = row.final and not cause
+    if stays_final and not _follows_upstreams(row):
+        return Finished()
+    obstacles = view._chain.obstacles(view.config.name)
+    withdrawn = {name: state for name, state in obstacles.items() if state in FINAL}
+    if obstacles and not withdrawn:
+        return Blocked(obstacles)
+    # A last word stands when no new run can replace it.
+    can_run = view.covered and view.stored and not withdrawn
+    if stays_final or (row.final and cause != Cause.OTHER_BYTES and not can_run):
+        return Finished()
+    if withdrawn:
+        return Finished(withdrawn)
+    if isinstance(row.phase, Dead) and not cause:
+        return NeedsOperator(Trouble.DEAD)
+    if not view.covered:
+        return NeedsOperator(Trouble.UNCOVERED) if row.exists and not row.final else NotOurs()
+    if not (view.stored or view.config.intake):
+        return NotOurs() if was_let_go(row) else NeedsOperator(Trouble.PAYLOAD_GONE)
+    if not is_owed(view):
+        return NotOurs()
+    if row.handler_until > view.now:
+        return Held(Hold.LEASE, row.handler_until)
+    if not cause and (until := row.held_until(view.config)) > view.now:
+        return Held(Hold.WAIT if isinstance(row.phase, Deferred) else Hold.RETRY, until)
+    return Runnable(cause)
+
+
+def is_owed(view: View) -> bool:
+    """Whether the version is the consumer's to finish, with nobody asking.
+
+    It is not if its check was sent before the present coverage began, or its row may have expired.
+    """
+    if not view.covered:
+        return False
+    if view.has_check or view.row.on_record:
+        return True
+    commits = (row.updated_at or 0 for row in view.upstreams.values() if row.state == State.DONE)
+    sent_at = max([view.check.time.timestamp(), *commits])
+    days = view.config.ledger_ttl_days
+    if days is not None and view.now - sent_at > (days + view.config.unfinished_days) * 86_400:
+        return False
+    return sent_at + 1 > view.covered_since()  # both kinds of time are rounded down to the second
+
+
+def was_let_go(row: Row) -> bool:
+    """For a version that has gone: whether the sweep deleted it, having found nothing owed."""
+    return row.sealed_until > (row.updated_at or 0)
+
+
+def restart_cause(view: View) -> Cause | None:
+    """Why the row no longer speaks for the version, if it does not."""
+    return view._chain.restart_cause(view.config.name)
+
+
+# Chains.
+
+
+def is_ready(view: View) -> bool:
+    """Whether a new run would find all its inputs there, and belonging together."""
+    return not view._chain.obstacles_among(view.config.after)
+
+
+class _Chain:
+    """One version's rows with a consumer and with all its ancestors, by name."""
+
+    def __init__(self, view: View) -> None:
+        config = view.config
+        self._check, self._current = view.check, view.current
+        self._rows = {config.name: view.row, **view.ancestors}
+        self._after = {config.name: tuple(config.after)}
+        self._after |= {name: each.after for name, each in config.ancestors.items()}
+        self._modes = {config.name: config.versions}
+        self._modes |= {name: each.versions for name, each in config.ancestors.items()}
+        self._obstacles: dict[str, Obstacles] = {}
+
+    def restart_cause(self, name: str) -> Cause | None:
+        row = self._rows[name]
+        if _is_for_other_bytes(row, self._check):
+            return Cause.OTHER_BYTES
+        match row.phase:
+            case Skipped(reason=Reason.SUPERSEDED | Reason.DELETED):
+                again = self._current and self._modes[name] == "latest"
+                return Cause.CURRENT_AGAIN if again else None
+        if row.final and not _follows_upstreams(row):
+            return None
+        behind = any(_is_behind(row, each, self._rows[each]) for each in self._after[name])
+        return Cause.NEW_INPUTS if behind else None
+
+    def obstacles(self, name: str) -> Obstacles:
+        """What keeps that consumer from running, or will make it run again."""
+        if name not in self._obstacles:
+            row, upstreams = self._rows[name], self._after[name]
+            # Finished work does not depend on an upstream that was added since, or has expired.
+            if _follows_upstreams(row) and not self.restart_cause(name):
+                upstreams = tuple(x for x in upstreams if x in row.inputs and self._rows[x].exists)
+            self._obstacles[name] = self.obstacles_among(upstreams)
+        return self._obstacles[name]
+
+    def obstacles_among(self, upstreams: Iterable[str]) -> Obstacles:
+        found: dict[str, State] = {}
+        for name in upstreams:
+            found |= self._obstacles_through(name)
+        return found
+
+    def _obstacles_through(self, upstream: str) -> Obstacles:
+        """Even an upstream that is done is no input while one of its own is about to change."""
+        row, cause = self._rows[upstream], self.restart_cause(upstream)
+        own = {upstream: State.PENDING if cause else row.state}
+        if row.final and not cause and not _follows_upstreams(row):
+            return own
+        return self.obstacles(upstream) or ({} if own[upstream] == State.DONE else own)
+
+
+def _input(upstream: Row) -> Input:
+    return Input(upstream.commits, upstream.commit.first_at if upstream.commit else 0)
+
+
+def _follows_upstreams(row: Row) -> bool:
+    """Whether its last word was about its inputs, so that new ones reopen it."""
+    match row.phase:
+        case Done() | Skipped(reason=None | Reason.BY_HANDLER):
+            return True
+    return False
+
+
+def _is_behind(row: Row, name: str, upstream: Row) -> bool:
+    """Whether that upstream has committed since the row's run began."""
+    changed_at, latest = row.updated_at or 0, _input(upstream)
+    if (seen := row.inputs.get(name)) is None:
+        # An added upstream repeats no finished work. Its commit is a new chance for dead work.
+        is_news = isinstance(upstream.phase, Done) and (upstream.updated_at or 0) > changed_at
+        return isinstance(row.phase, Dead) and is_news
+    # Inputs were once stored with no dates, and then only a first commit after them is news.
+    new_ledger = not seen.first_at and latest.first_at > changed_at + MAX_SKEW_SECONDS
+    return new_ledger or latest.is_after(seen)
+
+
+def _is_for_other_bytes(row: Row, check: Check) -> bool:
+    """Whether another upload has taken over the version id `null` since the row's."""
+    if not check.stamp:
+        return False
+    if row.stamp:
+        return row.stamp != check.stamp
+    return row.ended and check.time.timestamp() > (row.updated_at or 0)
+
+
+# The order of a key's versions.
+
+
+def is_due(view: View) -> bool:
+    """Whether it will run with nobody's help, now or later."""
+    return isinstance(_own_need(view), Runnable | Held)
+
+
+def before(older: Iterable[View]) -> View | None:
+    """Under "ordered", the version that this one comes after, and waits for if that is due.
+
+    One that ended in its turn speaks for all that are older still. Any other is passed over.
+    """
+    return next((x for x in older if (x.row.ended and x.row.had_its_turn) or is_due(x)), None)
+
+
+def in_the_way(older: Iterable[View]) -> Iterator[View]:
+    """Under "latest", the versions that this one must end before it runs."""
+    for each in older:
+        row = each.row
+        if not row.final and (row.exists or is_ready(each)) and is_owed(each):
+            yield each
+        if row.had_its_turn:
+            return
+
+
+def _under_latest(view: View, own: Runnable, older: Iterable[View], newer: Iterable[View]) -> Need:
+    def rivals(others: Iterable[View]) -> Iterator[View]:
+        """A version of a type that the consumer does not take has none."""
+        return takewhile(lambda other: view.has_taken_type(), others)
+
+    newest = next(filter(_may_replace, rivals(newer)), None)
+    if newest and (is_ready(newest) or newest.row.commit):
+        return replace(own, skip=Reason.SUPERSEDED)
+    if view.deleted and not view.row.run.even_if_deleted:
+        return replace(own, skip=Reason.DELETED)
+    for each in in_the_way(rivals(older)):
+        if each.row.handler_until > view.now:
+            return Held(Hold.TURN, by=each)
+    return Held(Hold.CORRECTION, by=newest) if newest else own
+
+
+def _may_replace(newer: View) -> bool:
+    """Whether it is the consumer's to run, or will be if its upstreams commit."""
+    if is_ready(newer) or newer.row.commit:
+        return is_owed(newer) and newer.has_taken_type()
+    return isinstance(_own_need(newer), Blocked) and is_owed(newer)
+
+
+def has_begun(row: Row) -> bool:
+    return bool(row.had_its_turn or row.commit or row.place.calls)
+
+
+def has_held_its_place(row: Row, config: ConsumerConfig) -> bool:
+    """Whether it took its turn and has never ended, so that no version came after it by right."""
+    return config.versions == "ordered" and row.had_its_turn and not row.started_again
+
+
+def vouches_for(ahead: View | None, row: Row) -> bool:
+    """Whether the version before this one shows that no newer version has gone past it.
+
+    Any that did would have come after that version too, and have written its id there.
+    """
+    if ahead is None or not ahead.row.ended:
+        return False
+    place = ahead.row.place
+    others = [each for each in place.followers if each.version_id != row.version_id]
+    return place.in_turn and not (others or place.unnamed_followers)
+
+
+class Obsolete(StrEnum):
+    DELETED = "its key has been deleted"
+    OVERTAKEN = "a newer version has run"
+
+
+def obsolete(
+    newest_first: Iterable[View], sent_back: Callable[[View], bool] = lambda view: False
+) -> Iterator[tuple[View, Obsolete]]:
+    """Those of a key's versions that run only if a person asks for them.
+
+    A newer version that is being `sent_back` too will run again afterwards, so it does not count.
+    """
+    overtaken = False
+    for each in newest_first:
+        if each.deleted or overtaken:
+            yield each, Obsolete.DELETED if each.deleted else Obsolete.OVERTAKEN
+        elif each.config.versions != "unordered":
+            overtaken = _has_run(each.row) and not sent_back(each)
+
+
+_AFTER_A_CALL = (
+    *(Reason.REJECTED, Reason.RETRIES_EXHAUSTED, Reason.CRASHED, Reason.WAIT_EXPIRED),
+    *(Reason.FAILED, Reason.LATER, Reason.THROTTLED),
+)
+
+
+def _has_run(row: Row) -> bool:
+    gave_up = isinstance(row.phase, Dying | Dead | Discarded) and row.reason in _AFTER_A_CALL
+    return bool(row.commit or row.place.calls or gave_up)
+
+
+# What follows from a need.
+
+
+@dataclass(frozen=True)
+class Position:
+    """A need, as users see it."""
+
+    state: State
+    settled: bool = False  # nothing more will happen to it without an operator
+    behind: bool = False  # it has ended, and is to run again on its upstreams' newer commits
+    because_of: Obstacles = field(default_factory=dict)
+    waits_for: View | None = None
+
+
+def position(view: View, need: Need) -> Position:
+    row, cause = view.row, restart_cause(view)
+    behind = cause == Cause.NEW_INPUTS and row.ended
+    # A last word is shown until the next replaces it, but a row that is to start again is not dead.
+    state = State.PENDING if cause and not (behind and row.final) and not row.lease else row.state
+    match need:
+        case Finished(because_of):
+            return Position(State.SKIPPED if because_of else row.state, True, False, because_of)
+        case Blocked(by):
+            return Position(State.WAITING, State.DEAD in by.values() or not view.stored, False, by)
+        case Held(by=View() as other):
+            stuck = need.why == Hold.CORRECTION and position(other, _own_need(other)).settled
+            return Position(State.WAITING, stuck, behind, waits_for=other)
+        case NotOurs():  # a stage that has not dated its coverage cannot tell what is owed
+            return Position(state, view.covered_since() < math.inf or not view.covered)
+    # A row that is waiting for its next attempt has a check that will still look at it.
+    stuck = isinstance(need, NeedsOperator) and row.held_until(view.config) <= view.now
+    return Position(state, stuck, behind)
+
+
+def is_open(view: View, need: Need) -> bool:
+    """Whether it has work to do, if only as a backfill. For a blocked step, its upstream has."""
+    if isinstance(need, NotOurs):
+        return view.covered and view.stored
+    return not isinstance(need, Finished | Blocked)
+
+
+def is_reported(view: View, need: Need, obsolete: Obsolete | None) -> bool:
+    """Whether `reconcile` and the sweep count it as unfinished, once it is old enough.
+
+    A version that waits for another is left to that one, which is reported in its turn.
+    """
+    match need:
+        case NotOurs():
+            return is_open(view, need) and not obsolete
+        case Held(Hold.TURN | Hold.CORRECTION):
+            return False
+        case Held(Hold.WAIT):
+            return is_far_back_in_line(view)
+    return is_open(view, need)
+
+
+def is_far_back_in_line(view: View) -> bool:
+    """A rate's waits do not count toward `max_wait_days`, so a longer line is reported instead."""
+    longest = view.now + view.config.max_wait_days * 86_400
+    return isinstance(view.row.phase, Deferred) and view.row.turn_under(view.config) > longest
+
+
+def needs_a_check(view: View, need: Need) -> bool:
+    """Whether only a check of its own can move it on. One may already be on its way."""
+    match need:
+        case Held(Hold.TURN, by=View(row=ahead)):
+            queued = view.row.place.ahead == ahead.version_id
+            named = any(x.version_id == view.row.version_id for x in ahead.place.followers)
+            return not ((queued and named) or ahead.place.unnamed_followers)
+    return isinstance(need, Runnable) and not view.config.intake
+
+
+def holds_its_payload(view: View, need: Need, obsolete: Obsolete | None) -> bool:
+    match need:
+        case Blocked():  # a step that has nothing under way leaves that to its upstream
+            return view.row.exists and not view.row.final
+        case NotOurs():  # the sweep keeps what an earlier release may have owed
+            return view.row.kept and not obsolete
+    return not isinstance(need, Finished)
+
+
+def is_stale(view: View, *, holds_the_check: bool) -> bool:
+    """Whether a letter about this version no longer needs anyone.
+
+    A delivery's letter only reports a death. One that AWS wrote, or an intake's, holds a check or
+    a message that was never seen through, so it counts while that has anything left to do.
+    """
+    own = _own_need(view)
+    if holds_the_check:
+        unannounced = view.config.announce and isinstance(view.row.phase, Done)
+        return isinstance(own, Finished | Blocked) and not unannounced
+    # A dying row's letter has been sent a moment before the row says so.
+    is_dying = isinstance(view.row.phase, Dying) and not isinstance(own, Finished | Blocked)
+    return not (own == NeedsOperator(Trouble.DEAD) or is_dying)

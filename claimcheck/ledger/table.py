@@ -1,0 +1,229 @@
+"""One consumer's table. Every read is consistent, and every change is an event."""
+
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from botocore.exceptions import ClientError
+
+from claimcheck.ledger import codec
+from claimcheck.ledger.codec import Condition, Item, Update, Value
+from claimcheck.ledger.events import Event
+from claimcheck.ledger.machine import Refused, step
+from claimcheck.ledger.row import JsonText, Row
+from claimcheck.model.checks import Check, Identity
+from claimcheck.model.config import TROUBLE_INDEX, Client, ConsumerConfig
+from claimcheck.model.errors import DENIED, ClaimCheckError, aws_code
+from claimcheck.model.states import ENDED, FINAL, WAITS, Reason, State
+
+MAX_BATCH = 100
+_SMALL = ", ".join(f"#{name}" for name in codec.SMALL)
+_NO_TROUBLE = {Reason.SUPERSEDED, Reason.DELETED, Reason.BY_HANDLER, Reason.UNFINISHED, *WAITS}
+_NO_TROUBLE.add(Reason.OBSOLETE)  # which only a letter gives
+Marker = dict[str, Any] | None
+Rows = Mapping[str, Mapping[Identity, Row]]  # by consumer
+
+
+class Applied(NamedTuple):
+    row: Row  # as the table holds it, whether or not the event was refused
+    refused: Refused | None = None
+
+
+class Ledger:
+    """Without `results`, it reads all of a row but its result, note, answer and outputs' names."""
+
+    def __init__(
+        self,
+        dynamodb: Client,
+        config: ConsumerConfig,
+        clock: Callable[[], float] | None = None,
+        *,
+        results: bool = True,
+    ) -> None:
+        self._results = results
+        self._dynamodb = dynamodb
+        self._config = config
+        self._table = config.table
+        self._clock = clock or time.time
+
+    # Writing.
+
+    def apply(self, seen: Row, event: Event) -> Applied:
+        """Applies the event to the row, with one compare-and-swap if `seen` is up to date.
+
+        `seen` may be old, or a guess that the row is absent: a write that fails returns the real
+        row, and the event is applied to that. A refusal is never decided on `seen` alone.
+        """
+        row, is_fresh = seen, False
+        while True:
+            after = step(row, event, self._config, self._clock())
+            if isinstance(after, Refused):
+                if is_fresh:
+                    return Applied(row, after)
+                row = self.row(seen)
+            elif update := codec.swap(row, after):
+                written, item = self.update(seen.identity, update)
+                row = codec.decode(item) if item else Row(*seen.identity)
+                if written:
+                    return Applied(row)
+            else:
+                return Applied(row)
+            is_fresh = True
+
+    def wake(self, check: Check, run: int, answer: JsonText) -> State | None:
+        """`deferred` if the run goes on, `dead` if only a redrive would, and otherwise None."""
+
+        def store(unless: Sequence[State]) -> bool:
+            return self.update(check.identity, codec.waking(run, answer, unless), blind=True)[0]
+
+        if store(unless=ENDED):
+            return State.DEFERRED
+        # A redrive resumes a dead run, whose handler will not ask again.
+        return State.DEAD if store(unless=FINAL) else None
+
+    def update(
+        self, identity: Identity, update: Update, *, blind: bool = False
+    ) -> tuple[bool, Item]:
+        """Whether the condition held, and the item that is there now. Only for a rate's item may
+        anyone else call this."""
+        values = {f"new_{k}": value for k, value in update.values.items() if value is not None}
+        sets = [f"#{k} = :new_{k}" for k, value in update.values.items() if value is not None]
+        for name, more in update.increments.items():
+            sets.append(f"#{name} = if_not_exists(#{name}, :zero) + :more_{name}")
+            values |= {"zero": 0, f"more_{name}": more}
+        removed = [f"#{name}" for name, value in update.values.items() if value is None]
+        clauses = {"SET": sets, "REMOVE": removed}
+        text = " ".join(f"{verb} {', '.join(parts)}" for verb, parts in clauses.items() if parts)
+        try:
+            response = self._dynamodb.update_item(
+                TableName=self._table,
+                Key=codec.primary_key(identity),
+                ReturnValues="NONE" if blind else "ALL_NEW",
+                ReturnValuesOnConditionCheckFailure="NONE" if blind else "ALL_OLD",
+                **_expressions(Update=Condition(text, values), Condition=update.condition),
+            )
+        except ClientError as error:
+            if aws_code(error) != "ConditionalCheckFailedException":
+                raise
+            return False, error.response.get("Item", {})
+        return True, response.get("Attributes", {})
+
+    # Reading given versions.
+
+    def row(self, version: Check | Row) -> Row:
+        return self.rows([version.identity])[version.identity]
+
+    def rows(self, identities: Sequence[Identity]) -> dict[Identity, Row]:
+        """A row for each identity, even where the table has no item."""
+        found = {identity: Row(*identity) for identity in identities}
+        keys = list(map(codec.primary_key, found))
+        for start in range(0, len(keys), MAX_BATCH):
+            for row in self._read_batch(keys[start : start + MAX_BATCH]):
+                found[row.identity] = row
+        return found
+
+    def rows_of_ancestors(self, identities: Sequence[Identity]) -> Rows:
+        """Those versions' rows with every consumer before this one. Only a direct upstream's
+        results are this consumer's to read.
+
+        Each consumer is read before its own upstreams. The other way round, a commit made between
+        two reads could pass for one that a later step had already caught up with.
+        """
+        found = {}
+        for name, ancestor in self._config.ancestors.items():
+            results = self._results and name in self._config.after
+            config = replace(self._config, table=ancestor.table)
+            found[name] = Ledger(self._dynamodb, config, results=results).rows(identities)
+        return found
+
+    def outputs_of(self, row: Row) -> dict[str, str] | None:
+        return Ledger(self._dynamodb, self._config).row(row).outputs
+
+    def _read_batch(self, keys: list[Item]) -> Iterator[Row]:
+        request = {self._table: {"Keys": keys, **self._request()}}
+        # A throttled batch answers 200 and hands back the keys that it skipped.
+        for attempt in range(10):
+            response = self._dynamodb.batch_get_item(RequestItems=request)
+            yield from self._decoded(response["Responses"].get(self._table, []))
+            if not (request := response.get("UnprocessedKeys", {})):
+                return
+            time.sleep(0.05 * 2**attempt)
+        raise ClaimCheckError(f"DynamoDB keeps throttling reads of {self._table}; try again")
+
+    # Finding rows.
+
+    def made_at(self) -> float:
+        table = self._dynamodb.describe_table(TableName=self._table)["Table"]
+        return float(table["CreationDateTime"].timestamp())
+
+    def scan(self) -> Iterator[Row]:
+        return self._read("scan")
+
+    def rows_for_key(self, key: str) -> Iterator[Row]:
+        return self._read("query", KeyCondition=codec.with_key(key))
+
+    def in_trouble(self, states: Sequence[State]) -> Iterator[Row]:
+        """The rows that are dead or retrying. They all have a reason, which an index goes by."""
+        among = codec.state_among(states)
+
+        def indexed(reason: Reason) -> list[Identity]:
+            request = _expressions(KeyCondition=codec.with_reason(reason), Filter=among)
+            pages = self._dynamodb.get_paginator("query").paginate(
+                TableName=self._table, IndexName=TROUBLE_INDEX, **request
+            )
+            return [row.identity for page in pages for row in self._decoded(page["Items"])]
+
+        try:
+            found = [x for reason in Reason if reason not in _NO_TROUBLE for x in indexed(reason)]
+        except ClientError as error:
+            # The index is still being built, or the stage is from before there was one.
+            if aws_code(error) not in ("ValidationException", "ResourceNotFoundException", *DENIED):
+                raise
+            yield from (row for row in self._read("scan", Filter=among) if row.state in states)
+            return
+        for start in range(0, len(found), MAX_BATCH):  # the index lags, so ask the table
+            rows = self.rows(found[start : start + MAX_BATCH]).values()
+            yield from (row for row in rows if row.state in states)
+
+    def page_of_loose_ends(self, marker: Marker) -> tuple[list[Row], Marker]:
+        """Rows that are unfinished, erased or past their usual life, and the next marker."""
+        now, days = self._clock(), self._config.unfinished_days and self._config.ledger_ttl_days
+        wanted = codec.loose_ends(now, now - (days - 1) * 86_400 if days else None)
+        request = self._request(Filter=wanted) | ({"ExclusiveStartKey": marker} if marker else {})
+        page = self._dynamodb.scan(TableName=self._table, **request)
+        return list(self._decoded(page["Items"])), page.get("LastEvaluatedKey")
+
+    def _read(self, call: str, **conditions: Condition) -> Iterator[Row]:
+        request = self._request(**conditions)
+        pages = self._dynamodb.get_paginator(call).paginate(TableName=self._table, **request)
+        return (row for page in pages for row in self._decoded(page["Items"]))
+
+    def _request(self, **conditions: Condition) -> dict[str, Any]:
+        if not self._results:
+            conditions["Projection"] = Condition(_SMALL)
+        return _expressions(**conditions) | {"ConsistentRead": True}
+
+    def _decoded(self, items: list[Item]) -> Iterator[Row]:
+        rows = (codec.decode(item, whole=self._results) for item in items)
+        return (row for row in rows if row.version_id != codec.RATE_ROW)
+
+
+def _expressions(**by_kind: Condition) -> dict[str, Any]:
+    """A request's expressions, with their names and values. DynamoDB refuses any that is empty."""
+    parts: dict[str, Any] = {f"{kind}Expression": each.text for kind, each in by_kind.items()}
+    names = re.findall(r"#(\w+)", " ".join(parts.values()))
+    parts["ExpressionAttributeNames"] = {f"#{name}": name for name in names}
+    parts["ExpressionAttributeValues"] = {
+        f":{name}": _attribute(value)
+        for each in by_kind.values()
+        for name, value in each.operands.items()
+    }
+    return {name: part for name, part in parts.items() if part}
+
+
+def _attribute(value: Value) -> dict[str, Any]:
+    if isinstance(value, bool):
+        return {"BOOL": value}
+    return {"S": value} if isinstance(value, str) else {"N": str(round(value or 0, 3))}

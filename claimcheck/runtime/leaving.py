@@ -1,0 +1,106 @@
+"""The one way in which a version leaves its key's line: restore the order, end the row, tell.
+
+A delivery uses it, and so do `discard` and `erase`. The steps are in that order so that stopping
+anywhere leaves a check, or a command to repeat, that will do the rest.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from botocore.exceptions import BotoCoreError, ClientError
+
+from claimcheck.ledger import events
+from claimcheck.ledger.machine import to_tell
+from claimcheck.ledger.row import Row
+from claimcheck.ledger.table import Applied, Ledger
+from claimcheck.model.checks import Check
+from claimcheck.model.config import ConsumerConfig
+from claimcheck.model.errors import ClaimCheckError, NotAnnounced
+from claimcheck.runtime.order import Order
+from claimcheck.runtime.reporting import Announcer
+from claimcheck.s3.clients import Clients
+
+T = TypeVar("T")
+AWS_ERRORS = (BotoCoreError, ClientError, NotAnnounced)
+
+
+class NotTold(ClaimCheckError):
+    """The row is written, but the next step or the next version has not heard."""
+
+
+class Retries:
+    """How hard a caller tries again beyond the client's own retries. A command does not."""
+
+    def call(self, work: Callable[[], T], *, to_the_end: bool = False) -> T:
+        return work()
+
+
+class Leaving:
+    def __init__(
+        self,
+        config: ConsumerConfig,
+        clients: Clients,
+        check: Check,
+        covered_since: Callable[[], float],
+        clock: Callable[[], float],
+        retries: Retries | None = None,
+    ) -> None:
+        self.order = Order(config, clients, check, covered_since, clock)
+        self._config, self._check, self._clock = config, check, clock
+        self._ledger = Ledger(clients.dynamodb, config, clock)
+        self._announcer = Announcer(clients.events, config)
+        self._retries = retries or Retries()
+
+    def leave(
+        self,
+        row: Row,
+        end: Callable[[bool], Applied] | None = None,
+        *,
+        had_effects: bool | None = None,
+    ) -> Applied:
+        """`end` writes the row's end, and is told whether the version ran in turn.
+
+        With no `end`, the row stays as it is: it has been erased, or it cannot run because it is
+        blocked or no longer covered. Only the holder of the lease gives `had_effects`.
+
+        It raises `Sealed`, and leaves the row alone, if the order cannot be restored yet.
+        """
+        holds_lease, in_turn = had_effects is not None, False
+        last_effect = (math.inf if had_effects else None) if holds_lease else self._last_effect(row)
+        # Even with no effects, a delivery finds out whether it ran in turn, for the next version.
+        if self._config.versions != "unordered" and (last_effect or holds_lease):
+            restoring = partial(self.order.restore, row, last_effect)
+            in_turn = self._retries.call(restoring, to_the_end=True)
+        left = Applied(row)
+        if end:
+            left = end(in_turn)
+        elif last_effect and last_effect < math.inf:
+            self._ledger.apply(row, events.ForgetCalls(row))
+        if not left.refused:
+            self.tell(left.row, stands_aside=end is None)
+        return left
+
+    def _last_effect(self, row: Row) -> float | None:
+        """The latest that its handler can have had an effect, or None if that needs no repair."""
+        is_running = row.handler_until > self._clock()
+        if not row.place.calls or (row.lease and is_running):  # whose delivery will see to it
+            return None
+        return math.inf if is_running else max(row.updated_at or 1, row.handler_until)
+
+    def after_losing_the_lease(self) -> None:
+        """A handler that ran on may have had its effects after those of any newer version."""
+        if self._config.versions != "unordered":
+            self._retries.call(self.order.rerun_the_newest)
+
+    def tell(self, row: Row, *, stands_aside: bool = False) -> None:
+        """The caller must keep its check until this has returned."""
+        told = to_tell(row, self._config, stands_aside=stands_aside)
+        try:
+            if told.commit:
+                self._retries.call(lambda: self._announcer.done(self._check, row))
+            self._retries.call(lambda: self.order.wake(told))
+        except AWS_ERRORS as error:
+            who = f"what comes after {self._check.key}"
+            raise NotTold(f"could not tell {who}, which the sweep will: {error}") from error
