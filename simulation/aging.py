@@ -9,7 +9,6 @@ from typing import Any
 
 from claimcheck.model.config import ConsumerConfig, StorageConfig, parameter_path
 from claimcheck.stage.deployment import Deployment
-from claimcheck.testing.stand_ins.s3 import Stored
 from simulation.faults import Client
 from simulation.world import BUCKET, INTAKE, RETENTION_DAYS, UNFINISHED_DAYS, World
 
@@ -29,7 +28,6 @@ class AgingWorld(World):
         self.noncurrent_days = self.rng.choice([1, 19, 19])
         self.faults.losses = self.rng.choice([0.1, 0.3])
         self.replaced_at: dict[str, float] = {}  # when each version stopped being current
-        self.covered_since: dict[str, float] = {}
         self._added = 0
         mappings = SimpleNamespace(get_event_source_mapping=self._mapping)
         self.clients["lambda"] = Client(mappings, self.faults, self.scheduler.sleep)
@@ -118,9 +116,6 @@ class AgingWorld(World):
             self.ssm.put_parameter(path, text, Overwrite=True)
         return changed
 
-    def coverage_date(self, consumer: str) -> float:
-        return self.covered_since[consumer]
-
     # Expiry.
 
     def expire(self) -> None:
@@ -162,8 +157,3 @@ class AgingWorld(World):
             if successor:
                 self.replaced_at.setdefault(each.version_id, successor.timestamp())
             successor = each.time
-
-    def history(self, key: str) -> list[Stored]:
-        """Its versions and markers, newest first."""
-        own = (x for x in self.s3.buckets[BUCKET].values() if x.key == key)
-        return sorted(own, key=lambda each: -each.number)

@@ -53,6 +53,7 @@ class Consumers:
         self._intake = replace(self._setup(config), telemetry=unheard)
 
     def _setup(self, config: ConsumerConfig) -> Setup:
+        covered_since = self._world.coverage_date(config.name)  # which a function reads only once
         return Setup(
             self._handle,
             config,
@@ -60,7 +61,7 @@ class Consumers:
             self._referee,
             self._clock,
             self._scheduler.sleep,
-            lambda: self._world.coverage_date(config.name),
+            lambda: covered_since,
         )
 
     def _clock(self) -> float:
@@ -139,16 +140,25 @@ class Consumers:
 
     def _acknowledge(self, finished: bool, record: Record) -> None:
         if finished:
+            if current().role != INTAKE:
+                self._referee.acknowledged()
             with suppress(BotoCoreError, ClientError):
                 address = {"QueueUrl": current().consumer, "ReceiptHandle": record["receiptHandle"]}
                 self._clients.sqs.delete_message(**address)
 
     def _handle(self, claim: Claim) -> dict[str, Any]:
+        self._referee.inputs.handed({name: x.result["run"] for name, x in claim.upstream.items()})
         run = self._effects.begin()
         try:
             return self._work(claim, run)
         finally:
             run.ended = self._scheduler.now
+
+    def _disturb_the_chain(self) -> None:
+        """A step is running, so its ancestors have results for a command to overturn."""
+        self._world.faults.aim(
+            self._world.rng.choice(["retype", "replay first"]), current().version
+        )
 
     def _work(self, claim: Claim, run: Run) -> dict[str, Any]:
         world, actor = self._world, current()
@@ -161,6 +171,8 @@ class Consumers:
             world.fail("a step read an output that its upstream did not commit", actor.version)
         seconds = 3
         renews = world.faults.gap == "renewal" and world.configs[actor.consumer].lease_seconds
+        if world.faults.active and inputs and world.rng.random() < 0.1:
+            self._disturb_the_chain()
         if world.faults.active and world.rng.random() < (0.7 if renews else 0.15):
             world.faults.provoke(actor)
             seconds = 70 if world.configs[actor.consumer].lease_seconds else 24

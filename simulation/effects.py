@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from simulation.faults import MAX_SKEW
-from simulation.referee import Facts, Referee
+from simulation.record import Facts
+from simulation.referee import Referee
 from simulation.scheduler import current
 from simulation.world import World, rank
 
@@ -37,8 +38,9 @@ class Effects:
         if run.resumed:
             return
         run.effect_at = now = self._world.scheduler.now
-        holder = self._referee.histories[current().consumer, run.version].holder
-        run.leased = holder is run.facts and now < run.facts.lease_until - 2 * MAX_SKEW
+        history = self._referee.histories[current().consumer, run.version]
+        history.effect_at = now
+        run.leased = history.holder is run.facts and now < run.facts.lease_until - 2 * MAX_SKEW
         self._world.trace("has its effect")
 
     def audit_the_last(self) -> None:
@@ -47,7 +49,7 @@ class Effects:
         for (name, key), runs in self._runs.items():
             committed = [x for x in world.versions_of(key) if referee.histories[name, x].commits]
             done = [x for x in committed if world.state(name, x) == "done"]
-            if world.configs[name].versions == "unordered" or not done:
+            if "unordered" in world.modes[name] or not done:
                 continue
             newest = done[-1]
             own = max(x.effect_at for x in runs if x.version == newest and x.effect_at < math.inf)
@@ -68,6 +70,7 @@ class Effects:
             committed[-1] != newest
             or self._referee.is_blocked(name, newest)
             or not self._world.is_stored(newest)
+            or not self._referee.covers(name, newest)
         )
 
     def audit_the_calm(self) -> None:

@@ -1,30 +1,41 @@
 """One seed: an hour of faults, then calm, an audit, the runbook's repairs, and a last audit.
 
 Then the same stage runs again with no fault, where order has to be exact. One seed in eight is
-instead a stage's months with no operator. One in four goes on to a stage whose handlers wait.
+instead a stage's months with no operator. Most of the others go on to one more stage: its handlers
+wait, or it is deployed again and again, or its bucket's versioning is suspended.
 """
 
 import traceback
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 
 from claimcheck.model.names import version_prefix
-from claimcheck.ops.dlq import LetterGroup
 from simulation.aging import AgingWorld
+from simulation.changes import ChangingWorld
 from simulation.consumers import Consumers
 from simulation.effects import Effects
 from simulation.months import Months
+from simulation.onlooker import Onlooker
 from simulation.operators import Operators
+from simulation.record import is_by_aws
 from simulation.referee import Referee
 from simulation.scheduler import START
+from simulation.suspended import Overwrites, SuspendedWorld
 from simulation.virtual import virtual
 from simulation.waits import WaitingConsumers, WaitingWorld, WaitReferee
 from simulation.world import BUCKET, World, version_in
 
 STORM_SECONDS = 3600
 _MAX_REPAIRS = 12
+# By the seed's remainder of eight: the stage that it goes on to, and the label of its counts.
+_FURTHER_STAGES: dict[int, tuple[type[World], str]] = {
+    **dict.fromkeys([1, 5], (WaitingWorld, "with waits")),
+    **dict.fromkeys([0, 2, 6], (ChangingWorld, "with deploys")),
+    4: (SuspendedWorld, "with suspended versioning"),
+}
 
 
 @dataclass(frozen=True)
@@ -44,17 +55,24 @@ def run(seed: int, *, whole_trace: bool = False) -> Result:
     calm = _play(seed, World(seed, calm=True), whole_trace)
     counts = stormy.counts + Counter({"calm deliveries": calm.counts["deliveries"]})
     counts["calm keys checked"] = calm.counts["calm keys checked"]
-    if calm.violation or seed % 4 != 1:
+    if calm.violation or seed % 8 not in _FURTHER_STAGES:
         return Result(seed, counts, calm.violation, stormy.trace + calm.trace)
-    waits = _play(seed, WaitingWorld(seed), whole_trace)
-    counts += Counter({f"with waits: {what}": n for what, n in waits.counts.items()})
-    return Result(seed, counts, waits.violation, stormy.trace + calm.trace + waits.trace)
+    stage, label = _FURTHER_STAGES[seed % 8]
+    further = _play(seed, stage(seed), whole_trace)
+    counts += Counter({f"{label}: {what}": n for what, n in further.counts.items()})
+    return Result(seed, counts, further.violation, stormy.trace + calm.trace + further.trace)
 
 
 def _play(seed: int, world: World, whole_trace: bool) -> Result:
     with virtual(world.scheduler, world.rng):
         try:
-            plays = {World: Episode, AgingWorld: Months, WaitingWorld: WaitingEpisode}
+            plays = {
+                World: Episode,
+                AgingWorld: Months,
+                WaitingWorld: WaitingEpisode,
+                ChangingWorld: ChangingEpisode,
+                SuspendedWorld: Overwrites,
+            }
             plays[type(world)](world).run()
         except Exception:
             world.fail(f"an exception escaped:\n{traceback.format_exc()}")
@@ -83,7 +101,8 @@ class Episode:
         self._world, self._referee = world, Referee(world)
         self._operators = Operators(world, self._referee)
         self._effects = Effects(world, self._referee)
-        Consumers(world, self._referee, self._effects)
+        self._onlooker = Onlooker(world, self._referee)
+        self._consumers = Consumers(world, self._referee, self._effects)
 
     def run(self) -> None:
         world, rng, at = self._world, self._world.rng, self._world.scheduler.call_at
@@ -98,18 +117,18 @@ class Episode:
             self._settle()
             self._effects.audit_the_calm()
             return
+        for _ in range(rng.choice([0, 1, 2])):
+            at(START + rng.random() * 2 * span, lambda: world.take_back(rng.choice(keys)))
         for _ in range(20):
             at(START + rng.random() * STORM_SECONDS, self._operators.provoke)
         at(START + STORM_SECONDS, lambda: setattr(world.faults, "active", False))
         self._settle()
         world.trace("the faults have stopped")
         self._audit_the_checks()  # before a sweep makes up for any that vanished
-        self._do("sweep")
-        self._audit()
+        self._sweep_and_audit()
         if rng.random() < 0.2:
             self._let_the_letters_expire()
-            self._do("sweep")
-            self._audit()
+            self._sweep_and_audit()
         self._repair_everything()
 
     def _repair_everything(self) -> None:
@@ -125,6 +144,8 @@ class Episode:
     def _settle(self) -> None:
         if not self._world.scheduler.run(until=self._world.scheduler.now + 2 * 86_400):
             self._world.fail("the queues never drained")
+        self._onlooker.look()
+        self._world.scheduler.run(until=self._world.scheduler.now)
 
     def _do(self, command: str, consumer: str = "", version: str = "", **options: object) -> None:
         self._operators.start(command, consumer, version, **options)
@@ -170,11 +191,9 @@ class Episode:
             if any(world.state(name, version) == "erased" for name in world.configs):
                 continue
             for name in world.configs:
-                if referee.is_finished(name, version) or referee.is_blocked(name, version):
-                    continue
-                if world.state(name, version) != "dead":
+                if referee.is_due(name, version):
                     yield name, version
-                elif version not in self._lettered(name):
+                elif referee.is_dead(name, version) and version not in self._lettered(name):
                     world.fail(f"a version is dead for {name}, and has no letter", version)
 
     def _audit_the_checks(self) -> None:
@@ -182,11 +201,33 @@ class Episode:
         world = self._world
         world.excused |= self._referee.unsent
         for name, version in self._unfinished():
+            if self._referee.is_current_again(name, version):  # S3 sends no check for that
+                world.excused.add((name, version))
             lettered = any(version in self._lettered(x) for x in (name, *world.configs[name].after))
             if not (
                 (name, version) in world.excused or self._is_held_up(name, version) or lettered
             ):
                 world.fail(f"a version is unfinished for {name}, and its check vanished", version)
+
+    def _sweep_and_audit(self) -> None:
+        """The sweep and `reconcile` name the same versions, but a letter speaks for the dead."""
+        world, listed = self._world, self._onlooker.reconciled
+        self._do("sweep")
+        warnings = self._operators.report.warnings
+        for name, version in sorted(listed):
+            world.counts["versions that `reconcile` and the sweep had to agree on"] += 1
+            told = any((name, version) == (who, each) for _, who, each in warnings)
+            if listed[name, version] != "dead" and not told:
+                world.fail(
+                    f"only `reconcile`, and not the sweep, names a version of {name}", version
+                )
+        for _, name, version in sorted(x for x in warnings if x[0] == "unfinished version"):
+            within_reach = world.is_stored(version) and self._referee.covers(name, version)
+            if within_reach and (name, version) not in listed:
+                world.fail(
+                    f"only the sweep, and not `reconcile`, names a version of {name}", version
+                )
+        self._audit()
 
     def _audit(self) -> None:
         """Whatever a sweep leaves unfinished has a letter, or it or the one ahead is reported."""
@@ -194,6 +235,8 @@ class Episode:
         self._audit_the_checks()
         reported = {(name, id) for what, name, id in warnings if not what.startswith("erased")}
         for name, version in self._unfinished():
+            if self._referee.newer_upstream(name, version):  # which is audited in its turn
+                continue
             ahead = world.around(version)[0] if self._is_held_up(name, version) else []
             told = {x for who, x in reported if who == name} | self._moved(name)
             if told.isdisjoint([version, *ahead]):
@@ -220,28 +263,74 @@ class Episode:
         for version in sorted({id for what, _, id in warnings if what.startswith("erased")}):
             self._do("erase", version=version, only_leftovers=True)
         for name in lettered:
-            self._do("discard", name, only=lambda group, name=name: self._is_hopeless(name, group))
+            self._do("discard", name, only=partial(self._is_hopeless, name))
             if world.sqs.queues[f"{name}-dlq"]:
-                self._do("redrive", name)
+                self._redrive(name)
+        for _, name, version in sorted(x for x in warnings if x[0] == "unfinished version"):
+            if not (world.is_stored(version) and self._referee.covers(name, version)):
+                self._do("stop", name, version)
         if warnings:
             self._do("fix")
         self._do("sweep")
         return True
 
-    def _is_hopeless(self, consumer: str, group: LetterGroup) -> bool:
-        world, upload = self._world, self._world.uploads[group.check.version_id]
-        stored = world.s3.buckets[BUCKET].get(upload.check.identity)
-        poison = upload.victim == consumer and upload.kind not in ("healthy", "flaky")
-        if group.stale or stored is None:
+    def _redrive(self, name: str) -> None:
+        """In bulk, which may leave only what is obsolete. The rest is then asked for."""
+        world, referee, began = self._world, self._referee, self._world.scheduler.now
+        dead = (each for each in sorted(self._lettered(name)) if referee.is_dead(name, each))
+        wanted = [each for each in dead if not referee.may_be_obsolete(name, each)]
+        self._do("redrive", name)
+        for version in wanted:
+            if referee.histories[name, version].reopened_at < began:
+                world.fail(f"a redrive of {name} left a version that is not obsolete", version)
+        if world.sqs.queues[f"{name}-dlq"]:
+            self._do("insist", name)
+
+    def _is_hopeless(self, consumer: str, version: str) -> bool:
+        """Whether the runbook discards its letters. It redrives the rest."""
+        world, referee, upload = self._world, self._referee, self._world.uploads[version]
+        if not (world.is_stored(version) and referee.covers(consumer, version)):
             return True
-        mistyped = consumer == "a" and stored.tags["claim-type"] == "atuo"
-        return not group.owed and (poison or mistyped or upload.kind == "corrupt")
+        if not referee.is_dead(consumer, version):
+            return not any(map(is_by_aws, referee.letters(consumer, version)))
+        poison = upload.victim == consumer and upload.kind not in ("healthy", "flaky")
+        mistyped = bool(world.configs[consumer].types) and world.type_of(version) == "atuo"
+        return (
+            poison or mistyped or upload.kind == "corrupt" or referee.is_obsolete(consumer, version)
+        )
 
     def _audit_the_end(self) -> None:
-        world = self._world
-        for version in filter(world.is_stored, world.uploads):
-            if not all(self._referee.is_finished(name, version) for name in world.configs):
-                world.fail("a version never finished on its upstreams' last commits", version)
+        world, referee = self._world, self._referee
+        for version, name in product(world.uploads, world.configs):
+            if referee.is_due(name, version) or referee.is_dead(name, version):
+                world.fail(f"a version never finished for {name}, on its last inputs", version)
+
+
+class ChangingEpisode(Episode):
+    """The same storm and audits, with deploys in the thick of it."""
+
+    _world: ChangingWorld
+
+    def run(self) -> None:
+        world, rng = self._world, self._world.rng
+        world.trace("another stage, which is deployed again and again")
+        for _ in range(rng.randint(1, 5)):
+            world.scheduler.call_at(START + rng.random() ** 2 * 1500, self._deploy)
+        super().run()
+
+    def _deploy(self) -> None:
+        world, referee = self._world, self._referee
+        if self._operators.running:  # a command goes by the description that it read at its start
+            world.scheduler.call_at(world.scheduler.now + 5, self._deploy)
+            return
+        pairs = list(product(world.configs, world.uploads))
+        idle = [pair for pair in pairs if not referee.is_due(*pair)]
+        world.counts["unfinished claims at a deploy"] += len(pairs) - len(idle)
+        world.redeploy()
+        self._consumers.deploy()
+        # No check stands for work that the deploy itself has made due. The sweep has to send one.
+        world.excused.update(pair for pair in idle if referee.is_due(*pair))
+        self._onlooker.look()
 
 
 class WaitingEpisode(Episode):
@@ -251,6 +340,7 @@ class WaitingEpisode(Episode):
         self._world, self._referee = world, WaitReferee(world)
         self._operators = Operators(world, self._referee)
         self._effects = Effects(world, self._referee)
+        self._onlooker = Onlooker(world, self._referee)
         WaitingConsumers(world, self._referee, self._effects, self._operators)
 
     def run(self) -> None:
@@ -265,8 +355,7 @@ class WaitingEpisode(Episode):
         self._settle()
         world.trace("the faults have stopped")
         self._audit_the_checks()
-        self._do("sweep")
-        self._audit()
+        self._sweep_and_audit()
         self._repair_everything()
         world.calm = True
         for key in ("claims/x/a", "claims/x/new", "claims/y/new"):

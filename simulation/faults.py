@@ -64,6 +64,7 @@ class Faults:
         if fate is None:
             return operation(**request)
         actor.faults += 1
+        actor.faulted_calls += (name,)
         self._trace(f"{name}: {fate}")
         if fate == "frozen":
             # Lambda does end a sweep at its limit, which its seals rely on.
@@ -146,7 +147,7 @@ def _gap_before(actor: Actor, name: str, request: dict[str, Any]) -> str | None:
         return None
     if name == "put_object":
         return "output"
-    leases = ":new_lease_token" in request.get("ExpressionAttributeValues", ())
+    leases = {"S": "running"} in request.get("ExpressionAttributeValues", {}).values()
     return "lease" if leases else None
 
 

@@ -9,14 +9,15 @@ from simulation.aging import DAY, AgingWorld, midnight_after
 from simulation.consumers import Consumers
 from simulation.effects import Effects
 from simulation.operators import REFUSALS, SweepLog, sweep
-from simulation.referee import FINAL, Facts, Referee
+from simulation.record import Facts, Pair
+from simulation.referee import Referee
 from simulation.scheduler import START, current
 from simulation.world import BUCKET, INTAKE, UNFINISHED_DAYS, version_in
+from simulation.writes import FINAL
 
 DAYS, BUSY_DAYS = 220, 110
 _OLDER_THAN = 2 * 3600
 _KEYS = ["claims/a", "claims/a.bak", "claims/b", "claims/c"]
-Pair = tuple[str, str]  # a consumer, and a version
 
 
 class Keeper(Referee):
@@ -28,9 +29,6 @@ class Keeper(Referee):
         super().__init__(world)
         self.recorded: set[Pair] = set()  # owed when a sweep finished, so owed for good
         world.on_row_expiry = self._row_expired
-
-    def covers(self, name: str, version: str) -> bool:
-        return self._world.uploads[version].check.key.startswith(self._world.configs[name].prefix)
 
     def owes(self, name: str, version: str) -> bool:
         """Whether it is unfinished, and this consumer's to finish now."""
@@ -195,6 +193,8 @@ class Months:
         world, keeper = self._world, self._keeper
         owed = {(x, v) for x in world.configs for v in world.uploads if keeper.owes(x, v)}
         keeper.recorded |= {(name, v) for name, v in owed if world.is_stored(v)}
+        # A step that holds back for a newer version leaves it to that one to be reported.
+        owed -= {x for x in owed if world.state(*x) != "dead" and keeper.newer_upstream(*x)}
         self._start_a_sweep()
         self._settle()
         world.counts["sweeps"] += 1

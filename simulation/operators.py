@@ -1,7 +1,8 @@
 """The operator's real commands and the real sweep, run at awkward moments."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -10,22 +11,21 @@ from botocore.exceptions import BotoCoreError, ClientError
 from claimcheck.functions.sweep import Cursor, Sweep
 from claimcheck.model.config import SWEEP_SECONDS
 from claimcheck.model.errors import ClaimCheckError, Unprocessable
-from claimcheck.model.rows import State
+from claimcheck.model.states import State
 from claimcheck.ops import dlq
 from claimcheck.ops import resend as reopen
-from claimcheck.ops.dlq import LetterGroup
 from claimcheck.ops.erasure import Erasure
-from claimcheck.ops.resend import Fixer
+from claimcheck.ops.reconcile import Reconciliation
 from claimcheck.stage.deployment import Deployment
-from claimcheck.stage.standings import all_standings
 from claimcheck.stage.status import stored_check
-from simulation.referee import Referee
+from simulation.record import Record, is_by_aws
 from simulation.scheduler import Actor, current
 from simulation.world import BUCKET, World, version_in
 
 COMMANDS = {"replay": 5, "tag": 3, "redrive": 3, "discard": 2, "fix": 1, "sweep": 3, "erase": 0.5}
-COMMANDS |= {"console": 2, "period": 0.5, "stop": 1}
-_ROLES = {"period": "replay", "stop": "discard"}
+COMMANDS |= {"console": 2, "period": 0.5, "stop": 1, "retype": 0.5, "insist": 1.5}
+_ROLES = {"period": "replay", "stop": "discard", "retype": "tag", "insist": "redrive"}
+_INSISTING = ("replay", "tag", "retype", "insist")
 REFUSALS = (ClaimCheckError, Unprocessable, BotoCoreError, ClientError, KeyboardInterrupt)
 
 
@@ -52,19 +52,22 @@ def sweep(world: World, deployment: Deployment, older_than: float) -> SweepLog:
 
 
 class Operators:
-    def __init__(self, world: World, referee: Referee) -> None:
-        self._world, self._referee, self._deployment = world, referee, world.deployment
-        self._weights = [
-            usual * world.rng.choice([0, 1, 1, 3]) + 0.01 for usual in COMMANDS.values()
-        ]
+    def __init__(self, world: World, referee: Record, commands: Iterable[str] = COMMANDS) -> None:
+        self._world, self._referee = world, referee
+        self.running = 0  # commands and sweeps
+        self._weights = {x: COMMANDS[x] * world.rng.choice([0, 1, 1, 3]) + 0.01 for x in commands}
         self._duplicates = 30  # or each would provoke more than one other
         self.report = SweepLog()  # of the last sweep to finish
         world.faults.provoke, world.faults.aim = self.provoke, self._aim
 
+    @property
+    def _deployment(self) -> Deployment:
+        return self._world.deployment
+
     def _aim(self, command: str, version: str) -> bool:
         """Whether it was worth starting."""
         world = self._world
-        if version not in world.uploads:
+        if version not in world.uploads or (command in COMMANDS and command not in self._weights):
             return False
         consumer = current().consumer or world.rng.choice(list(world.configs))
         stored = world.s3.buckets[BUCKET].get(world.uploads[version].check.identity)
@@ -73,6 +76,8 @@ class Operators:
             return False
         if command == "duplicate":
             self._duplicate(consumer, version)
+        elif command == "replay first":
+            self.start("replay", next(iter(world.configs)), version)
         else:
             self.start(command, consumer, version)
         return True
@@ -95,7 +100,9 @@ class Operators:
             world.counts["commands"] += 1
             if rng.random() < 0.2:
                 consumer = rng.choice(list(world.configs))
-            self.start(rng.choices(list(COMMANDS), self._weights)[0], consumer, version)
+            self.start(
+                rng.choices(list(self._weights), list(self._weights.values()))[0], consumer, version
+            )
 
     def start(self, command: str, consumer: str = "", version: str = "", **options: Any) -> None:
         def run() -> None:
@@ -107,8 +114,10 @@ class Operators:
             except REFUSALS as error:
                 world.trace(f"stops: {error!r}")
             finally:
-                if not finished and command in ("replay", "tag"):  # it may not have sent its check
-                    reopened = world.configs if command == "tag" else [consumer]
+                self.running -= 1
+                # It may have reopened a row, and not sent its check.
+                if not finished and command in ("replay", "tag", "retype"):
+                    reopened = [consumer] if command == "replay" else world.configs
                     world.excused.update((name, version) for name in reopened)
                 for name, each, state in () if finished else current().wrote:
                     if state == "pending" and command in ("period", "discard", "stop", "erase"):
@@ -118,6 +127,9 @@ class Operators:
 
         world = self._world
         traits = {"role": _ROLES.get(command, command), "consumer": consumer, "version": version}
+        asks = command in ("fix", "period") and world.faults.active and world.rng.random() < 0.3
+        traits |= {"command": command, "insists": asks or command in _INSISTING}
+        self.running += 1
         world.scheduler.spawn(
             run, name=f"{command}@{len(world.lines)}", skew=world.faults.skew(), **traits
         )
@@ -134,7 +146,8 @@ class Operators:
     def _period(self, consumer: str, version: str) -> None:
         world, chosen = self._world, self._deployment.consumer(consumer)
         period = world.uploads[version].check.time.timestamp(), world.scheduler.now
-        sent = list(reopen.replay_period(self._deployment, chosen, period, world.trace))
+        replay = partial(reopen.replay_period, obsolete=current().insists)
+        sent = list(replay(self._deployment, chosen, period, world.trace))
         world.counts["replayed by period"] += len(sent)
 
     def _console(self, consumer: str, version: str) -> None:
@@ -150,61 +163,82 @@ class Operators:
 
     def _stop(self, consumer: str, version: str) -> None:
         """Discards one version by its id, whether or not it has died."""
-        states = (State.DEAD, State.RETRYING, State.RUNNING, State.PENDING)
+        states = (State.DEAD, State.RETRYING, State.DEFERRED, State.RUNNING, State.PENDING)
         named = dlq.Selection(claim=self._uri(version), version_id=version, states=states)
         self._discard(consumer, version, selection=named)
 
-    def _tag(self, consumer: str, version: str) -> None:
+    def _tag(self, consumer: str, version: str, type: str = "auto") -> None:
         check = stored_check(self._deployment, self._uri(version), version)
-        reopen.retag(self._deployment, check, "auto", self._world.trace)
+        reopen.retag(self._deployment, check, type, self._world.trace)
 
-    def _redrive(
-        self, consumer: str, version: str, only: Callable[[LetterGroup], bool] = bool
-    ) -> None:
-        with self._letters(consumer) as selected:
-            selected.groups = list(filter(only, selected.groups))
+    def _retype(self, consumer: str, version: str) -> None:
+        """To a type that the first consumer and its steps do not take."""
+        self._world.counts["types taken away"] += 1
+        self._tag(consumer, version, "home")
+
+    def _redrive(self, consumer: str, version: str, selection: dlq.Selection | None = None) -> None:
+        with self._letters(consumer, selection) as selected:
             selected.redrive(100, lambda count: None)
+
+    def _insist(self, consumer: str, version: str) -> None:
+        """A redrive that also sends what is obsolete."""
+        selection = dlq.Selection(obsolete=True)
+        if version and self._world.rng.random() < 0.5:
+            selection = dlq.Selection(claim=self._uri(version), version_id=version)
+        self._redrive(consumer, version, selection)
 
     def _discard(
         self,
         consumer: str,
         version: str,
-        only: Callable[[LetterGroup], bool] = bool,
+        only: Callable[[str], bool] = bool,
         selection: dlq.Selection | None = None,
     ) -> None:
+        """`only` chooses among the versions that the command has selected."""
         world = self._world
         with self._letters(consumer, selection) as selected:
-            selected.groups = list(filter(only, selected.groups))
+            selected.groups = [x for x in selected.groups if only(x.check.version_id)]
             current().facts = world.scheduler.now  # when the operator was shown the rows
             if world.faults.active and selected.groups:
                 self.provoke(current())
                 world.scheduler.sleep(world.rng.choice([0, 5, 60]))  # at the prompt
-            # Such a letter may have been the only check for an announcement or a newer run.
-            owed = [x.check.version_id for x in selected.groups if x.owed]
-            world.excused.update(product([consumer, *world.next_steps(consumer)], owed))
+            for each in (group.check.version_id for group in selected.groups):
+                self._excuse_a_discarded_check(consumer, each)
             before, began = dict(world.dynamodb.tables[consumer]), world.scheduler.now
             selected.discard(100, lambda count: None)
         if world.configs[consumer].versions == "ordered" and not world.configs[consumer].after:
-            for group in (x for x in selected.finished if not x.stale and not x.owed):
-                self._judge_discard(consumer, group, before, began)
+            for _, each, state in current().wrote:
+                if state == "discarded":
+                    self._judge_discard(consumer, each, before, began)
+
+    def _excuse_a_discarded_check(self, consumer: str, version: str) -> None:
+        """AWS's letter may be the only check for an announcement, or for a newer run."""
+        world, referee = self._world, self._referee
+        by_aws = any(map(is_by_aws, referee.letters(consumer, version)))
+        if by_aws and referee.follows_upstreams(consumer, version):
+            world.excused.update(product([consumer, *world.next_steps(consumer)], [version]))
 
     def _judge_discard(
-        self, consumer: str, group: LetterGroup, before: dict[Any, Any], began: float
+        self, consumer: str, version: str, before: dict[Any, Any], began: float
     ) -> None:
         """At once, since a sweep would later hide it. Only for rows that nobody else touched."""
-        world, version = self._world, group.row.version_id
-        newer = [world.uploads[each] for each in world.around(version)[1]]
-        ids, rows = [each.check.identity for each in newer], world.dynamodb.tables[consumer]
-        quiet = all(x.completed_at < began and world.is_stored(x.check.version_id) for x in newer)
-        if not (newer and quiet and world.is_stored(version)):
+        world, histories = self._world, self._referee.histories
+        newer, rows = world.around(version)[1], world.dynamodb.tables[consumer]
+        ids = [world.uploads[each].check.identity for each in newer]
+        if not (newer and all(map(world.is_stored, [version, *newer]))):
+            return
+        if world.rearranged_at[world.key_of(version)] >= began:
             return
         if any(before.get(each) != rows.get(each) for each in ids):
             return
-        states = [world.state(consumer, id) for _, id in ids]
-        if states[0] in (None, "pending") and (consumer, ids[0][1], "woken") not in current().wrote:
+        queued = newer[0] in world.queued_behind(consumer, version)
+        waits = queued and world.state(consumer, newer[0]) in (None, "pending")
+        if waits and (consumer, newer[0], "woken") not in current().wrote:
             world.fail("a discard did not wake the next version", version)
-        tried = group.row.state != "dead" and group.row.failures
-        if tried and states[-1] == "done" and "sealed_until" not in rows[ids[-1]]:
+        # A death has restored the order already, and the last audit judges that.
+        alive = before.get(world.uploads[version].check.identity, {}).get("state") != {"S": "dead"}
+        last = histories[consumer, version].effect_at > histories[consumer, newer[-1]].committed_at
+        if alive and last and world.state(consumer, newer[-1]) == "done":
             world.fail("a discard left an older version's effects last", version)
 
     def _letters(self, consumer: str, selection: dlq.Selection | None = None) -> Any:
@@ -212,15 +246,14 @@ class Operators:
         return dlq.select(self._deployment, chosen, selection or dlq.Selection(), self._world.trace)
 
     def _fix(self, consumer: str, version: str) -> None:
-        fixer = Fixer(self._deployment, self._world.trace, include_old=False)
-        for page in all_standings(self._deployment, self._deployment.consumers, 0):
-            fixer.fix([each for each in page if each.open])
+        options = {"older_than": 0, "fix": True, "obsolete": current().insists}
+        list(Reconciliation(self._deployment, None, self._world.trace, **options).run())
 
     def _sweep(self, consumer: str, version: str) -> None:
         self.report = sweep(self._world, self._deployment, 0)
 
     def _erase(self, consumer: str, version: str, **options: bool) -> None:
-        world = self._world
+        world, covers = self._world, self._referee.covers
         erasure = Erasure(self._deployment, self._uri(version), world.trace, **options)
         erasure.run()
         if not erasure.left:
@@ -229,6 +262,7 @@ class Operators:
             versions &= set(world.uploads)  # the rest are delete markers
             self._referee.erased |= versions
             for each in sorted(versions):
-                states = {world.state(name, each) for name in world.configs}
-                if states != {"erased"} or (erasure.key, each) in world.s3.buckets[BUCKET]:
+                rows = (x for x in world.configs if world.state(x, each) or covers(x, each))
+                states = {world.state(name, each) for name in rows}
+                if states - {"erased"} or (erasure.key, each) in world.s3.buckets[BUCKET]:
                     world.fail("an erasure said that it had finished, and had not", each)

@@ -19,10 +19,13 @@ class Actor(greenlet):
     """A delivery, a worker's supervisor, a sweep or an operator's command."""
 
     name = role = consumer = version = ""
+    command = ""  # an operator's, which `role` groups with those that write the same way
+    insists = False  # the operator has named the version, or asked for the obsolete ones too
     skew = 0.0  # how far its clock is off
     deadline = math.inf  # when it is killed, unless it is frozen
     killed = frozen = False
     faults = 0
+    faulted_calls: tuple[str, ...] = ()
     began = 0.0
     wrote: tuple[tuple[str, str, str], ...] = ()  # each consumer, version and new state
     turn = 0  # of the wake-up that it waits for
@@ -42,6 +45,10 @@ class Scheduler:
         self._turns = itertools.count(1)
         self._main = getcurrent()
         self._alive: dict[Actor, None] = {}
+
+    @property
+    def alive(self) -> list[Actor]:
+        return list(self._alive)
 
     def call_at(self, moment: float, action: Callable[[], object]) -> None:
         """For an action that never waits."""

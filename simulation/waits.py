@@ -19,11 +19,12 @@ from simulation.consumers import Consumers
 from simulation.effects import Effects, Run
 from simulation.faults import MAX_SKEW
 from simulation.operators import REFUSALS, Operators
-from simulation.referee import FINAL, Facts, Referee, _text
+from simulation.record import Facts
+from simulation.referee import Referee
 from simulation.scheduler import Actor, current
-from simulation.world import RETRY_SECONDS, World, version_in
+from simulation.world import LONGEST_WAIT, RETRY_SECONDS, World, version_in
+from simulation.writes import FINAL, Write, kind_of, number_of, text_of
 
-LONGEST_WAIT = 3 * 3600  # in place of days, which would cost a hundred checks each
 _PROMPT_SECONDS = 60
 
 
@@ -34,7 +35,6 @@ class WaitingWorld(World):
     def consumer(self, name: str, shape: dict[str, list[str]]) -> ConsumerConfig:
         return replace(
             super().consumer(name, shape),
-            max_wait_days=LONGEST_WAIT / 86_400,
             rate_per_second=self.rng.choice([None, None, 0.001, 0.05, 0.2, 1, 1]),
             rate_by="claims/*/",
         )
@@ -88,11 +88,12 @@ class WaitReferee(Referee):
         try:
             return self._update(**request)
         finally:
-            if current().role == "erase":
-                self.erasing = request["TableName"], request["Key"]["version_id"]["S"]
-            if ":new_lease_token" in request.get("ExpressionAttributeValues", ()):
-                actor = current()
-                self._at_lease[actor.facts] = replace(self._boxes[actor.consumer, actor.version])
+            actor, row = current(), (request["TableName"], request["Key"]["version_id"]["S"])
+            if actor.role == "erase":
+                self.erasing = row
+            own = actor.role == "delivery" and row == (actor.consumer, actor.version)
+            if own and not actor.facts.ran:
+                self._at_lease[actor.facts] = replace(self._boxes[row])
 
     def received(self, record: dict[str, Any], consumer: str) -> Facts:
         facts, hop = super().received(record, consumer), record["messageAttributes"].get(HOP)
@@ -152,13 +153,13 @@ class WaitReferee(Referee):
         """Judged here, since a sweep would later make up for it."""
         world = self._world
         row = world.dynamodb.tables[consumer][world.uploads[version].check.identity]
-        waits = _text(row, "state") == "retrying" and not self._boxes[consumer, version].woken
-        if waits and _number(row, "due_at") > world.scheduler.now + 30:
+        waits = text_of(row, "state") == "retrying" and not self._boxes[consumer, version].woken
+        if waits and number_of(row, "due_at") > world.scheduler.now + 30:
             queued = (
                 x for url in (consumer, f"{consumer}-dlq") for x in world.sqs.queues[url].values()
             )
             others = [x for x in queued if version_in(x.body) == version and x.id != message_id]
-            same_wait = _number(row, "updated_at") < current().began - 2 * MAX_SKEW
+            same_wait = number_of(row, "updated_at") < current().began - 2 * MAX_SKEW
             self._require(others or not same_wait, "a wait's only check was dropped")
 
     def refused(self, token: Token) -> None:
@@ -174,9 +175,9 @@ class WaitReferee(Referee):
             self._reserved(consumer, line, old, new)
         elif actor.role == "wake":
             self._woken(consumer, version, old)
-        elif {**old, "hop": None} != {**new, "hop": None}:
+        else:
             super()._written(consumer, old, new)
-            if old.get("revision") != new.get("revision"):
+            if kind_of(old, new) != Write.NOTE:
                 self._changed(consumer, version, old, new)
 
     def _reserved(self, consumer: str, line: str, old: Item, new: Item) -> None:
@@ -184,7 +185,7 @@ class WaitReferee(Referee):
         world, actor, last = self._world, current(), self._last_reserved
         step, now = 1 / world.configs[consumer].rate_per_second, world.scheduler.now + actor.skew
         folder = world.uploads[actor.version].check.key.rpartition("/")[0]
-        at = _number(new, f"next_{line}") / 1e6 - step
+        at = number_of(new, f"next_{line}") / 1e6 - step
         earliest = last[consumer, line, folder] + step
         world.trace(f"reserves a {line} in {at - world.scheduler.now:.2f} s")
         world.counts[f"{line}s reserved"] += 1
@@ -205,9 +206,9 @@ class WaitReferee(Referee):
         self._world.trace(f"{consumer} {version}: is woken with {answer}")
         resumable = _is_open(old, token)
         self._require(resumable, "an answer was taken for a run that had ended")
-        self._world.counts["answers kept for a redrive"] += _text(old, "state") == "dead"
+        self._world.counts["answers kept for a redrive"] += text_of(old, "state") == "dead"
         self._stored.add(current())
-        self._world.counts["early answers"] += _text(old, "state") == "running"
+        self._world.counts["early answers"] += text_of(old, "state") == "running"
         self._world.counts["repeated answers"] += box.wakes > box.wakes_seen
         box.wakes, box.woken_at = box.wakes + 1, self._world.scheduler.now
         if answer is not None:
@@ -216,25 +217,26 @@ class WaitReferee(Referee):
 
     def _changed(self, consumer: str, version: str, old: Item, new: Item) -> None:
         world, actor, box = self._world, current(), self._boxes[consumer, version]
-        now, state, reason = world.scheduler.now, _text(new, "state"), _text(new, "reason")
+        now, state, reason = world.scheduler.now, text_of(new, "state"), text_of(new, "reason")
         own = actor.role == "delivery" and actor.version == version
-        was_running = _text(old, "state") == "running"
-        leases = own and state == "running" and old.get("lease_token") != new.get("lease_token")
+        was_running = kind_of(old, new) == Write.OUTCOME
+        leases = kind_of(old, new) == Write.LEASE
         anew = old.get("reruns") != new.get("reruns")
         if leases:
-            self._turns[actor.facts] = _number(old, "due_at") * (reason == "rate_limited")
+            self._turns[actor.facts] = number_of(old, "due_at") * (
+                text_of(old, "reason") == "rate_limited"
+            )
         if leases and (wait := box.wait):
-            moved_on = box.inputs not in (None, self._last_commits(consumer, version))
             due = min(wait.due, box.first_wait + LONGEST_WAIT - 60) - 2 * MAX_SKEW
-            self._require(now > due or box.woken or moved_on, "a wait ended early, with no answer")
+            self._require(now > due or box.woken, "a wait ended early, with no answer")
         if actor.role == "tag" and state == "pending":  # the run goes on, with its note and answer
             box.first_wait = math.inf
         if anew or state in ("done", "skipped", "erased"):
             box.note = box.answer = box.wait = box.inputs = None
-            box.first_wait = math.inf
+            box.first_wait, box.wakes_seen = math.inf, box.wakes
         if state == "erased" and {"note", "answer"} & set(new):
             world.fail("an erasure left a note or an answer", version)
-        if state == "erased" and _number(new, "lease_until") == _number(old, "due_at") > 0:
+        if state == "erased" and number_of(new, "lease_until") == number_of(old, "due_at") > 0:
             world.fail("an erasure had to sit out a wait", version)
         if state != "retrying":
             box.wait = None
@@ -251,20 +253,16 @@ class WaitReferee(Referee):
             if reason in ("later", "throttled", "rate_limited"):
                 self._deferred(box, reason, old, new)
 
-    def _last_commits(self, consumer: str, version: str) -> dict[str, int]:
-        after = self._world.configs[consumer].after
-        return {each: self.histories[each, version].commits[-1]["run"] for each in after}
-
     def _deferred(self, box: Mailbox, reason: str, old: Item, new: Item) -> None:
         world, actor = self._world, current()
         now, place = world.scheduler.now, (actor.consumer, actor.version)
         world.counts[f"waits: {reason}"] += 1
-        spent = _number(new, "failures") - _number(old, "failures")
+        spent = number_of(new, "failures") - number_of(old, "failures")
         self._require(spent <= 0, "a wait spent an attempt")
         queued = world.sqs.queues[actor.consumer].values()
         own = (x.attributes.get(HOP, {}) for x in queued if version_in(x.body) == actor.version)
         last_hop = max((int(x.get("StringValue", 0)) for x in own), default=math.inf)
-        self._require(_number(new, "hop") <= last_hop, "a wait began with only spare checks")
+        self._require(number_of(new, "hop") <= last_hop, "a wait began with only spare checks")
         if not world.configs[actor.consumer].after:  # whatever it lost before, it has a check now
             world.excused.discard(place)
         if reason == "rate_limited":
@@ -390,8 +388,4 @@ class WaitingConsumers(Consumers):
 
 
 def _is_open(row: Item, token: Token) -> bool:
-    return _text(row, "state") not in FINAL and _number(row, "reruns") + 1 == token.run
-
-
-def _number(item: Item, name: str) -> float:
-    return float(item[name]["N"]) if name in item else 0
+    return text_of(row, "state") not in FINAL and number_of(row, "reruns") + 1 == token.run
