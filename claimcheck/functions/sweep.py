@@ -125,9 +125,6 @@ class Sweep:
         found = [self._of_key(own, rows) for own in keys]
         standings = (x for own in found for each in own for x in each.standings)
         self._repair([each for each in standings if each.view.covered])
-        for each in (each for own in found for each in own):
-            if any(self._erased_long_ago(x.row) for x in each.standings):
-                self._left_behind("erased claim still has its payload", each.version.check)
         self._delete(retention, [own for own in found if own[0].version.check.key in due])
         return {"after": checks[-1].key}
 
@@ -228,6 +225,8 @@ class Sweep:
             stored = {each.check.identity: each.check for own in listed for each in own}
         for row in rows:
             check = stored.get(row.identity)
+            if check and self._erased_long_ago(row) and self._is_first_to_find(consumer, row):
+                self._left_behind("erased claim still has its payload", check)
             if self._erased_long_ago(row) and config.output_bucket:
                 # S3 has no fence, so a worker that was frozen during an erasure can write later.
                 outputs = versions(self._s3, config.output_bucket, version_prefix(*row.identity))
@@ -256,9 +255,14 @@ class Sweep:
             if is_older(row.updated_at or 0, self._older_than) and not is_held:
                 self._note(self.cursor.unfinished, "unfinished version", consumer.name, row)
         elif not view.stored:  # as its deletion would have, had the row been there to seal
-            sealed, refused = consumer.ledger.apply(row, events.Seal(time.time(), row))
+            sealed, refused = consumer.ledger.apply(row, events.Seal(round(time.time(), 3), row))
             if not (refused or keep_for_get(self._s3, consumer, sealed, newest=True)):
                 let_expire(consumer, sealed)
+
+    def _is_first_to_find(self, consumer: DeployedConsumer, erased: Row) -> bool:
+        """Every consumer's row is erased, and one report is enough."""
+        earlier = (each for each in self._deployment.consumers if each.name < consumer.name)
+        return not any(self._erased_long_ago(each.ledger.row(erased)) for each in earlier)
 
     def _erased_long_ago(self, row: Row) -> bool:
         return row.state == State.ERASED and is_older(row.updated_at or 0, self._older_than)

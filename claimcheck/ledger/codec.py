@@ -5,7 +5,7 @@ An attribute that is absent has its default, so a zero, a false or an empty valu
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from claimcheck.ledger.row import (
@@ -62,10 +62,15 @@ def primary_key(identity: Identity) -> Item:
 
 
 def plain_values(item: Item) -> dict[str, Any]:
-    def plain(kind: str, value: Any) -> Any:
-        return (float(value) if "." in value else int(value)) if kind == "N" else value
+    return {
+        name: _number(value) if kind == "N" else value
+        for name, typed in item.items()
+        for kind, value in typed.items()
+    }
 
-    return {name: plain(*next(iter(value.items()))) for name, value in item.items()}
+
+def _number(text: str) -> float:
+    return int(text) if text.isdecimal() else float(text)
 
 
 # Reading.
@@ -189,7 +194,8 @@ def encode(row: Row) -> dict[str, Value]:
     """Every attribute that this release knows, but for the key and `revision`."""
     phase, run, place = row.phase, row.run, row.place
     commit = row.commit or Commit(0)
-    listed = [*map(astuple, place.followers), *[None] * place.unnamed_followers]
+    named = ([each.version_id, each.size, each.uploaded] for each in place.followers)
+    listed = [*named, *[None] * place.unnamed_followers]
     turn_at = run.turn and run.turn.at
     values = {
         "state": row.updated_at and (State.RETRYING if isinstance(phase, Deferred) else row.state),
@@ -227,11 +233,7 @@ def encode(row: Row) -> dict[str, Value]:
         "format": row.updated_at and row.format,
     }
     even_if_empty = {"ahead": place.ahead, "calls": place.calls or (0 if row.format == 1 else None)}
-    return {name: _rounded(value) or None for name, value in values.items()} | even_if_empty
-
-
-def _rounded(value: Any) -> Any:
-    return round(value, 3) if isinstance(value, float) else value
+    return {name: value or None for name, value in values.items()} | even_if_empty
 
 
 def _inputs_text(inputs: Inputs) -> JsonText:

@@ -247,6 +247,9 @@ class _Chain:
             # Finished work does not depend on an upstream that was added since, or has expired.
             if _follows_upstreams(row) and not self.restart_cause(name):
                 upstreams = tuple(x for x in upstreams if x in row.inputs and self._rows[x].exists)
+            # A death outlasts its upstreams' rows, and must keep its letter when they have gone.
+            elif isinstance(row.phase, Dead) and not self.restart_cause(name):
+                upstreams = tuple(x for x in upstreams if self._rows[x].exists)
             self._obstacles[name] = self.obstacles_among(upstreams)
         return self._obstacles[name]
 

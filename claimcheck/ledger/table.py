@@ -53,23 +53,21 @@ class Ledger:
     def apply(self, seen: Row, event: Event) -> Applied:
         """Applies the event to the row, with one compare-and-swap if `seen` is up to date.
 
-        `seen` may be old, or a guess that the row is absent: a write that fails returns the real
-        row, and the event is applied to that. A refusal is never decided on `seen` alone.
+        `seen` may be old, or a guess that the row is absent. A write that fails returns the real
+        row, and the event is applied to that. Where nothing is to be written, a read confirms it.
         """
         row, is_fresh = seen, False
         while True:
             after = step(row, event, self._config, self._clock())
-            if isinstance(after, Refused):
-                if is_fresh:
-                    return Applied(row, after)
-                row = self.row(seen)
-            elif update := codec.swap(row, after):
+            if isinstance(after, Row) and (update := codec.swap(row, after)):
                 written, item = self.update(seen.identity, update)
                 row = codec.decode(item) if item else Row(*seen.identity)
                 if written:
                     return Applied(row)
+            elif is_fresh:
+                return Applied(row, after if isinstance(after, Refused) else None)
             else:
-                return Applied(row)
+                row = self.row(seen)
             is_fresh = True
 
     def wake(self, check: Check, run: int, answer: JsonText) -> State | None:

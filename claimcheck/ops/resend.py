@@ -250,7 +250,7 @@ def _restart(
     def restarts(check: Check) -> bool:
         newest = next(history(deployment.client("s3"), check.bucket, check.key), None)
         deleted = bool(newest and newest.deleted_at(deployment.storage.retention_days))
-        row = rows[check.identity]
+        row = consumer.ledger.row(check)  # as it is now that its letter has been collected
         restart = events.Restart(cause, row, even_if_deleted=deleted)
         return not consumer.ledger.apply(row, restart).refused
 

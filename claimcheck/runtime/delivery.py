@@ -1,6 +1,5 @@
 """One delivery of one check: look, lease, run, leave. docs/protocol.md gives the reasons."""
 
-import math
 import secrets
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,9 +8,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cache, partial
 from itertools import chain
-from typing import Any, TypeVar
-
-from botocore.exceptions import BotoCoreError, ClientError
+from typing import Any
 
 from claimcheck.ledger import events, judge
 from claimcheck.ledger.events import Cause, Event, Returned
@@ -29,21 +26,14 @@ from claimcheck.ledger.machine import Refused, to_tell
 from claimcheck.ledger.row import Dead, Deferred, Dying, Row
 from claimcheck.ledger.table import Applied, Ledger
 from claimcheck.model.checks import (
-    CHECK_ATTRIBUTES,
-    HOP,
-    LETTER_MARKS,
     NULL_VERSION,
-    REDRIVEN,
     Check,
-    carried_attributes,
-    hop_attributes,
-    record_attributes,
 )
 from claimcheck.model.errors import Unprocessable, describe
-from claimcheck.model.letters import letter_attributes
 from claimcheck.model.states import Reason
 from claimcheck.runtime.attempt import Attempt, Setup
-from claimcheck.runtime.leaving import AWS_ERRORS, Leaving, NotTold, Retries
+from claimcheck.runtime.envelope import Envelope
+from claimcheck.runtime.leaving import Leaving, NotTold
 from claimcheck.runtime.neighbours import has_taken_type
 from claimcheck.runtime.order import CLOCK_DOUBT_SECONDS, Sealed
 from claimcheck.runtime.outcomes import (
@@ -56,15 +46,12 @@ from claimcheck.runtime.outcomes import (
     known_beforehand,
 )
 from claimcheck.runtime.reporting import Announcer, Span
-from claimcheck.runtime.requeue import lost_leases, report_lost_leases, requeue
+from claimcheck.runtime.retries import AWS_ERRORS, TimeLeft
 from claimcheck.s3.downloads import Payload
 
-T = TypeVar("T")
 LEASE_MARGIN_SECONDS = 10
 _MAX_LOOKS = 8  # each look after the first follows a write to the row, ours or another's
 _FIRST_LOOK_AGAIN_SECONDS = 5
-_PAUSES = (0.2, 0.5, 1, 2, 4)
-_OUTCOME_PAUSES = (*_PAUSES, *[4] * 10)
 
 
 class Delivery:
@@ -84,9 +71,9 @@ class Delivery:
         self._clock = setup.clock
         self._ledger = Ledger(setup.clients.dynamodb, setup.config, setup.clock)
         self._record = record
-        self._receives = int(record["attributes"]["ApproximateReceiveCount"])
+        self._envelope = Envelope(setup.clients.sqs, setup.config, record)
         self._deadline = deadline
-        self._time = _TimeLeft(setup, deadline)
+        self._time = TimeLeft(deadline, setup.config.timeout_seconds, setup.clock, setup.sleep)
         self._token = token or secrets.token_hex(16)
         self._on_lease = on_lease
         self._check: Check | None = None
@@ -96,19 +83,19 @@ class Delivery:
             False  # that the version has no row, which saves a first delivery a read
         )
         self._may_hold_lease = False
-        self._lost_leases = lost_leases(record)
         self._timing: dict[str, float] = {}
-        attributes = record.get("messageAttributes") or {}
-        hop = attributes.get(HOP, {}).get("stringValue", "")
-        self._hop = int(hop) if hop.isdecimal() else 0
-        self._marks = attributes.keys() & set(CHECK_ATTRIBUTES)
 
     def run(self) -> bool:
         """Whether the check may be acknowledged."""
         outcome = self.deliver()
-        if outcome.retry_after is not None:
-            self._hide(outcome.retry_after)
-        return outcome.retry_after is None
+        if outcome.retry_after is None:
+            return True
+        try:
+            self._envelope.hide(outcome.retry_after)
+        except AWS_ERRORS as error:
+            message = "check will return after the queue's own visibility timeout"
+            self._setup.telemetry.note(message, self._check, "warning", detail=describe(error))
+        return False
 
     def deliver(self) -> Outcome:
         """Nothing escapes: Lambda would log its text."""
@@ -123,14 +110,14 @@ class Delivery:
                 span = Span(self._config, check) if self._config.tracing else None
                 outcome = self._deliver(check)
         except NotTold as failure:
-            wait = backoff(self._config, self._receives)
+            wait = backoff(self._config, self._envelope.receives)
             detail = describe(failure.__cause__ or failure)
             outcome = Outcome(Ending.UNANNOUNCED, detail=detail, retry_after=wait)
         except Exception as error:
             outcome = self._after_an_outage(error)
         if span:
             span.end(outcome.ending)
-        message = {"message_id": self._record["messageId"], "receives": self._receives}
+        message = {"message_id": self._record["messageId"], "receives": self._envelope.receives}
         self._setup.telemetry.finished(self._check, outcome, **message, **self._timing)
         return outcome
 
@@ -171,7 +158,7 @@ class Delivery:
     def _look(self, check: Check) -> View:
         setup, config = self._setup, self._config
         is_null = check.version_id == NULL_VERSION
-        self._is_guessing = not (self._marks or self._receives > 1 or is_null)
+        self._is_guessing = self._envelope.seems_first and not is_null
         row = Row(*check.identity) if self._is_guessing else self._ledger.row(check)
         row = self._give_back_lost_leases(row)
         if is_null:  # after the row was read, so that an older upload never passes for a newer
@@ -201,7 +188,7 @@ class Delivery:
         return check
 
     def _give_back_lost_leases(self, row: Row) -> Row:
-        for token in filter(row.is_leased_to, self._lost_leases):
+        for token in filter(row.is_leased_to, self._envelope.lost_leases):
             row = self._ledger.apply(row, events.GiveBack(token, Returned.LOST)).row
         return row
 
@@ -230,7 +217,7 @@ class Delivery:
             case Held(Hold.WAIT, until):
                 return self._keep_waiting(view.row, until)
             case Held(until=until):
-                return busy(self._config, view.row, until, self._receives, self._clock())
+                return busy(self._config, view.row, until, self._envelope.receives, self._clock())
             case NeedsOperator(Trouble.DEAD) if self._is_sent_back:
                 return self._redrive(view)
             case NeedsOperator(Trouble.DEAD) | Finished() if view.row.ended:
@@ -257,11 +244,11 @@ class Delivery:
     @property
     def _is_sent_back(self) -> bool:
         """A spare check, from a wake or a duplicate event, must not revive a dead version."""
-        return bool(self._marks & {REDRIVEN, *LETTER_MARKS})
+        return self._envelope.was_a_letter
 
     def _redrive(self, view: View) -> Row | Outcome:
         """`dlq redrive` chooses what it sends. The console cannot, so we leave what is obsolete."""
-        if REDRIVEN not in self._marks and not self._config.intake:
+        if not (self._envelope.was_chosen or self._config.intake):
             neighbours = self._leaving.order.neighbours
             own = neighbours.described(view)
             newer = () if own.deleted or view.config.versions == "unordered" else neighbours.newer()
@@ -407,19 +394,20 @@ class Delivery:
             return Outcome(ending, retry_after=max(1, seal.until - self._clock()))
         # An upstream that it gains does not end its wait, so the wait's check must go on.
         until = view.row.held_until(self._config)
-        waits = isinstance(view.row.phase, Deferred) and self._hop and until > self._clock()
+        waits = (
+            isinstance(view.row.phase, Deferred) and self._envelope.hop and until > self._clock()
+        )
         if waits and ending == Ending.BLOCKED:
             return self._keep_waiting(view.row, until)
         return Outcome(ending)
 
     def _after_an_outage(self, error: Exception) -> Outcome:
         """Nothing could be recorded, so SQS's own count has to pace the retries."""
-        wait = backoff(self._config, self._receives + len(self._lost_leases))
+        wait = backoff(self._config, self._envelope.receives + len(self._envelope.lost_leases))
         outcome = Outcome(Ending.ERROR, detail=describe(error), retry_after=wait, error=error)
         if self._may_hold_lease:
-            sqs, tokens = self._setup.clients.sqs, [*self._lost_leases, self._token]
             with suppress(*AWS_ERRORS):
-                if report_lost_leases(sqs, self._config, self._record["body"], tokens):
+                if self._envelope.report_lost_lease(self._token):
                     return replace(outcome, retry_after=None)
         return outcome
 
@@ -438,47 +426,26 @@ class Delivery:
         # Near its end, another clock may have found it due, and given up the wait's check to an
         # older version. That version's wake then has to take over.
         in_doubt = anew or until < self._clock() + CLOCK_DOUBT_SECONDS
-        if self._hop < row.run.hop and (HOP in self._marks or not in_doubt):
+        if self._envelope.hop < row.run.hop and (self._envelope.is_of_a_wait or not in_doubt):
             return Outcome(Ending.DUPLICATE)
         return self._relay(row, until, Outcome(Ending.RELAYED), after_hop=row.run.hop)
 
     def _relay(self, row: Row, until: float, outcome: Outcome, *, after_hop: int) -> Outcome:
         """A fresh check takes over, so that a wait outlasts a queue's retention and receives.
         Send, note, then acknowledge: stopping anywhere leaves a check that will go on."""
-        hop = max(self._hop, after_hop) + 1
-        sqs, body, marks = self._setup.clients.sqs, self._record["body"], hop_attributes(hop)
-        delay = self._time.call(
-            lambda: requeue(sqs, self._config, body, marks, until - self._clock())
-        )
+        hop = max(self._envelope.hop, after_hop) + 1
+        delay = self._time.call(lambda: self._envelope.relay(hop, until - self._clock()))
         # A new turn goes unnoted, since each write for a backlog's claims delays other tenants.
         if delay and outcome.reason != Reason.RATE_LIMITED:
             with suppress(*AWS_ERRORS):  # spare checks are then dropped a hop later
                 self._ledger.apply(row, events.NoteHop(hop, row))
         return replace(outcome, retry_after=None)
 
-    # The queues, and the metric.
+    # The letter, and the metric.
 
     def _send_letter(self, outcome: Outcome) -> None:
-        config, check, record = self._config, self._check, self._record
         reason, detail = str(outcome.reason), str(outcome.detail)
-        attributes = letter_attributes(config, check, reason, detail, record["eventSourceARN"])
-        attributes |= carried_attributes(config, check, record_attributes(record))
-        self._time.call(
-            lambda: self._setup.clients.sqs.send_message(
-                QueueUrl=config.dlq_url, MessageBody=record["body"], MessageAttributes=attributes
-            )
-        )
-
-    def _hide(self, seconds: float) -> None:
-        try:
-            self._setup.clients.sqs.change_message_visibility(
-                QueueUrl=self._config.queue_url,
-                ReceiptHandle=self._record["receiptHandle"],
-                VisibilityTimeout=math.ceil(seconds),
-            )
-        except (BotoCoreError, ClientError) as error:
-            message = "check will return after the queue's own visibility timeout"
-            self._setup.telemetry.note(message, self._check, "warning", detail=describe(error))
+        self._time.call(lambda: self._envelope.dead_letter(self._check, reason, detail))
 
     def _time_first_commit(self, leased: View) -> None:
         """Not for a check that a command made, which may be for an upload of months ago. Only
@@ -497,28 +464,3 @@ class Delivery:
 
 def _is_dead(view: View) -> bool:
     return isinstance(view.row.phase, Dead)
-
-
-class _TimeLeft(Retries):
-    """Retries that fit within the invocation."""
-
-    def __init__(self, setup: Setup, deadline: float) -> None:
-        self._setup, self._deadline = setup, deadline
-
-    def call(self, work: Callable[[], T], *, to_the_end: bool = False) -> T:
-        """Unless it is tried `to_the_end`, it stops once another try might overrun."""
-        for pause in _OUTCOME_PAUSES if to_the_end else _PAUSES:
-            began = self._setup.clock()
-            try:
-                return work()
-            except AWS_ERRORS:
-                took = 0 if to_the_end else self._setup.clock() - began
-                if self.is_nearly_up(after=pause + took):
-                    raise
-                self._setup.sleep(pause)
-        return work()
-
-    def is_nearly_up(self, after: float = 0) -> bool:
-        """Whether only enough time is left to record an outcome."""
-        left = self._deadline - self._setup.clock() - after
-        return left < min(5, self._setup.config.timeout_seconds / 10)

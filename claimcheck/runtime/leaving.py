@@ -9,32 +9,23 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from botocore.exceptions import BotoCoreError, ClientError
-
 from claimcheck.ledger import events
 from claimcheck.ledger.machine import to_tell
 from claimcheck.ledger.row import Row
 from claimcheck.ledger.table import Applied, Ledger
 from claimcheck.model.checks import Check
 from claimcheck.model.config import ConsumerConfig
-from claimcheck.model.errors import ClaimCheckError, NotAnnounced
+from claimcheck.model.errors import ClaimCheckError
 from claimcheck.runtime.order import Order
 from claimcheck.runtime.reporting import Announcer
+from claimcheck.runtime.retries import AWS_ERRORS, TimeLeft
 from claimcheck.s3.clients import Clients
 
 T = TypeVar("T")
-AWS_ERRORS = (BotoCoreError, ClientError, NotAnnounced)
 
 
 class NotTold(ClaimCheckError):
     """The row is written, but the next step or the next version has not heard."""
-
-
-class Retries:
-    """How hard a caller tries again beyond the client's own retries. A command does not."""
-
-    def call(self, work: Callable[[], T], *, to_the_end: bool = False) -> T:
-        return work()
 
 
 class Leaving:
@@ -45,13 +36,13 @@ class Leaving:
         check: Check,
         covered_since: Callable[[], float],
         clock: Callable[[], float],
-        retries: Retries | None = None,
+        time_left: TimeLeft | None = None,
     ) -> None:
         self.order = Order(config, clients, check, covered_since, clock)
         self._config, self._check, self._clock = config, check, clock
         self._ledger = Ledger(clients.dynamodb, config, clock)
         self._announcer = Announcer(clients.events, config)
-        self._retries = retries or Retries()
+        self._time_left = time_left
 
     def leave(
         self,
@@ -72,7 +63,7 @@ class Leaving:
         # Even with no effects, a delivery finds out whether it ran in turn, for the next version.
         if self._config.versions != "unordered" and (last_effect or holds_lease):
             restoring = partial(self.order.restore, row, last_effect)
-            in_turn = self._retries.call(restoring, to_the_end=True)
+            in_turn = self._call(restoring, to_the_end=True)
         left = Applied(row)
         if end:
             left = end(in_turn)
@@ -92,15 +83,19 @@ class Leaving:
     def after_losing_the_lease(self) -> None:
         """A handler that ran on may have had its effects after those of any newer version."""
         if self._config.versions != "unordered":
-            self._retries.call(self.order.rerun_the_newest)
+            self._call(self.order.rerun_the_newest)
 
     def tell(self, row: Row, *, stands_aside: bool = False) -> None:
         """The caller must keep its check until this has returned."""
         told = to_tell(row, self._config, stands_aside=stands_aside)
         try:
             if told.commit:
-                self._retries.call(lambda: self._announcer.done(self._check, row))
-            self._retries.call(lambda: self.order.wake(told))
+                self._call(lambda: self._announcer.done(self._check, row))
+            self._call(lambda: self.order.wake(told))
         except AWS_ERRORS as error:
             who = f"what comes after {self._check.key}"
             raise NotTold(f"could not tell {who}, which the sweep will: {error}") from error
+
+    def _call(self, work: Callable[[], T], *, to_the_end: bool = False) -> T:
+        """A delivery tries again while it has time. A command is repeated by its operator."""
+        return self._time_left.call(work, to_the_end=to_the_end) if self._time_left else work()

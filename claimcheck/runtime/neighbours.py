@@ -108,7 +108,7 @@ class Neighbours:
                 replace(view, current=not version.replaced_at)
                 for version, view in zip(batch, views, strict=True)
             )
-            at_once = min(MAX_BATCH, 4 * at_once)
+            at_once = min(MAX_BATCH, 2 * at_once)
 
     def view(self, check: Check) -> View:
         return self._views([check])[0]

@@ -50,7 +50,7 @@ class Order:
         self._list_again = partial(Neighbours, config, clients, check, covered_since, clock)
         self.neighbours = self._list_again()
         self._began_as_newest = False
-        self._came_after: str | None = None
+        self._came_after: Check | None = None
         self._passed_over = False  # an older version that may become due at any moment
         self._uploaded = check.time
 
@@ -95,7 +95,7 @@ class Order:
 
         older, self._passed_over = map(noting_those_passed, older), False
         while ahead := judge.before(older):
-            self._came_after = ahead.row.version_id
+            self._came_after = ahead.check
             if not judge.is_due(ahead):
                 # Its id there shows a version that turns up in between that this one went past.
                 self._ledger.apply(ahead.row, events.Follow(follower))
@@ -157,7 +157,8 @@ class Order:
         if not self._passed_over:
             return True
         ahead = judge.before(self.neighbours.older()) if self.look_again().own_check() else None
-        return not (ahead and (judge.is_due(ahead) or ahead.row.version_id != self._came_after))
+        is_the_same = ahead and self._came_after and ahead.row.identity == self._came_after.identity
+        return not ahead or bool(is_the_same and not judge.is_due(ahead))
 
     def dated(self, uploaded: str) -> str:
         """An event is dated by its upload's end, so a slow one could pass for the newest."""
@@ -189,9 +190,13 @@ class Order:
         return self.rerun_the_newest(last_effect)
 
     def _is_vouched_for(self, row: Row) -> bool:
-        if not judge.has_held_its_place(row, self._config) or not self.neighbours.own_check():
+        if not judge.has_held_its_place(row, self._config):
             return False
-        if not judge.vouches_for(judge.before(self.neighbours.older()), row):
+        if self._came_after:
+            ahead: View | None = self.neighbours.view(self._came_after)
+        else:  # a command has taken no turn
+            ahead = judge.before(self.neighbours.older()) if self.neighbours.own_check() else None
+        if not judge.vouches_for(ahead, row):
             return False
         # The newest few are listed anyway, and may have run under another mode, leaving no sign.
         newest = self.neighbours.views(

@@ -83,7 +83,7 @@ def _versions(s3: Client, request: dict[str, Any], only: str | None) -> Iterator
         if not page.get("IsTruncated") or (only and markers.keys() - {only}):
             return
         size = request.get("MaxKeys")
-        request["MaxKeys"] = size and min(PAGE, 4 * size)
+        request["MaxKeys"] = size and min(PAGE, 2 * size)
         request["KeyMarker"] = last = page["NextKeyMarker"]
         request["VersionIdMarker"] = page.get("NextVersionIdMarker")
         markers = defaultdict(deque, {only or last: markers[only or last]})

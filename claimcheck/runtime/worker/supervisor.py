@@ -20,8 +20,8 @@ from claimcheck.ledger.table import Ledger
 from claimcheck.model.checks import CHECK_ATTRIBUTES, Check, record_of
 from claimcheck.model.config import ConsumerConfig
 from claimcheck.model.errors import ClaimCheckError, Unprocessable, describe
+from claimcheck.runtime.envelope import Envelope
 from claimcheck.runtime.reporting import Telemetry
-from claimcheck.runtime.requeue import lost_leases, report_lost_leases
 from claimcheck.runtime.worker.child import LEASED, Child, Program
 from claimcheck.s3.clients import Clients
 
@@ -52,12 +52,11 @@ class Job:
         assert config.lease_seconds
         self._config = config
         self._lease_seconds = config.lease_seconds
-        self._sqs = clients.sqs
+        self._envelope = Envelope(clients.sqs, config, record)
         self._ledger = Ledger(clients.dynamodb, config)
         self._telemetry = telemetry
         self._record = record
         self.receipt = record["receiptHandle"]
-        self._message = {"QueueUrl": config.queue_url, "ReceiptHandle": self.receipt}
         self._token = secrets.token_hex(16)
         self._leased = False
         self._check: Check | None = None
@@ -77,14 +76,14 @@ class Job:
             if isinstance(ended, Stop):
                 return self._after_stop(ended)
             if ended is not None:
-                self._hide(math.ceil(ended))
+                self._envelope.hide(ended)
         except (BotoCoreError, ClientError) as error:
             self._warn("the check will return when its visibility ends", error)
         return ended is None
 
     def hand_back(self) -> None:
         with suppress(BotoCoreError, ClientError):  # it then returns when its visibility ends
-            self._hide(0)
+            self._envelope.hide(0)
 
     def _watch(self, child: Child, out_of_grace: Callable[[], bool]) -> Stop | float | None:
         """Returns why it was stopped, or when its check should return, or None to acknowledge."""
@@ -122,7 +121,7 @@ class Job:
             if refused and self._row.recorded_by != self._token:
                 return False
         try:
-            self._hide(visibility_for(self._lease_seconds))
+            self._envelope.hide(visibility_for(self._lease_seconds))
         except (BotoCoreError, ClientError) as error:  # a rival then meets the lease, and waits
             self._warn("the check could not be kept hidden", error)
         return True
@@ -131,17 +130,13 @@ class Job:
         """Whether the check may be acknowledged."""
         self._telemetry.note(why, self._check, "warning" if why == Stop.SHUT_DOWN else "error")
         if why == Stop.LEASE_LAPSED:
-            tokens = [*lost_leases(self._record), self._token]
-            return report_lost_leases(self._sqs, self._config, self._record["body"], tokens)
+            return self._envelope.report_lost_lease(self._token)
         # Any other stop leaves the lease open, which counts as a crash, as it does on Lambda.
         if why == Stop.SHUT_DOWN:
             if self._row:
                 self._ledger.apply(self._row, events.GiveBack(self._token, Returned.SHUT_DOWN))
-            self._hide(0)
+            self._envelope.hide(0)
         return False
-
-    def _hide(self, seconds: int) -> None:
-        self._sqs.change_message_visibility(**self._message, VisibilityTimeout=seconds)
 
     def _warn(self, message: str, error: Exception) -> None:
         self._telemetry.note(message, self._check, "warning", detail=describe(error))

@@ -136,7 +136,7 @@ CHAINED = Rights(
         *calls("s3:GetObject", f"{EU} {{first_output}}/a.json"),
         *calls(LIST, "{payloads} {first_output}"),
         *ordering("chained"),
-        *calls("dynamodb:BatchGetItem Query", "{first_ledger}"),
+        *calls("dynamodb:BatchGetItem", "{first_ledger}"),
         *announcing(EVENT_SOURCE),
     ],
     cannot=[

@@ -34,6 +34,7 @@ def deploy(folder, *, existing_bucket=False, **settings):
         "loose": claims.add_consumer("loose", code=CODE, versions="unordered", **own),
         "first": claims.add_consumer("first", code=CODE, output=True),
         "chained": claims.add_consumer("chained", code=CODE, after=["first"], announce=True),
+        "third": claims.add_consumer("third", code=CODE, after=["chained"]),
         "work": claims.add_consumer("work", worker=True, **own),
         "intake": claims.add_intake("legacy", type="invoice", buckets=["source"]),
     }

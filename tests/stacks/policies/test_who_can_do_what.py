@@ -83,8 +83,22 @@ def test_the_sweep_can_write_only_its_own_attributes(allows, deployed):
 
     assert {name for name in [*SMALL, *LARGE] if writable(name)} == {
         *("key", "version_id", "revision", "expires_at", "sealed_until"),
-        *("reason", "followed", "repaired_at", "uploaded"),
+        *("reason", "owed", "repaired_at", "uploaded"),
     }
+
+
+def test_a_step_reads_the_states_but_not_the_results_of_earlier_ancestors(allows, deployed):
+    def may_read(ledger, select, *attributes):
+        asked = {"dynamodb:Select": select}
+        asked |= {"dynamodb:Attributes": list(attributes)} if attributes else {}
+        return allows(deployed(), "third", Call("dynamodb:BatchGetItem", ledger, asked))
+
+    assert may_read("{chained_ledger}", "ALL_ATTRIBUTES")
+    assert may_read("{first_ledger}", "SPECIFIC_ATTRIBUTES", *SMALL)
+    assert not may_read("{first_ledger}", "ALL_ATTRIBUTES")
+    assert [x for x in LARGE if may_read("{first_ledger}", "SPECIFIC_ATTRIBUTES", "key", x)] == []
+    assert not may_read("{plain_ledger}", "SPECIFIC_ATTRIBUTES", *SMALL)
+    assert not allows(deployed(), "third", Call("s3:GetObjectVersion", "{first_output}/a.json"))
 
 
 def test_a_waker_can_name_only_what_a_wake_does_and_gets_no_row_back(allows, deployed):
