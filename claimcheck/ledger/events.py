@@ -42,16 +42,16 @@ class GiveBack:
     why: Returned
 
 
-# The outcomes. Only the holder of the lease may record one.
+# The verdicts, which record how an attempt ended. Only the holder of the lease may give one.
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Verdict:
     token: str
 
 
 @dataclass(frozen=True)
-class Succeed(Outcome):
+class Succeed(Verdict):
     result: JsonText = None
     integrity: str | None = None
     outputs: JsonText = None
@@ -59,7 +59,7 @@ class Succeed(Outcome):
 
 
 @dataclass(frozen=True)
-class Decline(Outcome):
+class Decline(Verdict):
     """The consumer does not take its type, or the handler raised `Skip`."""
 
     reason: Reason | None = None
@@ -68,7 +68,7 @@ class Decline(Outcome):
 
 
 @dataclass(frozen=True)
-class Retry(Outcome):
+class Retry(Verdict):
     reason: Reason
     detail: str | None
     until: float
@@ -86,7 +86,7 @@ class Pause:
 
 
 @dataclass(frozen=True)
-class Defer(Outcome):
+class Defer(Verdict):
     reason: Reason
     detail: str | None
     until: float
@@ -96,7 +96,7 @@ class Defer(Outcome):
 
 
 @dataclass(frozen=True)
-class Doom(Outcome):
+class Doom(Verdict):
     """Settles a death, before anyone is told of it."""
 
     reason: Reason
@@ -105,12 +105,12 @@ class Doom(Outcome):
 
 
 @dataclass(frozen=True)
-class RetryLetter(Outcome):
+class RetryLetter(Verdict):
     until: float
 
 
 @dataclass(frozen=True)
-class Bury(Outcome):
+class Bury(Verdict):
     """Its letter has been sent."""
 
 
@@ -239,5 +239,5 @@ class SetUploaded(Note):
     uploaded: str
 
 
-Change = Lease | Renew | GiveBack | Outcome | Restart | Supersede | Discard | Erase | TakeOver
+Change = Lease | Renew | GiveBack | Verdict | Restart | Supersede | Discard | Erase | TakeOver
 Event = Change | Note

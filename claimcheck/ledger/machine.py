@@ -51,7 +51,7 @@ class Refused(Enum):
 
 def step(row: Row, event: Event, config: ConsumerConfig, now: float) -> Row | Refused:
     """The row after the event. It is the same row if the event has nothing left to do."""
-    if isinstance(event, events.Outcome):
+    if isinstance(event, events.Verdict):
         if row.recorded_by == event.token:
             return row
         # A worker's lease is what keeps an erasure waiting, so one that has lapsed records nothing.
@@ -178,10 +178,10 @@ def _give_back(
     return replace(row, phase=Dying(Reason.RETRIES_EXHAUSTED, detail))
 
 
-# The outcomes. `step` has seen to it that their token holds the lease.
+# The verdicts. `step` has seen to it that their token holds the lease.
 
 
-def _recorded(row: Row, event: events.Outcome, phase: Phase) -> Row:
+def _recorded(row: Row, event: events.Verdict, phase: Phase) -> Row:
     """The lease ends here. No check of an earlier wait counts for the next."""
     return replace(_with_run(row, turn=None, hop=0), phase=phase, recorded_by=event.token)
 

@@ -129,7 +129,7 @@ def known_beforehand(row: Row) -> Outcome | None:
 
 def event_for(
     outcome: Outcome, leased: Row, token: str, now: float, in_turn: bool = False
-) -> events.Outcome:
+) -> events.Verdict:
     """How to record an attempt's outcome."""
     if outcome.ending == Ending.DONE:
         outputs = json.dumps(outcome.outputs)

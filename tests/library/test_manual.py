@@ -17,7 +17,7 @@ PAGES = [
 CANNOT_RUN = {
     ("README.md", "python3 -m venv"): "it downloads packages, and tests reach only loopback",
     ("docs/runbook.md", "filter key"): "the emulator's Logs Insights ignores such a filter",
-    ("docs/development.md", " " * 8): "it is a diagram",
+    ("docs/protocol.md", "stateDiagram"): "it is a diagram, which a test holds to the machine",
 }
 TARGETS = re.findall(r"^([a-z]+):", (ROOT / "Makefile").read_text(), re.M)
 
