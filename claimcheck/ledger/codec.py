@@ -1,6 +1,7 @@
-"""How a row is stored. No other file knows its attributes, or the formats of earlier releases.
+"""How a row is stored. Only the IAM policies of the sweep and of a waker also name attributes.
 
-An attribute that is absent has its default, so a zero, a false or an empty value is not stored.
+An attribute that is absent has its default, so a zero, a false or an empty value is left out,
+unless it means something other than what its absence does.
 """
 
 import json
@@ -26,11 +27,11 @@ from claimcheck.ledger.row import (
     Pending,
     Phase,
     Place,
+    RateSlot,
     Row,
     Run,
     Running,
     Skipped,
-    Turn,
 )
 from claimcheck.model.checks import Identity
 from claimcheck.model.states import WAITS, Reason, State
@@ -105,7 +106,7 @@ def decode(item: Item, *, whole: bool = True) -> Row:
         updated_at=get("updated_at"),
         expires_at=get("expires_at"),
         format=get("format", FORMAT),
-        stored=stored,
+        item=stored,
     )
 
 
@@ -147,7 +148,7 @@ def _run(stored: Mapping[str, Any], phase: Phase) -> Run:
     return Run(
         number=stored.get("reruns", 0) + 1,
         inputs=_inputs(stored.get("died_on" if isinstance(phase, Dead) else "began_on")),
-        turn=Turn(stored.get("due_at", 0), stored["rate"]) if "rate" in stored else None,
+        turn=RateSlot(stored.get("due_at", 0), stored["rate"]) if "rate" in stored else None,
         **{name: stored[name] for name in _OF_A_RUN if name in stored},
     )
 
@@ -251,7 +252,7 @@ def swap(before: Row, after: Row) -> Update | None:
 
     It names only what changes, so it keeps any attribute that a later release added.
     """
-    stored = before.stored
+    stored = before.item
     # A new phase also clears what an earlier release left behind. A note leaves that alone,
     # because the sweep is allowed to write only a few attributes.
     is_a_note = (before.phase, before.updated_at) == (after.phase, after.updated_at)

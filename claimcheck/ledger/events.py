@@ -1,12 +1,13 @@
 """All that can happen to a row. `machine.step` says what each event does in each phase.
 
-An event with `shown` was decided on that row, and does not apply to work that has moved on since.
+An event with `shown` was decided on that row. Unless it is meant to interrupt, as a replay is, it
+does not apply to work that has moved on since.
 """
 
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from claimcheck.ledger.row import Follower, Inputs, JsonText, Row, Turn
+from claimcheck.ledger.row import Follower, Inputs, JsonText, RateSlot, Row
 from claimcheck.model.states import Reason
 
 
@@ -92,7 +93,7 @@ class Defer(Verdict):
     until: float
     called: bool
     pause: Pause | None = None
-    turn: Turn | None = None
+    turn: RateSlot | None = None
 
 
 @dataclass(frozen=True)

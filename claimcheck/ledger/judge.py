@@ -1,6 +1,6 @@
 """What a version needs from a consumer. There is no I/O here, and no clock.
 
-The delivery loop, the sweep, deletion and every command ask here, so they cannot disagree.
+The delivery loop, the sweep, deletion and every command ask here, and get the same answer.
 Other versions of the key come as iterables, which are read only as far as the answer takes.
 """
 
@@ -139,7 +139,7 @@ def need(view: View, older: Iterable[View] = (), newer: Iterable[View] = ()) -> 
     if not isinstance(own, Runnable):
         return own
     match view.config.versions:
-        case "ordered" if (ahead := before(older)) and is_due(ahead):
+        case "ordered" if (ahead := predecessor(older)) and is_due(ahead):
             return Held(Hold.TURN, by=ahead)
         case "latest":
             return _under_latest(view, own, older, newer)
@@ -158,7 +158,7 @@ def _own_need(view: View) -> Need:
     withdrawn = {name: state for name, state in obstacles.items() if state in FINAL}
     if obstacles and not withdrawn:
         return Blocked(obstacles)
-    # A last word stands when no new run can replace it.
+    # A final row stays as it is when no new run could replace it.
     can_run = view.covered and view.stored and not withdrawn
     if stays_final or (row.final and cause != Cause.OTHER_BYTES and not can_run):
         return Finished()
@@ -190,8 +190,7 @@ def is_owed(view: View) -> bool:
         return True
     commits = (row.updated_at or 0 for row in view.upstreams.values() if row.state == State.DONE)
     sent_at = max([view.check.time.timestamp(), *commits])
-    days = view.config.ledger_ttl_days
-    if days is not None and view.now - sent_at > (days + view.config.unfinished_days) * 86_400:
+    if (life := view.config.row_life_seconds) and view.now - sent_at > life:
         return False
     return sent_at + 1 > view.covered_since()  # both kinds of time are rounded down to the second
 
@@ -231,10 +230,8 @@ class _Chain:
         row = self._rows[name]
         if _is_for_other_bytes(row, self._check):
             return Cause.OTHER_BYTES
-        match row.phase:
-            case Skipped(reason=Reason.SUPERSEDED | Reason.DELETED):
-                again = self._current and self._modes[name] == "latest"
-                return Cause.CURRENT_AGAIN if again else None
+        if row.was_passed_over and self._current and self._modes[name] == "latest":
+            return Cause.CURRENT_AGAIN
         if row.final and not _follows_upstreams(row):
             return None
         behind = any(_is_behind(row, each, self._rows[each]) for each in self._after[name])
@@ -273,7 +270,7 @@ def _input(upstream: Row) -> Input:
 
 
 def _follows_upstreams(row: Row) -> bool:
-    """Whether its last word was about its inputs, so that new ones reopen it."""
+    """Whether it ended because of what its inputs were, so that new ones restart it."""
     match row.phase:
         case Done() | Skipped(reason=None | Reason.BY_HANDLER):
             return True
@@ -309,7 +306,7 @@ def is_due(view: View) -> bool:
     return isinstance(_own_need(view), Runnable | Held)
 
 
-def before(older: Iterable[View]) -> View | None:
+def predecessor(older: Iterable[View]) -> View | None:
     """Under "ordered", the version that this one comes after, and waits for if that is due.
 
     One that ended in its turn speaks for all that are older still. Any other is passed over.
@@ -329,7 +326,7 @@ def in_the_way(older: Iterable[View]) -> Iterator[View]:
 
 def _under_latest(view: View, own: Runnable, older: Iterable[View], newer: Iterable[View]) -> Need:
     def rivals(others: Iterable[View]) -> Iterator[View]:
-        """A version of a type that the consumer does not take has none."""
+        """A version of a type that the consumer does not take has no rivals."""
         return takewhile(lambda other: view.has_taken_type(), others)
 
     newest = next(filter(_may_replace, rivals(newer)), None)
@@ -355,7 +352,7 @@ def has_begun(row: Row) -> bool:
 
 
 def has_held_its_place(row: Row, config: ConsumerConfig) -> bool:
-    """Whether it took its turn and has never ended, so that no version came after it by right."""
+    """Whether it has been due ever since it took its turn, so that newer versions waited for it."""
     return config.versions == "ordered" and row.had_its_turn and not row.started_again
 
 
@@ -419,7 +416,7 @@ class Position:
 def position(view: View, need: Need) -> Position:
     row, cause = view.row, restart_cause(view)
     behind = cause == Cause.NEW_INPUTS and row.ended
-    # A last word is shown until the next replaces it, but a row that is to start again is not dead.
+    # A step that is behind still shows as done. Any other row that is to start again is pending.
     state = State.PENDING if cause and not (behind and row.final) and not row.lease else row.state
     match need:
         case Finished(because_of):

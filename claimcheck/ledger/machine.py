@@ -66,9 +66,8 @@ def step(row: Row, event: Event, config: ConsumerConfig, now: float) -> Row | Re
 
 
 def expiry(config: ConsumerConfig, now: float) -> int | None:
-    """Of a final row that is written now. It outlasts its version even if no sweep runs."""
-    days = config.ledger_ttl_days
-    return days and int(now) + (days + config.unfinished_days) * 86_400
+    """Of a final row that is written now."""
+    return config.row_life_seconds and int(now) + config.row_life_seconds
 
 
 @dataclass(frozen=True)
@@ -340,7 +339,7 @@ def _next_run(row: Row, event: events.Restart, now: float) -> Run | Refused | No
     match event.cause, row.phase:
         case Cause.REDRIVE, Dead() | Dying():
             return _resumed(row, event)
-        case Cause.CURRENT_AGAIN, Skipped(reason=Reason.SUPERSEDED | Reason.DELETED):
+        case Cause.CURRENT_AGAIN, _ if row.was_passed_over:
             return new
         case Cause.NEW_INPUTS, _ if not isinstance(row.phase, Discarded):
             return new
@@ -378,7 +377,7 @@ def _for_other_bytes(row: Row, event: events.Restart, now: float) -> Row | Refus
         reopened_at=now,
         stamp=event.stamp,
         format=FORMAT if row.ended else row.format,
-        stored=row.stored,
+        item=row.item,
     )
 
 
@@ -432,7 +431,7 @@ def _erase(row: Row, event: events.Erase, config: ConsumerConfig, now: float) ->
 def _take_over(
     row: Row, event: events.TakeOver, config: ConsumerConfig, now: float
 ) -> Row | Refused:
-    # Its own run must lie wholly ahead. And only a row that was started again doubts its turn.
+    # Its handler must have yet to begin. Only a restarted row checks the order as it leaves.
     if row.phase != Pending() or row.resumes or not row.started_again:
         return Refused.MOVED_ON
     row = _with_place(row, calls=max(1, row.place.calls))

@@ -27,7 +27,7 @@ UNREAD = "<unread>"  # such a value, in a row that was read without them
 
 @dataclass(frozen=True)
 class Pending:
-    """It has not been leased yet, or has been sent back."""
+    """It has not been leased yet, or has been restarted."""
 
     state: ClassVar[State] = State.PENDING
 
@@ -131,7 +131,7 @@ Inputs = Mapping[str, Input]  # by the upstream's name
 
 
 @dataclass(frozen=True)
-class Turn:
+class RateSlot:
     """When a claim may next ask its rate for a start."""
 
     at: float
@@ -140,7 +140,7 @@ class Turn:
 
 @dataclass(frozen=True)
 class Run:
-    """One go at a version, through all its attempts and waits. A new run is a new value."""
+    """One go at a version, through all its attempts and waits. A new run resets every field."""
 
     number: int = 1
     inputs: Inputs = field(default_factory=dict)
@@ -157,7 +157,7 @@ class Run:
     wakes_seen: int = 0  # each count, as the handler saw it before its last `Later`
     answers_seen: int = 0
     waited: float = 0  # seconds spent of `max_wait_days`, the whole of a present wait included
-    turn: Turn | None = None
+    turn: RateSlot | None = None
     hop: int = 0  # a check with at least this number is in the queue for its present wait
 
 
@@ -189,7 +189,7 @@ NOBODY = ""  # is ahead of a version that has had its turn
 class Place:
     """What a version knows of the other versions of its key."""
 
-    ahead: str | None = None  # the version that it is queued behind. None until it has looked
+    ahead: str | None = None  # the version that it is queued behind. None if it took no turn
     followers: tuple[Follower, ...] = ()
     unnamed_followers: bool = False  # there may be more, which only a search can find
     in_turn: bool = False  # when it ended, no newer version had begun
@@ -221,7 +221,7 @@ class Row:
     expires_at: int | None = None
     format: int = FORMAT
     # The item that it was read from, or None if there was none. Only the codec looks inside.
-    stored: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
+    item: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
 
     @property
     def identity(self) -> Identity:
@@ -255,7 +255,7 @@ class Row:
 
     @property
     def exists(self) -> bool:
-        """False for an item that only dates a deleted version."""
+        """Whether it is on record, or the sweep has kept it. An item may hold only a date."""
         return self.on_record or self.kept
 
     @property
@@ -302,8 +302,16 @@ class Row:
 
     @property
     def had_its_turn(self) -> bool:
-        """Whether every older version had ended when it began."""
+        """Whether every older version had ended when it began. A row that is done counts too."""
         return self.place.ahead == NOBODY or isinstance(self.phase, Done)
+
+    @property
+    def was_passed_over(self) -> bool:
+        """Under "latest", because it was not its key's current version."""
+        return isinstance(self.phase, Skipped) and self.reason in (
+            Reason.SUPERSEDED,
+            Reason.DELETED,
+        )
 
     @property
     def resumes(self) -> bool:

@@ -1,4 +1,4 @@
-"""One consumer's table. Every read is consistent, and every change is an event."""
+"""One consumer's table. Every read is consistent, and every change but a wake is an event."""
 
 import re
 import time

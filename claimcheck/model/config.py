@@ -91,6 +91,11 @@ class ConsumerConfig:
         return not too_old and all(map(fits, self.match)) and not fits(self.ignore)
 
     @property
+    def row_life_seconds(self) -> int | None:
+        """Of a final row. It outlasts its version even if no sweep runs."""
+        return self.ledger_ttl_days and (self.ledger_ttl_days + self.unfinished_days) * 86_400
+
+    @property
     def rate(self) -> str:
         return f"{self.rate_per_second} {self.rate_by}"
 

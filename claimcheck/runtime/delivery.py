@@ -178,7 +178,7 @@ class Delivery:
             config, check, row, ancestors, self._clock(), setup.covered_since, has_check=True
         )
         is_latest = config.versions == "latest"
-        return self._leaving.order.neighbours.described(view) if is_latest else view
+        return self._leaving.order.neighbours.with_key_facts(view) if is_latest else view
 
     def _as_stored(self, check: Check) -> Check:
         """The id `null` passes from upload to upload, so the event may be about an earlier one."""
@@ -232,7 +232,7 @@ class Delivery:
         if cause == Cause.OTHER_BYTES:  # the new upload has another place among the versions
             order.wake(to_tell(view.row, self._config, stands_aside=True))
         # The row may have been superseded since the listing that showed the version as current.
-        if cause == Cause.CURRENT_AGAIN and not order.look_again().described(view).current:
+        if cause == Cause.CURRENT_AGAIN and not order.look_again().with_key_facts(view).current:
             return Outcome(Ending.DUPLICATE)
         restart = events.Restart(cause, view.row, view.inputs, view.check.stamp)
         row, refused = self._ledger.apply(view.row, restart)
@@ -250,7 +250,7 @@ class Delivery:
         """`dlq redrive` chooses what it sends. The console cannot, so we leave what is obsolete."""
         if not (self._envelope.was_chosen or self._config.intake):
             neighbours = self._leaving.order.neighbours
-            own = neighbours.described(view)
+            own = neighbours.with_key_facts(view)
             newer = () if own.deleted or view.config.versions == "unordered" else neighbours.newer()
             # The console sends every letter back, and so any newer version that is dead.
             for _, why in judge.obsolete(chain(newer, [own]), _is_dead):
@@ -422,7 +422,7 @@ class Delivery:
         return self._keep_waiting(row, now + max(_FIRST_LOOK_AGAIN_SECONDS, age / 2), anew=True)
 
     def _keep_waiting(self, row: Row, until: float, *, anew: bool = False) -> Outcome:
-        """A check that the row has passed is dropped, unless the wait's own may be gone."""
+        """Drops a check numbered below the row's, unless the wait's own check may be lost."""
         # Near its end, another clock may have found it due, and given up the wait's check to an
         # older version. That version's wake then has to take over.
         in_doubt = anew or until < self._clock() + CLOCK_DOUBT_SECONDS

@@ -1,7 +1,8 @@
-"""The one way in which a version leaves its key's line: restore the order, end the row, tell.
+"""How a version leaves its key's line: restore the order, end the row, and tell the next.
 
 A delivery uses it, and so do `discard` and `erase`. The steps are in that order so that stopping
-anywhere leaves a check, or a command to repeat, that will do the rest.
+anywhere leaves a check, or a command to repeat, that will do the rest. Only a version that a
+newer one supersedes does without it, since that newer one is what comes next.
 """
 
 import math
@@ -76,7 +77,8 @@ class Leaving:
     def _last_effect(self, row: Row) -> float | None:
         """The latest that its handler can have had an effect, or None if that needs no repair."""
         is_running = row.handler_until > self._clock()
-        if not row.place.calls or (row.lease and is_running):  # whose delivery will see to it
+        # A live lease's own delivery restores the order.
+        if not row.place.calls or (row.lease and is_running):
             return None
         return math.inf if is_running else max(row.updated_at or 1, row.handler_until)
 

@@ -60,7 +60,7 @@ class Neighbours:
     def is_alone(self) -> bool:
         return all(map(self._is_own, islice(self._listed(), 2)))
 
-    def described(self, view: View) -> View:
+    def with_key_facts(self, view: View) -> View:
         """With whether S3 serves this version, and whether its key is deleted."""
         newest = next(self._listed(), None)
         return replace(
@@ -83,7 +83,7 @@ class Neighbours:
         return replace(self._check, time=uploaded)
 
     def newer_versions(self) -> Iterator[Version]:
-        """Newest first. A version that has gone takes all that are left to be newer."""
+        """Newest first. If this version has gone, every listed version counts as newer."""
         for each in self._listed():
             if self._is_own(each):
                 return

@@ -90,11 +90,11 @@ class Order:
         self, view: View, follower: Follower, older: Iterator[View]
     ) -> Need | None:
         def noting_those_passed(each: View) -> View:
-            self._passed_over |= judge.before([each]) is None
+            self._passed_over |= judge.predecessor([each]) is None
             return each
 
         older, self._passed_over = map(noting_those_passed, older), False
-        while ahead := judge.before(older):
+        while ahead := judge.predecessor(older):
             self._came_after = ahead.check
             if not judge.is_due(ahead):
                 # Its id there shows a version that turns up in between that this one went past.
@@ -156,7 +156,9 @@ class Order:
         """
         if not self._passed_over:
             return True
-        ahead = judge.before(self.neighbours.older()) if self.look_again().own_check() else None
+        ahead = (
+            judge.predecessor(self.neighbours.older()) if self.look_again().own_check() else None
+        )
         is_the_same = ahead and self._came_after and ahead.row.identity == self._came_after.identity
         return not ahead or bool(is_the_same and not judge.is_due(ahead))
 
@@ -169,7 +171,7 @@ class Order:
     # As it leaves.
 
     def restore(self, row: Row, last_effect: float | None) -> bool:
-        """Has the newest version run again, if this one had effects that may have come after its.
+        """Has the newest version run again, if this one's effects may have come after the newest's.
 
         Returns whether this one ran in turn. It may raise `Sealed`.
         """
@@ -195,7 +197,9 @@ class Order:
         if self._came_after:
             ahead: View | None = self.neighbours.view(self._came_after)
         else:  # a command has taken no turn
-            ahead = judge.before(self.neighbours.older()) if self.neighbours.own_check() else None
+            ahead = (
+                judge.predecessor(self.neighbours.older()) if self.neighbours.own_check() else None
+            )
         if not judge.vouches_for(ahead, row):
             return False
         # The newest few are listed anyway, and may have run under another mode, leaving no sign.
@@ -205,7 +209,7 @@ class Order:
         return not any(judge.has_begun(each.row) for each in newest)
 
     def _hand_over(self, row: Row) -> bool:
-        """If the next version was sent back too, it can restore the order for both.
+        """If the next version was restarted too, it can restore the order for both.
 
         Otherwise each version of a bulk redrive would search through all the rest.
         """
@@ -251,12 +255,14 @@ class Order:
             self._wake_the_nearest()
 
     def _wake_the_nearest(self) -> None:
-        """Others may be waiting beyond that one, so it is left to search in its turn."""
+        """Wakes only the nearest, and marks it to search for the next when it ends."""
         newer = list(self.look_again().newer_versions())
         # Each may have queued under an earlier coverage, with no row to show for it.
         views = (replace(x, has_check=True) for x in self.neighbours.views(reversed(newer)))
         is_ordered = self._config.versions == "ordered"
-        nearest = judge.before(views) if is_ordered else next(filter(judge.is_due, views), None)
+        nearest = (
+            judge.predecessor(views) if is_ordered else next(filter(judge.is_due, views), None)
+        )
         if nearest and judge.is_due(nearest):
             is_last = nearest.check.identity == newer[0].check.identity
             self._ledger.apply(nearest.row, events.Owe() if is_last else events.Follow(None))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from claimcheck.ledger import events
-from claimcheck.ledger.row import UNLISTED, Dying, Row, Turn
+from claimcheck.ledger.row import UNLISTED, Dying, RateSlot, Row
 from claimcheck.model.config import MAX_BUSY_WAIT_SECONDS, TAG_POLL_SECONDS, ConsumerConfig
 from claimcheck.model.errors import describe
 from claimcheck.model.letters import MAX_DETAIL_CHARS
@@ -49,7 +49,7 @@ class Outcome:
     integrity: str | None = None
     outputs: dict[str, str] | None = None
     note: str | None = None
-    turn: Turn | None = None  # of a wait for the rate
+    turn: RateSlot | None = None  # of a wait for the rate
     started: bool = False  # the handler was called
     retry_after: float | None = None  # None acknowledges the check
     error: BaseException | None = None  # its text is for the log alone, and only on request

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from claimcheck.ledger.codec import RATE_ROW, Condition, Update, Value, plain_values
-from claimcheck.ledger.row import Turn
+from claimcheck.ledger.row import RateSlot
 from claimcheck.ledger.table import Ledger
 from claimcheck.model.config import ConsumerConfig
 from claimcheck.model.states import Reason
@@ -64,7 +64,10 @@ class Rate:
 
     def _deferral(self, turn: float, until: float) -> Outcome:
         detail = f"it waits its turn at {self._config.rate_per_second:g} a second"
-        wait, own = max(0, until - _EARLY_SECONDS - self._clock()), Turn(turn, self._config.rate)
+        wait, own = (
+            max(0, until - _EARLY_SECONDS - self._clock()),
+            RateSlot(turn, self._config.rate),
+        )
         return Outcome(Ending.DEFERRED, Reason.RATE_LIMITED, detail, turn=own, retry_after=wait)
 
     def _reserve(self, line: Line, earliest: float, latest: float = 1e12) -> float:

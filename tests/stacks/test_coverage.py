@@ -55,7 +55,7 @@ def test_only_a_consumers_function_may_feed_its_own_queue(made):
 
 def test_an_unordered_consumer_has_none_of_the_permissions_that_order_needs(made):
     ordered, unordered = (made.template[f"Claims{x}FunctionRole"] for x in ("Ordered", "Unordered"))
-    needed = {"dynamodb:Query", "ssm:GetParameter"}
+    needed = {"ssm:GetParameter"}
     assert actions(ordered) - actions(unordered) == needed
 
 

@@ -147,7 +147,7 @@ def test_a_role_has_these_actions_and_no_others(synth, name):
     reads = {"ListBucket", "ListBucketVersions", "GetObject"}
     reads |= {"GetObjectVersion", "GetObjectVersionTagging", "GetObjectVersionAttributes"}
     assert {action for x in on_payloads for action in x["Action"]} == {f"s3:{x}" for x in reads}
-    ordering = ["dynamodb:Query", "ssm:GetParameter"]
+    ordering = ["ssm:GetParameter"]
     assert actions(role) - {f"s3:{x}" for x in reads} == {
         *([] if name == "Archive" else ordering),
         "dynamodb:BatchGetItem",

@@ -22,11 +22,11 @@ from claimcheck.ledger.row import (
     Input,
     Pending,
     Place,
+    RateSlot,
     Row,
     Run,
     Running,
     Skipped,
-    Turn,
 )
 from claimcheck.model.config import ConsumerConfig
 from claimcheck.model.states import Reason
@@ -64,7 +64,7 @@ USED_RUN = Run(
     wakes_seen=2,
     answers_seen=1,
     waited=60,
-    turn=Turn(PAST, CONFIG.rate),
+    turn=RateSlot(PAST, CONFIG.rate),
     hop=4,
 )
 
@@ -105,7 +105,7 @@ def events_for(row):
         events.Retry("ours", Reason.FAILED, "it failed", SOON, called=True),
         events.Retry("ours", Reason.UNTAGGED, "no tag", 0, called=False),
         events.Defer("ours", Reason.LATER, "it waits", SOON, True, pause),
-        events.Defer("ours", Reason.RATE_LIMITED, None, SOON, False, turn=Turn(SOON, CONFIG.rate)),
+        events.Defer("ours", Reason.RATE_LIMITED, None, SOON, False, turn=RateSlot(SOON, CONFIG.rate)),
         events.Doom("ours", Reason.REJECTED, "no"),
         events.RetryLetter("ours", SOON),
         events.Bury("ours"),

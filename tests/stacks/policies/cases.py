@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from claimcheck.ledger import events
+from claimcheck.ledger.codec import SMALL
 from claimcheck.model.config import EVENT_SOURCE, SMOKE_MARK, TROUBLE_INDEX
 from tests.stacks.policies.ledger_writes import DONE, NO_ROW, RUNNING, applying, writes
 from tests.stacks.policies.simulator import calls
@@ -64,7 +65,7 @@ def polling(name):
     return [
         *calls(TAKE, every("queue", name)),
         *calls("sqs:SendMessage", every("dlq", name)),
-        *calls("dynamodb:UpdateItem", every("ledger", name)),
+        *calls("dynamodb:UpdateItem BatchGetItem", every("ledger", name)),
     ]
 
 
@@ -149,6 +150,25 @@ CHAINED = Rights(
         *ERASING,
     ],
 )
+STATES_ONLY = {"dynamodb:Select": "SPECIFIC_ATTRIBUTES", "dynamodb:Attributes": SMALL}
+THIRD = Rights(
+    can=[
+        *polling("third"),
+        *logging("third"),
+        *ordering("third"),
+        *calls(f"{READ_VERSION} GetObject", EU),
+        *calls(LIST, "{payloads}"),
+        *calls("dynamodb:BatchGetItem", "{chained_ledger}"),
+        *calls("dynamodb:BatchGetItem", "{first_ledger}", STATES_ONLY),
+    ],
+    cannot=[
+        *calls("dynamodb:BatchGetItem", "{first_ledger}", {"dynamodb:Select": "ALL_ATTRIBUTES"}),
+        *calls("dynamodb:BatchGetItem", "{plain_ledger}", STATES_ONLY),
+        *calls(READ, "{first_output}/a.json"),
+        *meddling("first"),
+        *ERASING,
+    ],
+)
 PRODUCER = Rights(
     can=[*calls(WRITE, f"{EU} {US}"), *FIND_BUCKET],
     cannot=[
@@ -196,14 +216,14 @@ ERASER = Rights(
         *calls("s3:ListBucketVersions ListBucketMultipartUploads", BUCKETS),
         *calls("s3:DeleteObjectVersion AbortMultipartUpload", f"{PAYLOADS} {OUTPUTS}"),
         *calls("dynamodb:Query BatchGetItem", LEDGERS),
-        *calls("sqs:SendMessage", every("queue", "plain first chained work")),  # to wake the next
+        *calls("sqs:SendMessage", every("queue", "plain loose first chained work")),  # to wake
         *applying(DONE, events.Erase(1), LEDGERS),
         *calls(TAKE, DLQS),
     ],
     cannot=[
         *calls(f"{READ} PutObject PutObjectVersionTagging", f"{PAYLOADS} {OUTPUTS}"),
         *calls("sqs:ReceiveMessage", QUEUES),
-        *calls("sqs:SendMessage", f"{DLQS} {every('queue', 'loose intake')}"),
+        *calls("sqs:SendMessage", f"{DLQS} {every('queue', 'intake')}"),
     ],
 )
 WAKER = Rights(
@@ -252,7 +272,8 @@ INTAKE = Rights(
         *calls(READ, f"{PAYLOADS} {OUTPUTS} {{source}}2/a"),
         *calls(WRITE, f"{EU} {{payloads}}/claims/legacy2/a.zip {{source}}/a"),
         *calls(DELETE, "{source}/a"),
-        *ordering("intake"),
+        *calls("sqs:SendMessage", "{intake_queue}"),
+        *calls("ssm:GetParameter", "{parameters}/coverage/intake"),
         *meddling("plain"),
         *ERASING,
     ],
@@ -320,6 +341,7 @@ ROWS = {
         ),
         "first": UPSTREAM,
         "chained": CHAINED,
+        "third": THIRD,
     },
     "A worker": {"worker": consumer("work", *FIND_STAGE, *ordering("work"))},
     "A waker": {"waker": WAKER},

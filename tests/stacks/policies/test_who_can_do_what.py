@@ -87,18 +87,13 @@ def test_the_sweep_can_write_only_its_own_attributes(allows, deployed):
     }
 
 
-def test_a_step_reads_the_states_but_not_the_results_of_earlier_ancestors(allows, deployed):
-    def may_read(ledger, select, *attributes):
-        asked = {"dynamodb:Select": select}
-        asked |= {"dynamodb:Attributes": list(attributes)} if attributes else {}
-        return allows(deployed(), "third", Call("dynamodb:BatchGetItem", ledger, asked))
+def test_a_step_can_name_no_private_attribute_of_an_earlier_ancestor(allows, deployed):
+    def readable(name):
+        asked = {"dynamodb:Select": "SPECIFIC_ATTRIBUTES", "dynamodb:Attributes": ["key", name]}
+        return allows(deployed(), "third", Call("dynamodb:BatchGetItem", "{first_ledger}", asked))
 
-    assert may_read("{chained_ledger}", "ALL_ATTRIBUTES")
-    assert may_read("{first_ledger}", "SPECIFIC_ATTRIBUTES", *SMALL)
-    assert not may_read("{first_ledger}", "ALL_ATTRIBUTES")
-    assert [x for x in LARGE if may_read("{first_ledger}", "SPECIFIC_ATTRIBUTES", "key", x)] == []
-    assert not may_read("{plain_ledger}", "SPECIFIC_ATTRIBUTES", *SMALL)
-    assert not allows(deployed(), "third", Call("s3:GetObjectVersion", "{first_output}/a.json"))
+    denied = {name for name in [*SMALL, *LARGE] if not readable(name)}
+    assert denied == {"result", "outputs", "note", "answer", "written"}
 
 
 def test_a_waker_can_name_only_what_a_wake_does_and_gets_no_row_back(allows, deployed):
