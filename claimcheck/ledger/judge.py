@@ -407,7 +407,6 @@ class Position:
     """A need, as users see it."""
 
     state: State
-    settled: bool = False  # nothing more will happen to it without an operator
     behind: bool = False  # it has ended, and is to run again on its upstreams' newer commits
     because_of: Obstacles = field(default_factory=dict)
     waits_for: View | None = None
@@ -420,17 +419,31 @@ def position(view: View, need: Need) -> Position:
     state = State.PENDING if cause and not (behind and row.final) and not row.lease else row.state
     match need:
         case Finished(because_of):
-            return Position(State.SKIPPED if because_of else row.state, True, False, because_of)
+            return Position(State.SKIPPED if because_of else row.state, because_of=because_of)
         case Blocked(by):
-            return Position(State.WAITING, State.DEAD in by.values() or not view.stored, False, by)
+            return Position(State.WAITING, because_of=by)
         case Held(by=View() as other):
-            stuck = need.why == Hold.CORRECTION and position(other, _own_need(other)).settled
-            return Position(State.WAITING, stuck, behind, waits_for=other)
+            return Position(State.WAITING, behind, waits_for=other)
+    return Position(state, behind)
+
+
+def is_settled(view: View, need: Need, as_seen_by: Callable[[View, str], View]) -> bool:
+    """Whether nothing more will happen to it without an operator.
+
+    `as_seen_by` gives the same version's view for a consumer before this one.
+    """
+    match need:
+        case Blocked(by):
+            roots = (as_seen_by(view, name) for name in by)
+            stuck = (is_settled(each, _own_need(each), as_seen_by) for each in roots)
+            return not view.stored or any(stuck)
+        case Held(Hold.CORRECTION, by=View() as newer):
+            return is_settled(newer, _own_need(newer), as_seen_by)
         case NotOurs():  # a stage that has not dated its coverage cannot tell what is owed
-            return Position(state, view.covered_since() < math.inf or not view.covered)
-    # A row that is waiting for its next attempt has a check that will still look at it.
-    stuck = isinstance(need, NeedsOperator) and row.held_until(view.config) <= view.now
-    return Position(state, stuck, behind)
+            return view.covered_since() < math.inf or not view.covered
+        case NeedsOperator():  # a row that awaits its next attempt still has a check
+            return view.row.held_until(view.config) <= view.now
+    return isinstance(need, Finished)
 
 
 def is_open(view: View, need: Need) -> bool:

@@ -46,6 +46,14 @@ class Standing:
     def state(self) -> State:
         return self.position.state
 
+    def is_settled(self, deployment: Deployment) -> bool:
+        def as_seen_by(view: View, name: str) -> View:
+            rows = {each: {row.identity: row} for each, row in view.ancestors.items()}
+            facts = {"stored": view.stored, "current": view.current}
+            return view_of(deployment.consumer(name), view.check, rows, **facts)
+
+        return judge.is_settled(self.view, self.need, as_seen_by)
+
     @property
     def open(self) -> bool:
         return judge.is_open(self.view, self.need)

@@ -109,7 +109,7 @@ class StatusReader:
             commits=row.commits,
             waiting_for=tuple(where.because_of) if where.state == State.WAITING else (),
             behind=where.behind,
-            settled=where.settled,
+            settled=each.is_settled(self._deployment),
             updated_at=iso(each.changed_at),
             run=row.run.number,
             waiting_for_version=where.waits_for.check.version_id if where.waits_for else None,
@@ -238,7 +238,7 @@ def _next_step(
             return f"It runs by itself after {' and '.join(by)}."
         case _ if not each.open:
             return None
-        case NotOurs() if each.position.settled:
+        case NotOurs() if each.is_settled(deployment):
             asking = f"{fix} --obsolete" if each.obsolete else fix
             why = f", and {each.obsolete}" if each.obsolete else ""
             return f"It is from before {name} covered it{why}. It runs only if you ask:\n{asking}"

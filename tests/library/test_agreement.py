@@ -207,3 +207,14 @@ def test_a_letter_after_too_many_lost_leases_blames_the_ledger():
     (letter,) = losing_leases(3, max_attempts=3).letters()
     assert (letter.reason, "ledger" in letter.detail) == ("retries_exhausted", True)
     assert "memory" not in letter.detail + letter.remedy
+
+
+def test_a_step_is_settled_behind_an_upstream_that_does_not_owe_the_version():
+    stage, handler = Stage(), consumer(lambda claim: None)
+    sent = stage.upload(b"", id="old")
+    stage.add_consumer("first", handler)
+    stage.add_consumer("step", handler, after=["first"])
+    shown = [(each.state, each.settled) for each in stage.status(sent)]
+    assert shown == [("pending", True), ("waiting", True)]
+    stage.reconcile(fix=True)
+    assert [each.settled for each in stage.status(sent)] == [False, False]
