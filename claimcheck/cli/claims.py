@@ -203,7 +203,7 @@ def replay(
         say(f"{verb} {counted(count, 'version')} in all.")
     if deployed.config.after:
         say(f"It runs once these are done: {', '.join(deployed.config.after)}.")
-    if later := [each.name for each in deployment.consumers if deployed.name in each.lineage[1:]]:
+    if later := deployment.steps_after(deployed):
         say(f"When it is done, these run again, unless discarded: {', '.join(later)}.")
 
 

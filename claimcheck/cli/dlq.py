@@ -174,14 +174,15 @@ def _act(
                         getattr(selected, action)(rate, partial(bar.advance, task))
     finally:  # an interrupted command says what it had done
         if reached:
-            verb = f"Would {action}" if dry_run else _DONE[action]
-            _report(reached, verb, dry_run=dry_run, as_json=as_json)
+            _report(reached, action, dry_run=dry_run, as_json=as_json)
     if not all(each.scanned.complete and not (each.changed or each.sealed) for each in reached):
         raise typer.Exit(1)
 
 
-def _report(reached: list[dlq.SelectedLetters], verb: str, *, dry_run: bool, as_json: bool) -> None:
-    items = []
+def _report(
+    reached: list[dlq.SelectedLetters], action: str, *, dry_run: bool, as_json: bool
+) -> None:
+    items, verb = [], f"Would {action}" if dry_run else _DONE[action]
     for selected in reached:
         name, groups = selected.consumer.name, selected.groups if dry_run else selected.finished
         own = [
@@ -204,6 +205,9 @@ def _report(reached: list[dlq.SelectedLetters], verb: str, *, dry_run: bool, as_
                 print_table(["Key", "Version", "Reason"], [[x[c] for c in columns] for x in own])
                 _say_overtaken(reports)
             say(f"{verb} {_summary(name, groups)}.")
+            later = selected.deployment.steps_after(selected.consumer)
+            if later and action == "discard" and not all(each.stale for each in groups):
+                say(f"These later steps skip whatever they had not finished: {', '.join(later)}.")
         for check in filter(None, (group.check for group in selected.changed)):
             why = "is running it or no longer covers it, or it changed after it was read"
             notify(f"Left {check.key} alone: {name} {why}.")

@@ -157,6 +157,7 @@ class Discard:
 class Erase:
     at: int
     stranded: JsonText = None
+    together_with: frozenset[str] = frozenset()  # the key's other versions that are being erased
 
 
 @dataclass(frozen=True)
@@ -188,7 +189,12 @@ class Queue(Note):
 
 @dataclass(frozen=True)
 class Follow(Note):
-    follower: Follower | None  # None if it is not known which newer version comes next
+    follower: Follower
+
+
+@dataclass(frozen=True)
+class ForgetUnnamed(Note):
+    """Every version that may have been waiting for it, unnamed, has been sent a check."""
 
 
 @dataclass(frozen=True)

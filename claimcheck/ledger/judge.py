@@ -164,12 +164,14 @@ def _own_need(view: View) -> Need:
         return Finished()
     if withdrawn:
         return Finished(withdrawn)
+    if not view.stored and was_let_go(row):
+        return NotOurs()
     if isinstance(row.phase, Dead) and not cause:
         return NeedsOperator(Trouble.DEAD)
     if not view.covered:
         return NeedsOperator(Trouble.UNCOVERED) if row.exists and not row.final else NotOurs()
     if not (view.stored or view.config.intake):
-        return NotOurs() if was_let_go(row) else NeedsOperator(Trouble.PAYLOAD_GONE)
+        return NeedsOperator(Trouble.PAYLOAD_GONE)
     if not is_owed(view):
         return NotOurs()
     if row.handler_until > view.now:
@@ -353,7 +355,9 @@ def has_begun(row: Row) -> bool:
 
 def has_held_its_place(row: Row, config: ConsumerConfig) -> bool:
     """Whether it has been due ever since it took its turn, so that newer versions waited for it."""
-    return config.versions == "ordered" and row.had_its_turn and not row.started_again
+    return (
+        config.versions == "ordered" and row.had_its_turn and not (row.started_again or row.ended)
+    )
 
 
 def vouches_for(ahead: View | None, row: Row) -> bool:
@@ -422,6 +426,8 @@ def position(view: View, need: Need) -> Position:
             return Position(State.SKIPPED if because_of else row.state, because_of=because_of)
         case Blocked(by):
             return Position(State.WAITING, because_of=by)
+        case NotOurs() if not view.stored:  # the sweep let it go, since it was never going to run
+            return Position(State.SKIPPED)
         case Held(by=View() as other):
             return Position(State.WAITING, behind, waits_for=other)
     return Position(state, behind)

@@ -414,8 +414,9 @@ def _discard(row: Row, event: events.Discard, config: ConsumerConfig, now: float
 @_rule(events.Erase)
 def _erase(row: Row, event: events.Erase, config: ConsumerConfig, now: float) -> Row:
     """Nothing is left that came from the payload or a handler."""
+    later_uploads = (x for x in row.place.followers if x.version_id not in event.together_with)
     return replace(
-        _fenced(row, Erased()),
+        _with_place(_fenced(row, Erased()), followers=tuple(later_uploads)),
         run=Run(row.run.number),
         commit=row.commit and Commit(row.commits, row.commit.first_at),
         stamp=None,
@@ -462,9 +463,20 @@ def _follow(row: Row, event: events.Follow, config: ConsumerConfig, now: float) 
     named, follower = row.place.followers, event.follower
     if follower in named:
         return row
-    if follower is None or len(named) == MAX_FOLLOWERS:
+    if len(named) == MAX_FOLLOWERS:
         return _with_place(_on_record(row), unnamed_followers=True)
     return _with_place(_on_record(row), followers=(*named, follower))
+
+
+@_rule(events.ForgetUnnamed)
+def _forget_unnamed(
+    row: Row, event: events.ForgetUnnamed, config: ConsumerConfig, now: float
+) -> Row:
+    """While its list is full and it has not ended, a version can still queue behind it unnamed."""
+    is_full = len(row.place.followers) == MAX_FOLLOWERS and not row.ended
+    if is_full or not row.place.unnamed_followers:
+        return row
+    return _on_record(_with_place(row, unnamed_followers=False))
 
 
 @_rule(events.ForgetCalls)

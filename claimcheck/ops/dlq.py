@@ -131,11 +131,11 @@ def without_letters(
     lettered = {group.row.identity for group in beside if group.row and not group.stale}
     stored = cache(partial(_stored_versions, deployment))
     for row in (each for each in rows if each.identity not in lettered):
-        check = stored(row.key).get(row.version_id) or unlisted(deployment, row.identity)
-        own = {consumer.name: {row.identity: row}}
-        view = view_of(
-            consumer, check, {**own, **consumer.ledger.rows_of_ancestors([row.identity])}
-        )
+        listed = stored(row.key).get(row.version_id)
+        check = listed or unlisted(deployment, row.identity)
+        above = consumer.ledger.rows_of_ancestors([row.identity])
+        lineage = {consumer.name: {row.identity: row}, **above}
+        view = view_of(consumer, check, lineage, stored=bool(listed))
         reason, detail = row.reason or Reason.UNFINISHED, row.detail or ""
         if isinstance(row.phase, Dead) and not is_dead(view):  # an upstream has moved on since
             reason, detail = Reason.UNFINISHED, ""

@@ -254,7 +254,7 @@ class Erasure:
 
     def _fence(self, stranded: Stranded) -> list[Row]:
         """Makes the rows that are absent too, since a check may still be on its way."""
-        rows = []
+        rows, everything = [], frozenset(self._versions)
         for consumer in self._consumers:
             own = [each for each in self.found if each.consumer == consumer.name]
             # An intake's row stands for a message, and not for a version.
@@ -262,9 +262,8 @@ class Erasure:
             found = consumer.ledger.rows([(self.key, each) for each in sorted(versions)])
             for (_, version_id), row in found.items():
                 unreached = stranded.get((consumer.name, version_id))
-                erasing = events.Erase(
-                    int(time.time()), json.dumps(unreached) if unreached else None
-                )
+                outputs = json.dumps(unreached) if unreached else None
+                erasing = events.Erase(int(time.time()), outputs, everything)
                 row = consumer.ledger.apply(row, erasing).row
                 self._erased[consumer.name, version_id] = row
                 rows.append(row)

@@ -215,6 +215,7 @@ class Delivery:
             case _ if self._is_guessing:
                 return self._ledger.row(view.check)
             case Held(Hold.WAIT, until):
+                self._leaving.tell(view.row)  # since a deploy, its followers may not have to wait
                 return self._keep_waiting(view.row, until)
             case Held(until=until):
                 return busy(self._config, view.row, until, self._envelope.receives, self._clock())

@@ -12,7 +12,7 @@ from itertools import chain, islice
 
 from claimcheck.ledger import events, judge
 from claimcheck.ledger.events import Cause
-from claimcheck.ledger.judge import Held, Hold, Need, Runnable, View
+from claimcheck.ledger.judge import Blocked, Held, Hold, Need, Runnable, View
 from claimcheck.ledger.machine import Refused, Tell
 from claimcheck.ledger.row import NOBODY, Deferred, Follower, Pending, Row
 from claimcheck.ledger.table import Ledger
@@ -229,6 +229,9 @@ class Order:
         for each in self.look_again().newer():
             row = each.row
             none_had_begun &= not judge.has_begun(row)
+            # Its upstream's next commit will run it again, and so after this version.
+            if row.commit and isinstance(judge.need(each), Blocked):
+                break
             if not (each.covered and judge.is_ready(each)):
                 continue
             if each.check.time.timestamp() < last_effect + CLOCK_DOUBT_SECONDS:
@@ -245,28 +248,34 @@ class Order:
 
     def wake(self, told: Tell) -> None:
         """Sends the check of each version that is queued behind this one."""
+        if told.unnamed_followers:
+            self._search_for_followers()
+            return
         checks = list(map(self._check_of, told.followers))
         rows = self._ledger.rows([each.identity for each in checks])
         for check in checks:
             row = rows[check.identity]
             if row.place.ahead == self._check.version_id and not row.ended:
                 self._send(check)
-        if told.unnamed_followers:
-            self._wake_the_nearest()
 
-    def _wake_the_nearest(self) -> None:
-        """Wakes only the nearest, and marks it to search for the next when it ends."""
-        newer = list(self.look_again().newer_versions())
-        # Each may have queued under an earlier coverage, with no row to show for it.
-        views = (replace(x, has_check=True) for x in self.neighbours.views(reversed(newer)))
-        is_ordered = self._config.versions == "ordered"
-        nearest = (
-            judge.predecessor(views) if is_ordered else next(filter(judge.is_due, views), None)
-        )
-        if nearest and judge.is_due(nearest):
-            is_last = nearest.check.identity == newer[0].check.identity
-            self._ledger.apply(nearest.row, events.Owe() if is_last else events.Follow(None))
-            self._send(nearest.check)
+    def _search_for_followers(self) -> None:
+        """For a row with more followers than it can name, or one that an earlier release marked.
+
+        That release named nobody, and gave a queued version no row. So every newer version that
+        is not known to be queued gets a check and queues afresh, and no later row has to search.
+        """
+        # Each may have queued under an earlier coverage, so it counts as asked for.
+        newer = [replace(each, has_check=True) for each in self.look_again().newer()]
+        idle = [x for x in reversed(newer) if isinstance(judge.need(x), Runnable)]
+        unqueued = [each for each in idle if each.row.place.ahead is None]
+        for each in unqueued:  # all the rows before any check, or one might find nobody ahead
+            self._ledger.apply(each.row, events.Owe())
+        queued = [x for x in reversed(newer) if x.row.place.ahead == self._check.version_id]
+        for each in [*unqueued, *(x for x in queued if not x.row.ended)]:
+            self._send(each.check)
+        for row in [*(each.row for each in newer), self._ledger.row(self._check)]:
+            if row.place.unnamed_followers:
+                self._ledger.apply(row, events.ForgetUnnamed())
 
     def _check_of(self, follower: Follower) -> Check:
         uploaded = datetime.fromtimestamp(follower.uploaded, UTC)

@@ -243,6 +243,10 @@ class Deployment:
         names = {name for each in consumers for name in each.lineage}
         return [each for each in self.consumers if each.name in names]
 
+    def steps_after(self, consumer: DeployedConsumer) -> list[str]:
+        """The names of those that come after it, however far on."""
+        return [each.name for each in self.consumers if consumer.name in each.config.ancestors]
+
     def consumer(self, name: str) -> DeployedConsumer:
         for each in self.consumers:
             if each.name == name.replace("_", "-"):  # its folder's spelling

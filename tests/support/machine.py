@@ -87,7 +87,7 @@ def rows():
             plain,
             run=replace(USED_RUN, turn=None) if isinstance(phase, Deferred) else USED_RUN,
             commit=Commit(2, PAST, INPUTS, '"secret"', "sha256", '{"secret": "v0"}'),
-            place=Place("v0", (Follower("v2", 7, PAST),), calls=2),
+            place=Place("v0", (Follower("v2", 7, PAST),), unnamed_followers=True, calls=2),
             deaths=1,
             reopened_at=PAST,
         )
@@ -116,7 +116,8 @@ def events_for(row):
         events.TakeOver(NOW),
         events.Owe(),
         events.Queue("v0"),
-        *(events.Follow(each) for each in (Follower("v3", 7, PAST), None)),
+        events.Follow(Follower("v3", 7, PAST)),
+        events.ForgetUnnamed(),
         events.NoteHop(5, row),
         events.ForgetCalls(row),
         events.Keep(True, NOW),
