@@ -39,7 +39,7 @@ from claimcheck.cdk.settings import (
 )
 from claimcheck.cdk.storage import StageResources, private_bucket
 from claimcheck.cdk.validation import one_of, require
-from claimcheck.ledger.codec import LARGE
+from claimcheck.ledger.codec import SMALL
 from claimcheck.model.config import CLAIM_DEAD, CLAIM_DONE, EVENT_SOURCE, describe_upstreams
 from claimcheck.model.errors import SettingsError
 from claimcheck.model.names import intake_prefix
@@ -207,7 +207,7 @@ class Consumer(Pipeline):
                 self._allow_reading(each.output_bucket)
         if earlier := [each.ledger.table_arn for each in self._ancestors if each not in upstreams]:
             without_results = {
-                "ForAllValues:StringNotEquals": {"dynamodb:Attributes": list(LARGE)},
+                "ForAllValues:StringEquals": {"dynamodb:Attributes": SMALL},
                 "StringEqualsIfExists": {"dynamodb:Select": "SPECIFIC_ATTRIBUTES"},
             }
             reading = allow("dynamodb:BatchGetItem", *earlier, conditions=without_results)

@@ -110,7 +110,8 @@ def test_discarding_a_stale_letter_leaves_done_alone(stage, probe):
 def test_reconcile_recovers_a_purged_queue(stage, probe):
     stage.cli("pause", "probe")
     keys = ["probe/lost/a", "probe/lost/a", "probe/lost/b"]
-    lost = {(key, stage.put(key, b"fine"), "pending") for key in keys}
+    first, second, other = ((key, stage.put(key, b"fine")) for key in keys)
+    lost = {(*first, "pending"), (*other, "pending")}
     eventually(lambda: stage.depth(probe.queue_url) == 3)
     shown = stage.cli("info", "--json").json["consumers"]["probe"]
     assert (shown["paused"], shown["backlog"]) == (True, 3)
@@ -123,7 +124,7 @@ def test_reconcile_recovers_a_purged_queue(stage, probe):
     stage.cli("resume", "probe")
 
     assert unfinished(stage, "probe/lost/") == lost
-    assert unfinished(stage, "probe/lost/", "--fix") == lost
+    assert unfinished(stage, "probe/lost/", "--fix") == {*lost, (*second, "waiting")}
     assert [len(stage.settled(key, "probe", ["done"])) for key in keys] == [2, 2, 1]
     assert unfinished(stage, "probe/lost/") == set()
 

@@ -119,11 +119,6 @@ def test_a_file_that_is_retrying_holds_up_the_next(prices):
         assert (set(ran[:-1]), len(ran) > 2) == ({"1"}, True)
 
 
-def redrive_with_our_command(stage, key):
-    assert [x["overtaken"] for x in stage.letters(key)] == [True] * 2
-    stage.cli("dlq", "redrive", key)
-
-
 def redrive_as_the_console_does(stage, key):
     """The emulator has no StartMessageMoveTask, which moves a body with its attributes."""
     for config in map(stage.config, LOADERS):
@@ -138,14 +133,17 @@ def redrive_as_the_console_does(stage, key):
         stage.sqs.delete_message(QueueUrl=config.dlq_url, ReceiptHandle=letter["ReceiptHandle"])
 
 
-@pytest.mark.parametrize("redrive", [redrive_with_our_command, redrive_as_the_console_does])
-def test_after_an_old_file_is_redriven_the_newest_runs_again(prices, redrive):
-    supplier = Supplier(prices, redrive.__name__)
+def test_an_old_file_is_redriven_only_on_request_and_the_newest_then_runs_again(prices):
+    supplier = Supplier(prices, "redriven")
     supplier.tell("reject", "1")
     supplier.upload(*"12")
     supplier.reaches("dead", "done")
     supplier.tell("reject", None)
-    redrive(prices, supplier.key)
+    assert [x["overtaken"] for x in prices.letters(supplier.key)] == [True] * 2
+    assert "Left 1 obsolete version" in prices.cli("dlq", "redrive", supplier.key).err
+    redrive_as_the_console_does(prices, supplier.key)
+    eventually(lambda: [x["reason"] for x in prices.letters(supplier.key)] == ["obsolete"] * 2)
+    prices.cli("dlq", "redrive", supplier.key, "--obsolete")
     assert supplier.ends_on("2") == [[*"1212"]] * 2
     assert prices.letters(supplier.key) == []
 

@@ -258,6 +258,16 @@ def test_a_wildcard_in_a_policy_matches_a_newline(unpatch):
     assert not iam_evaluator.fnmatch_iam_cs("bucket/a\n", "bucket/a")
 
 
+def test_a_batch_is_judged_on_the_attributes_that_it_asks_for(unpatch):
+    batch = b'{"RequestItems": {"ledger": {"Keys": [], "ProjectionExpression": "revision"}}}'
+    assert iam_actions.dynamodb_service_context(batch) == {"dynamodb:Select": "ALL_ATTRIBUTES"}
+    patches.apply()
+    assert iam_actions.dynamodb_service_context(batch) == {
+        "dynamodb:Select": "SPECIFIC_ATTRIBUTES",
+        "dynamodb:Attributes": ["revision"],
+    }
+
+
 def test_an_alarm_may_use_metric_math(unpatch):
     patches.apply()
     stat = {"MetricStat": {"Metric": {"Namespace": "AWS/Lambda", "MetricName": "Errors"}}}

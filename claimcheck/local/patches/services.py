@@ -138,6 +138,17 @@ def _name(arn: str) -> str:
     return secretsmanager._resolve(arn)[0] or arn
 
 
+@patch
+def _batches_name_their_attributes() -> None:
+    """DynamoDB: a policy's conditions see the projection of a batch, which is inside its table's
+    part of the request. Ours read one table at a time."""
+
+    @wrap(iam_actions, "dynamodb_service_context")
+    def context(original: Any, body: bytes) -> Any:
+        tables = json.loads(body).get("RequestItems", {}) if b'"RequestItems"' in body else {}
+        return original(json.dumps(*tables.values()).encode() if len(tables) == 1 else body)
+
+
 _PATIENCE_SECONDS = 5
 
 
