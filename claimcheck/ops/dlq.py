@@ -228,7 +228,7 @@ class SelectedLetters:
         self.changed += [each for each in self.groups if each.view and not each.view.covered]
         self.groups = [each for each in self.groups if not each.view or each.view.covered]
         live = [each for each in self.groups if not each.stale]
-        _, standings = _standings(self.deployment, self.consumer, live)
+        stored, standings = _standings(self.deployment, self.consumer, live)
         chosen = {each.check.identity for each in live if each.check}
         will_run = [
             each
@@ -239,11 +239,15 @@ class SelectedLetters:
         left = {} if self.sends_obsolete else obsolete_among(will_run)
         self.obsolete.update(left.values())
         self.groups = [x for x in self.groups if not (x.check and x.check.identity in left)]
+        # A key's versions go together and oldest first, so that none has to queue.
+        age = {identity: -index for index, identity in enumerate(stored)}
+        self.groups.sort(
+            key=lambda x: (x.check.key, age.get(x.check.identity, 0)) if x.check else ("", 0)
+        )
 
     def redrive(self, rate: float, advance: Callable[[int], None]) -> None:
         """Works from the scan, so letters that fail again at once are not met a second time."""
         self.choose_for_redrive()
-        self.groups.sort(key=lambda x: (x.check.key, x.check.time) if x.check else ("",))
         keys = (list(own) for _, own in groupby(self.groups, lambda x: x.check and x.check.key))
         for batch in paced((group for own in keys for group in self._revived(own)), rate):
             # Send, then delete: stopping in between leaves a spare letter, never a lost one.

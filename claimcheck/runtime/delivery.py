@@ -79,9 +79,8 @@ class Delivery:
         self._check: Check | None = None
         self._leaving: Leaving
         self._uploaded = ""  # its place among its key's versions
-        self._is_guessing = (
-            False  # that the version has no row, which saves a first delivery a read
-        )
+        # Guessing that the version has no row saves a first delivery a read.
+        self._is_guessing = False
         self._may_hold_lease = False
         self._timing: dict[str, float] = {}
 
