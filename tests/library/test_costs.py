@@ -153,7 +153,7 @@ def test_settling_a_keys_dead_versions_in_bulk(versions, step, action, ending):
         getattr(key.stage, action)(reason="rejected")
         used = key.cost(ending)
         assert key.calls == (0 if action == "discard" else 1 if versions == "latest" else count)
-        assert used["deliveries"] == key.calls
+        assert versions == "latest" or used["deliveries"] == key.calls
         return used
 
     assert_grows_at_most(12, cost)

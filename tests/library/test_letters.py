@@ -14,8 +14,8 @@ from claimcheck.cli import dlq as commands
 from claimcheck.client import Stage
 from claimcheck.functions import sweep
 from claimcheck.ledger import table
+from claimcheck.ledger.events import Cause, Restart
 from claimcheck.ledger.table import Ledger
-from claimcheck.model.checks import Check
 from claimcheck.ops import dlq, scan
 from claimcheck.stage import standings
 from claimcheck.stage.deployment import Depth, depth
@@ -111,7 +111,7 @@ def test_a_discard_that_races_a_worker_leaves_its_letter(rig):
 def test_an_operators_fast_clock_does_not_make_a_new_letter_look_old(rig, flag):
     event = rig.put()
     ahead = Ledger(rig.dynamodb, rig.config, lambda: time.time() + 30)
-    ahead.reopen(Check.parse(json.dumps(event), "payloads"), even_if_done=False)
+    ahead.apply(row := rig.row(event), Restart(Cause.TAG, row))
 
     def discard_before_the_row_is_marked(call, parameters):
         del rig.intercepts["SendMessage"]
