@@ -6,7 +6,7 @@ Nothing is listed or read until the judge asks, so a delivery does not pay for a
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import islice
 
 from claimcheck.ledger.judge import View
@@ -69,6 +69,7 @@ class Neighbours:
             deleted=bool(newest and newest.deleted_at(self._config.retention_days)),
         )
 
+    @cached_property
     def own_check(self) -> Check | None:
         """Dated by S3, or None if the version has gone."""
         for each in islice(self._listed(), FIRST_PAGE):
@@ -93,7 +94,9 @@ class Neighbours:
         return self.views(self.newer_versions())
 
     def older(self) -> Iterator[View]:
-        """Nearest first, for a version that is stored. Deep in a key, the listing starts there."""
+        """Nearest first. Deep in a key, the listing starts at this version, unless it has gone."""
+        if self.own_check is None:
+            return iter(())
         listed = self._listed()
         if not any(map(self._is_own, islice(listed, FIRST_PAGE))):
             listed = history(self._s3, self._check.bucket, self._check.key, self._check.version_id)

@@ -66,9 +66,8 @@ class Order:
         If an older version holds it, that one will wake it, so its check may be acknowledged.
         """
         self._began_as_newest = self.neighbours.is_newest
-        own = self.neighbours.own_check()
-        self._uploaded = own.time if own else self._uploaded
-        older = self.neighbours.older() if own else iter(())
+        own = self.neighbours.own_check or self._check
+        self._uploaded, older = own.time, self.neighbours.older()
         follower = Follower(view.check.version_id, view.check.size, int(self._uploaded.timestamp()))
         if self._config.versions == "ordered":
             return self._follow_the_one_before(view, follower, older)
@@ -156,9 +155,7 @@ class Order:
         """
         if not self._passed_over:
             return True
-        ahead = (
-            judge.predecessor(self.neighbours.older()) if self.look_again().own_check() else None
-        )
+        ahead = judge.predecessor(self.look_again().older())
         is_the_same = ahead and self._came_after and ahead.row.identity == self._came_after.identity
         return not ahead or bool(is_the_same and not judge.is_due(ahead))
 
@@ -197,9 +194,7 @@ class Order:
         if self._came_after:
             ahead: View | None = self.neighbours.view(self._came_after)
         else:  # a command has taken no turn
-            ahead = (
-                judge.predecessor(self.neighbours.older()) if self.neighbours.own_check() else None
-            )
+            ahead = judge.predecessor(self.neighbours.older())
         if not judge.vouches_for(ahead, row):
             return False
         # The newest few are listed anyway, and may have run under another mode, leaving no sign.
