@@ -34,7 +34,10 @@ deploy: .venv/.app node_modules
 	$(CDK) deploy --all -c stage=$(STAGE)
 
 simulate: .venv/.dev
-	.venv/bin/python -m simulation $(if $(BREAK),--break $(BREAK))
+ifeq ($(BREAK)$(SCENARIO),)
+	.venv/bin/python -m simulation --scenario all
+endif
+	.venv/bin/python -m simulation $(if $(BREAK),--break $(BREAK)) $(if $(SCENARIO),--scenario $(SCENARIO))
 
 chaos: .venv/.dev
 	.venv/bin/python -m benchmarks.chaos

@@ -1,394 +1,776 @@
 """Each rule of the protocol, as an edit to the real source that breaks it."""
 
-import importlib.util
 import sys
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import spec_from_file_location
 from pathlib import Path
+from types import CodeType
+from typing import NamedTuple
 
-LEDGER, DELIVERY = "claimcheck.model.ledger", "claimcheck.runtime.delivery"
-OUTCOMES, DELETION = "claimcheck.runtime.outcomes", "claimcheck.functions.deletion"
-ORDER, SWEEP = "claimcheck.runtime.order", "claimcheck.functions.sweep"
-LETTERS, STANDINGS = "claimcheck.functions.letters", "claimcheck.stage.standings"
-ATTEMPT, RATE = "claimcheck.runtime.attempt", "claimcheck.runtime.rate"
+_PACKAGE = Path(__file__).parents[1] / "claimcheck"
+ROW, MACHINE, JUDGE = "ledger.row", "ledger.machine", "ledger.judge"
+TABLE, CODEC = "ledger.table", "ledger.codec"
+DELIVERY, LEAVING, ORDER = "runtime.delivery", "runtime.leaving", "runtime.order"
+OUTCOMES, ATTEMPT, RATE = "runtime.outcomes", "runtime.attempt", "runtime.rate"
+SWEEP, DELETION, LETTERS = "functions.sweep", "functions.deletion", "functions.letters"
+DLQ, RESEND = "ops.dlq", "ops.resend"
 
-# A module, text that it holds exactly once, and what replaces that text.
-MUTANTS = {
-    # A lease has a random token, and on Lambda it ends 10 s after the invocation's deadline.
-    # Otherwise a worker that outlived its lease could commit over another.
-    "lease-token": (
-        LEDGER,
-        "| changes, condition, operands)",
-        "| changes, None, {})",
+
+class Mutant(NamedTuple):
+    caught_by: str  # a scenario, within the bound that the tests use
+    module: str
+    old: str  # which the module holds exactly once
+    new: str
+
+
+_WRITES = {
+    # Every write is a compare-and-swap on the row's revision. Otherwise two writers would each
+    # overwrite what the other had decided.
+    "compare-and-swap": Mutant(
+        "two-versions", CODEC, '"#revision = :revision"', '"#revision >= :revision"'
     ),
-    # A failed condition that shows your own token is a success. Otherwise a lost reply would lock a
+    # An outcome that meets its own write has succeeded. Otherwise a lost reply would pass for a
+    # lost lease, and the newest version would run again.
+    "own-outcome": Mutant("overwrite", MACHINE, "if row.recorded_by == event.token:", "if False:"),
+    # A write names only the attributes that change. Otherwise it would drop what a later release
+    # had stored.
+    "keep-unknown-attributes": Mutant(
+        "row-from-a-later-release",
+        CODEC,
+        "in encode(after).items() if",
+        "in (dict.fromkeys(was.keys() - {'key', 'version_id'}) | encode(after)).items() if",
+    ),
+    # `wake` raises the revision, although it writes blindly. Otherwise a commit that was under way
+    # would not see the answer, and would leave it in the finished row.
+    "wake-is-a-change": Mutant(
+        "answer-beside-a-commit", CODEC, '"revision": 1, "wakes"', '"wakes"'
+    ),
+}
+
+_LEASES = {
+    # Only the holder of the lease records an outcome. Otherwise a worker that outlived its lease
+    # could commit over another.
+    "lease-token": Mutant(
+        "duplicate-check", MACHINE, "lapsed or not row.is_leased_to(event.token)", "not row.lease"
+    ),
+    # A refused write that shows your own token is a success. Otherwise a lost reply would lock a
     # worker out of its own lease.
-    "own-token": (
-        LEDGER,
-        "            return False, Row.from_item(item)",
-        "            return False, Row.from_item(item | {'lease_token': {'S': 'another'}})",
+    "own-token": Mutant(
+        "ledger-fault-costs-nothing",
+        TABLE,
+        "row = codec.decode(item)",
+        "item = item if written or not item else item | {'lease_token': {'S': 'another'}}; "
+        "row = codec.decode(item)",
     ),
-    # A delivery whose try for the lease fails gives the lease back. Otherwise lost replies would
-    # count as crashes.
-    "give-lease-back": (DELIVERY, "self._ledger.release(check, self._token, unused=True)", "None"),
-    # A `retrying` row holds its lease until the next attempt is due. Otherwise duplicates would
-    # spend the attempts.
-    "retry-holds-lease": (OUTCOMES, "now + hold if hold else 0", "0"),
-    # Waiting for a tag or a lease is not an attempt. Otherwise a slow tag would exhaust the
-    # retries.
-    "waiting-is-free": (
-        OUTCOMES,
-        "(ending == Ending.FAILED)",
-        "(ending in (Ending.FAILED, Ending.AWAITING_TAG))",
+    # A delivery whose try for the lease fails gives the lease back. Otherwise a lost reply would
+    # spend an attempt.
+    "give-lease-back": Mutant(
+        "ledger-fault-costs-nothing", DELIVERY, "self._give_back(view.row)", "pass"
     ),
+    # Recording an outcome is retried harder than other calls. Otherwise one failed call would cost
+    # a handler's run.
+    "retry-outcomes": Mutant(
+        "ledger-fault-costs-nothing", "runtime.retries", "(*_PAUSES, *[4] * 10)", "()"
+    ),
+    # A failure holds its row until the next attempt is due. Otherwise duplicates would spend the
+    # attempts.
+    "retry-holds-lease": Mutant(
+        "failing-handler", OUTCOMES, "held_until = until if", "held_until = 0 if"
+    ),
+    # Waiting for a tag is not an attempt. Otherwise a slow tag would exhaust the retries.
+    "waiting-is-free": Mutant("late-tag", MACHINE, "(event.reason == Reason.FAILED)", "1"),
     # A retry changes the message's visibility, and never sends it again. Otherwise the redrive
     # policy's count would restart.
-    "never-resend": (
+    "never-resend": Mutant(
+        "endless-outage",
         DELIVERY,
-        "            self._delay(self._check, outcome.retry_after)\n",
-        "            self._setup.sleep(min(outcome.retry_after, 10))\n"
-        "            with __import__('contextlib').suppress(*_AWS_ERRORS):\n"
-        "                self._setup.clients.sqs.send_message(\n"
-        "                    QueueUrl=self._config.queue_url, MessageBody=self._record['body'])\n"
-        "                return True\n",
+        "self._envelope.hide(outcome.retry_after)",
+        "return bool(self._envelope._send_again({}, outcome.retry_after))",
+    ),
+    # A row whose lease was taken away gives no other until that handler must have stopped.
+    # Otherwise two handlers would run at once.
+    "fence-lasts": Mutant(
+        "replay-beside-its-own-delivery",
+        MACHINE,
+        "fenced_until=row.handler_until",
+        "fenced_until=0",
+    ),
+    # Three leases in a row with no outcome are a death. Otherwise a file that kills its handler
+    # would be tried for ever.
+    "three-crashes": Mutant(
+        "crashes-with-an-outcome-between", OUTCOMES, ">= MAX_CRASHES", ">= 1000"
     ),
     # A recorded outcome resets the count of crashes. Otherwise ordinary retries would look like
     # crashes.
-    "reset-crash-count": (LEDGER, '{"open_leases": 0} | changes', "changes"),
-    # Recording an outcome is retried harder than other calls. Otherwise one failed call would cost
-    # a handler's run.
-    "retry-outcomes": (DELIVERY, "(*_PAUSES, *[4] * 10)", "()"),
+    "reset-crash-count": Mutant(
+        "crashes-with-an-outcome-between", MACHINE, "attempts, open_leases=0)", "attempts)"
+    ),
+    # A delivery that cannot reach the ledger says so in a fresh check. Otherwise three leases lost
+    # to an outage would make a letter that blames the handler's time or memory.
+    "lost-lease-is-no-crash": Mutant(
+        "leases-lost-to-an-outage", DELIVERY, "if self._may_hold_lease:", "if False:"
+    ),
+    # Such a lease spends an attempt. Otherwise a handler whose outcome can never be written would
+    # run again and again.
+    "lost-lease-is-an-attempt": Mutant(
+        "leases-lost-to-an-outage", MACHINE, "failures = row.run.failures + 1", "failures = 0"
+    ),
+    # A worker's renewal of its lease needs its token. Otherwise it would extend a rival's lease.
+    "renewal-token": Mutant(
+        "worker-renews-its-lease",
+        MACHINE,
+        "(row.lease and row.is_leased_to(event.token))",
+        "row.lease",
+    ),
+}
+
+_DEATHS = {
     # Send the letter, mark the row `dead`, then acknowledge the check. Otherwise a failure in
     # between would leave neither check nor letter.
-    "letter-first": (
+    "letter-first": Mutant(
+        "letter-cannot-be-sent",
         DELIVERY,
-        "replace(outcome, ending=Ending.LETTER_UNSENT, retry_after=wait)",
-        "outcome",
+        "return unsent, events.RetryLetter(",
+        "events.RetryLetter(",
     ),
     # A letter that cannot be sent is noted in the row, and retried alone. Otherwise the handler
     # would run again and again.
-    "letter-alone": (OUTCOMES, "    if row.letter_failures:\n", "    if False:\n"),
-    # A discard is conditional on the row that the operator was shown. Otherwise a claim that was
-    # reopened meanwhile would be lost.
-    "conditional-discard": (
-        LEDGER,
-        "written, row = self._update(shown, changes, *_unchanged(shown))",
-        "written, row = self._update(shown, changes, None, {})",
+    "letter-alone": Mutant(
+        "letter-cannot-be-sent", OUTCOMES, "isinstance(row.phase, Dying)", "False"
     ),
-    # A worker's renewal of its lease needs its token. Otherwise it would extend a rival's lease.
-    "renewal-token": (
-        LEDGER,
-        "until}, *_running_under(token))",
-        "until}, '#state = :s', {'s': 'running'})",
+    # A death is written under the lease before its letter and its announcement. Otherwise a worker
+    # that had lost its lease could announce the death of a finished claim.
+    "death-under-lease": Mutant(
+        "rejection-or-success",
+        DELIVERY,
+        "not left.refused and isinstance(dying := left.row.phase, Dying)",
+        "dying := outcome.ending == Ending.DEAD and Dying(outcome.reason, outcome.detail)",
     ),
-    # That renewal also needs the state `running`. Otherwise it would change the wait for a retry.
-    "renewal-state": (
-        LEDGER,
-        "until}, *_running_under(token))",
-        "until}, '#lease_token = :t', {'t': token})",
+    # Only a check that was sent back revives a dead row. Otherwise any duplicate would.
+    "dead-stays-dead": Mutant("dead-stays-dead", DELIVERY, "if self._is_sent_back:", "if True:"),
+    # A letter is stale once its claim no longer shows as dead. Otherwise discarding an old letter
+    # would give up on a healthy run.
+    "stale-once-revived": Mutant(
+        "revived-step-keeps-running",
+        JUDGE,
+        "not (own == NeedsOperator(Trouble.DEAD) or is_dying)",
+        "view.row.final",
     ),
+    # The letter of a row that is still dying is not stale. Otherwise it could be cleared a moment
+    # before its row was dead.
+    "dying-is-not-stale": Mutant(
+        "stale-letters-are-cleared-beside-a-death", JUDGE, " or is_dying)", ")"
+    ),
+    # Nor is a check that SQS moved while its commit was unannounced. Otherwise clearing it would
+    # end the chain.
+    "unannounced-is-not-stale": Mutant(
+        "moved-check-still-owes-an-announcement", JUDGE, " and not unannounced", ""
+    ),
+    # A dead step whose upstream has committed since is not dead. Otherwise `wait` would return just
+    # before the step ran again.
+    "revived-is-not-dead": Mutant(
+        "status-of-a-revived-step",
+        JUDGE,
+        "isinstance(row.phase, Dead) and not cause",
+        "isinstance(row.phase, Dead)",
+    ),
+}
+
+_CHAINS = {
     # A commit comes before its announcement. Otherwise a later step would read an upstream that is
     # not done.
-    "commit-then-announce": (
+    "commit-then-announce": Mutant(
+        "chain-of-two",
         DELIVERY,
-        "        changes = row_changes(",
-        "        if outcome.ending == Ending.DONE:\n"
-        "            self._announcer.done(check, replace(row, commits=row.commits + 1))\n"
-        "        changes = row_changes(",
+        "nonlocal outcome",
+        "nonlocal outcome; from claimcheck.ledger.machine import step; self._leaving.tell(step("
+        "row, event_for(outcome, row, self._token, 0), self._config, 0))",
     ),
     # The announcement comes before the acknowledgement. Otherwise a later step might never hear of
     # the commit.
-    "announce-then-acknowledge": (
+    "announce-then-acknowledge": Mutant(
+        "commit-cannot-be-announced",
         DELIVERY,
-        "Outcome(Ending.UNANNOUNCED, detail=describe(error), retry_after=wait)",
-        "outcome",
+        "UNANNOUNCED, detail=detail, retry_after=wait",
+        "UNANNOUNCED",
     ),
     # A duplicate of a `done` row announces again. Otherwise a worker that died after its commit
     # would end the chain.
-    "announce-again": (
+    "announce-again": Mutant(
+        "chain-of-two",
         DELIVERY,
-        "if row and row.state == State.DONE:",
-        "if row and row.state == State.DONE and outcome.ending == Ending.DONE:",
+        "tell(view.row)\n",
+        "order.wake(to_tell(view.row, self._config))\n",
     ),
     # A `done` row runs again when an upstream has committed since. Otherwise a replay would not
     # flow down the chain.
-    "rerun-on-newer": (LEDGER, "while basis and row.is_behind(basis):", "while False:"),
+    "rerun-on-newer": Mutant(
+        "upstream-is-replayed", JUDGE, "NEW_INPUTS if behind", "NEW_INPUTS if False"
+    ),
     # It never runs again on older upstream commits. Otherwise a late delivery would undo a newer
     # result.
-    "rerun-on-no-other": (
-        LEDGER,
-        "while basis and row.is_behind(basis):",
-        "while basis and (row.is_behind(basis) or (row.state == 'done' and row.basis != basis)):",
+    "rerun-on-no-other": Mutant(
+        "upstream-is-replayed", JUDGE, "latest.is_after(seen)", "latest != seen"
     ),
-    # `tag` deletes old letters only after it has reset the rows and sent the checks. Otherwise an
-    # interruption would lose the claim.
-    "tag-deletes-last": (
-        "claimcheck.ops.resend",
-        "        stale = list(scanned.letters.values())\n",
-        "        scanned.delete(list(scanned.letters.values()))\n        stale = []\n",
+    # A step is not called while any ancestor is unfinished or behind. Otherwise it could put a new
+    # result beside one that stands on the old.
+    "ancestors": Mutant("one-branch-dies-in-a-replay", JUDGE, "self.obstacles(upstream) or ", ""),
+    # It reads each of them before that one's upstreams. Otherwise a commit between two reads could
+    # pass for one that every branch had caught up with.
+    "ancestors-in-order": Mutant(
+        "join-beside-a-replay", "model.config", "reversed(found.items())", "found"
     ),
-    # A row that was ever reopened reads its tags again under the lease. Otherwise it could act on
-    # the type from before `tag`.
-    "reread-tags": (DELIVERY, "if row.reopened else", "if False else"),
-    # Before the sweep deletes a payload it seals each row, with a write that fails if the row has
-    # changed. Otherwise a replay that came first would lose its payload.
-    "seal": (DELETION, " and _seal(each.standings):", ":"),
-    # A sealed row cannot be reopened. Otherwise a replay that came later would find no payload.
-    "seal-refuses-replay": (
-        LEDGER,
-        "#sealed_until <= :now)",
-        "#sealed_until <= :now OR #sealed_until > :now)",
+    # A delivery that read older inputs than its row's gets no lease. Otherwise it would repeat the
+    # old work in the new run.
+    "no-lease-on-old-inputs": Mutant("upstream-is-replayed", MACHINE, " or own.is_after(read)", ""),
+    # A step judges the type on each call. Otherwise an invoice that `tag` had made a receipt would
+    # still be paid.
+    "step-judges-type": Mutant(
+        "retagged-while-a-step-waits",
+        ATTEMPT,
+        "if config.types is not None",
+        "if config.types and not config.after",
     ),
-    # A key's versions are deleted oldest first. Otherwise an older version would become current.
-    "oldest-first": (DELETION, "in reversed(newest_first):", "in newest_first:"),
-    # Erasing a row removes its lease's token. Otherwise a running handler would commit a result to
-    # the erased row.
-    "erasure-fence": (LEDGER, '_ERASED = (\n    "lease_token",', "_ERASED = ("),
-    # An erasure waits for any live lease to end. Otherwise that handler would write an output
-    # afterwards.
-    "erasure-waits": ("claimcheck.ops.erasure", "time.sleep(seconds)", "pass"),
-    # A version waits while the one before it has not ended. Otherwise two versions would run at
-    # once, or out of order.
-    "wait-for-older": (DELIVERY, "if order.must_wait(own):", "if order.must_wait(own) and False:"),
-    # It first marks that version's row as followed, in a write that returns the row. Otherwise
-    # nothing might wake it.
-    "mark-older": (ORDER, "[self._ledger.mark(place.row)]", "[place.row]"),
-    # A followed or overtaken version that has ended sends the next one's check before it
-    # acknowledges. Otherwise the next would wait for ever.
-    "wake-next": (DELIVERY, "if self._order and (wake or self._order.overtaken):", "if False:"),
-    # A duplicate of such a version sends that check again. Otherwise a worker that died after its
-    # commit would strand the next.
-    "wake-again": (
-        DELIVERY,
-        "if self._order and (wake or self._order.overtaken):",
-        "if self._order and (wake or self._order.overtaken) and outcome.ending != 'duplicate':",
-    ),
-    # An overtaken version reopens the newest that is done or running, before it records its own
-    # end. Otherwise an old file's effects would stay last.
-    "rerun-newest": (DELIVERY, "outcome = self._restore_order(row, outcome)", "pass"),
-    # It does so when it dies too. Otherwise a failed handler's effects would stay last.
-    "rerun-after-death": (
-        DELIVERY,
-        "        if outcome.retry_after is None:\n",
-        "        if outcome.ending == Ending.DONE:\n",
-    ),
-    # A handler that has lost its lease reopens the newest too. Otherwise a frozen handler's effects
-    # would stay last.
-    "rerun-when-fenced": (DELIVERY, "if outcome.started and self._order:", "if False:"),
-    # So does the discard of a version that has had attempts. Otherwise those attempts' effects
-    # would stay last.
-    "rerun-on-discard": (
-        "claimcheck.ops.dlq",
-        "order.reopen_newest()",
-        "pass",
-    ),
-    # A discard sends the next version's check. Otherwise the next would wait for ever.
-    "discard-wakes": ("claimcheck.ops.dlq", "order.wake_next()", "pass"),
-    # Under `"latest"`, a version waits for an older one that is running. Otherwise the two would
-    # run at once.
-    "latest-waits": (ORDER, "and not self._make_way()", "and not self._make_way() and False"),
-    # Only a newer version of a type that the consumer takes supersedes one. Otherwise neither would
-    # run.
-    "latest-that-is-taken": (ORDER, "any(self._takes(each.check) for each in newer)", "any(newer)"),
-    # A death is written under the lease before its letter and its announcement. Otherwise a worker
-    # that had lost its lease could announce the death of a finished claim.
-    "death-under-lease": (
-        DELIVERY,
-        " and not fenced:",
-        ":",
-    ),
-    # Reopening a row keeps its result. Otherwise a failed replay would destroy a good result.
-    "commit-stands": (LEDGER, '"detail"))  # its commit stands', '"detail", "result"))'),
-    # A row that is not final holds its payload, whether or not it is still covered. Otherwise a
-    # narrower prefix would delete unfinished work.
-    "row-holds": (STANDINGS, "return self.row.exists or self.owed", "return self.owed"),
-    # So does a consumer that owes the version and has no row for it. Otherwise the first sweep
-    # after a gap would delete what it should repair.
-    "owed-holds": (
-        SWEEP,
-        "each.holds or self._predates_upgrade(each)",
-        "each.holds and each.row.exists",
-    ),
-    # A key's newest and last `done` versions stay while an older one is held. Otherwise a late
-    # redrive would have the last effect.
-    "newest-done-stays": (DELETION, "(each.held or needed)", "each.held"),
-    # The sweep deletes a payload that is due and that nothing holds. Otherwise finished payloads
-    # would stay for `unfinished_days` more.
-    "delete-when-due": (DELETION, "self._is_out_of_date(each.version) or (", "("),
-    # It counts the days as S3 does, up to the next midnight in UTC. Otherwise payloads would go a
-    # day early.
-    "never-sooner": (DELETION, " + 1 + self._days)", " + self._days)"),
-    # Only a final row has an expiry. Otherwise an unfinished claim could vanish from the ledger.
-    "only-final-expires": (LEDGER, "self.expiry() if final else None", "self.expiry()"),
-    # A final row lives `unfinished_days` longer until its version has gone. Otherwise finished work
-    # would look owed, and run again.
-    "row-outlasts-version": (LEDGER, "(days + self._config.unfinished_days) *", "days *"),
-    # The sweep writes a row for an owed version whose check it holds back. Otherwise a paused
-    # consumer's claims could vanish.
-    "put-on-record": (SWEEP, "each.consumer.ledger.keep(row, owed=each.owed)", "pass"),
-    # The sweep reads each ledger as well as the bucket. Otherwise an expired payload would end in
-    # an all-clear.
-    "read-the-ledger": (SWEEP, "for part in (LEDGER, LETTERS)", "for part in (LETTERS,)"),
-    # It sends the check of an owed version that has been left alone. Otherwise a lost event would
-    # need a person.
-    "resend-lost": (SWEEP, "[each.check.to_body() for each in own])", "[])"),
-    # It sends none to a paused consumer. Otherwise each day would add duplicates to the queue.
-    "spare-the-paused": (SWEEP, "|= is_paused(self._deployment, consumer)", "|= False"),
-    # It sends none for a version that is not owed. Otherwise a wider prefix would run the handler
-    # on old files.
-    "never-backfill": (SWEEP, "if each.owed and not each.ahead and", "if not each.ahead and"),
-    # It renews each letter before it expires. Otherwise an intake's only copy of a message would be
-    # lost.
-    "renew-letters": (
-        LETTERS,
-        "if started - oldest < config.dlq_retention_days * 86_400 / 4:",
-        "if True:",
-    ),
-    # It writes a new letter for a dead row that has none. Otherwise the DLQ and its alarm would
-    # show nothing.
-    "replace-letters": (LETTERS, "if config.intake or not all(", "if True or not all("),
-    # It reports an intake's dead row that has no letter. Otherwise that loss would end in an all-
-    # clear.
-    "report-lost-message": (
-        LETTERS,
-        "if row.identity in lettered or (",
-        "if config.intake or row.identity in lettered or (",
-    ),
-    # A deferred row holds its lease until it is due. Otherwise any duplicate would end the wait.
-    "wait-holds-lease": (
-        OUTCOMES,
-        "Ending.LETTER_UNSENT, Ending.DEFERRED)",
-        "Ending.LETTER_UNSENT)",
-    ),
-    # A wait adds no failure. Otherwise waiting would use up the retries.
-    "wait-is-no-attempt": (
-        OUTCOMES,
-        "row.failures + (ending == ",
-        "row.failures + (ending == Ending.DEFERRED or ending == ",
-    ),
-    # A handler's throttled call is a wait. Otherwise a busy service would dead-letter healthy
-    # claims.
-    "throttling-is-a-wait": (ATTEMPT, "not is_throttling(error):", "True:"),
-    # Each wait counts toward `max_wait_days`. Otherwise a claim could wait for ever.
-    "wait-expires": (OUTCOMES, "waited += outcome.retry_after or 0", "pass"),
-    # A check that comes during a wait sends the next before it is acknowledged. Otherwise a long
-    # wait would lose its check.
-    "relay-then-acknowledge": (
-        DELIVERY,
-        "return self._relay(row, Outcome(Ending.RELAYED))",
-        "return Outcome(Ending.RELAYED)",
-    ),
-    # Those checks are numbered, and one that the row has passed is dropped. Otherwise each
-    # duplicate would last as long as the wait.
-    "drop-spare-checks": (DELIVERY, "if self._hop < row.hop and", "if False and"),
-    # A woken row can be leased at once. Otherwise an answer would lie unread until the wait ended.
-    "wake-ends-wait": (LEDGER, "elif row.may_stop_waiting(self._config):", "elif False:"),
-    # A `Later` uses up only the wakes that came before its lease. Otherwise a quick answer would
-    # not end the wait.
-    "early-wake": (OUTCOMES, '"wakes_seen": row.wakes,', '"wakes_seen": row.wakes + 1,'),
-    # It does use those up. Otherwise one wake would end every later wait.
-    "wake-once": (OUTCOMES, '"wakes_seen": row.wakes, ', ""),
-    # It leaves an answer that its handler has not seen. Otherwise a quick answer would be lost.
-    "early-answer": (OUTCOMES, '"answers_seen": row.answers}', '"answer": None}'),
-    # It uses up the answer that its handler saw. Otherwise the next question would get the last
-    # one's answer.
-    "answer-once": (ATTEMPT, "self.row.unseen_answer", "self.row.answer"),
-    # `wake` refuses a row that has ended. Otherwise the sender would not learn that it came too
-    # late.
-    "late-answer": (
-        LEDGER,
-        "store(unless=ENDED)",
-        "store(unless=[State.ERASED])",
-    ),
-    # It still stores the answer on a dead row. Otherwise the redriven claim would wait for an
-    # answer that had been and gone.
-    "answer-for-redrive": (LEDGER, "store(unless=FINAL)", "False"),
-    # It refuses the token of an earlier run. Otherwise a replay would get an old run's answer.
-    "token-names-run": (LEDGER, " AND {same_run}", " AND ({same_run} OR attribute_exists(#state))"),
-    # A new run starts with no note or answer. Otherwise a replay would resume the old run's job.
-    "replay-forgets-wait": (LEDGER, "fresh |= dict.fromkeys(_OF_A_WAIT)", "pass"),
     # An upstream's commit during a wait starts a new run. Otherwise a result about old inputs would
     # be committed.
-    "new-inputs-new-run": (LEDGER, "and row.began_too_soon(basis or {}):", "and False:"),
-    # Erasing a row removes its note and answer. Otherwise private data would stay.
-    "erase-the-wait": (LEDGER, "    *_OF_A_WAIT,\n", ""),
-    # Each reservation moves the next free start on by one interval. Otherwise handlers would start
-    # together.
-    "reserve-a-start": (RATE, "{line: self._step})", "{line: 1})"),
-    # A handler starts no sooner than its reserved time. Otherwise handlers would start together.
-    "start-on-time": (RATE, "self._sleep(max(0, start - self._clock()))", "pass"),
-    # A claim whose turn has come still reserves a start. Otherwise late checks would crowd the
-    # rate.
-    "turn-is-no-start": (
-        RATE,
-        "        if (start := ",
-        "        if in_turn:\n            return None\n        if (start := ",
+    "new-inputs-new-run": Mutant(
+        "upstream-commits-during-a-wait",
+        MACHINE,
+        "case Cause.NEW_INPUTS, _",
+        "case Cause.NEW_INPUTS, Deferred(): return replace(row.run, inputs=event.inputs)\n"
+        "        case Cause.NEW_INPUTS, _",
     ),
-    # One that has missed its turn does not sleep for a start. Otherwise after a pause, one tenant
-    # would fill every function.
-    "missed-turn": (RATE, "<= now < turn + _TURN_SECONDS", "<= now and turn"),
-    # A start that follows an idle minute voids the turns ahead. Otherwise new claims would wait
-    # behind a backlog that had been discarded.
-    "void-old-turns": (RATE, 'changes["next_turn"] = None', "pass"),
-    # A rate's wait keeps the count of crashes. Otherwise a claim could crash for ever.
-    "rate-keeps-crashes": (OUTCOMES, 'changes["open_leases"] = row.open_leases - 1', "pass"),
-    # A `Later` resets the count of failures. Otherwise a long poll's scattered errors would kill
-    # it.
-    "later-resets-failures": (OUTCOMES, 'changes["failures"] = 0', "pass"),
-    # No check is spare until a wait has sent its own. Otherwise its only one could be dropped.
-    "hops-start-anew": (OUTCOMES, 'outcome.rate, "hop": None}', "outcome.rate}"),
-    # A woken version of an overwritten key looks for its turn at once. Otherwise its answer would
-    # lie unread.
-    "woken-takes-turn": (
+    # That run starts with no answer. Otherwise an old approval would cover new inputs.
+    "rerun-forgets-answer": Mutant(
+        "upstream-commits-after-an-approval",
+        MACHINE,
+        "Run(number, event.inputs,",
+        "Run(number, event.inputs, answer=row.run.answer, answers=row.run.answers,",
+    ),
+}
+
+_TURNS = {
+    # A version waits while the one before it has not ended. Otherwise two versions would run at
+    # once, or out of order.
+    "wait-for-older": Mutant("two-versions", ORDER, "if not judge.is_due(ahead):", "if True:"),
+    # It writes its id on that version's row. Otherwise nothing would wake it.
+    "mark-older": Mutant(
+        "two-versions",
+        ORDER,
+        "self._ledger.apply(ahead.row, events.Follow(follower))\n        return self.n",
+        "return self.n",
+    ),
+    # It then reads that row again. Otherwise it could wait for a version that had just ended.
+    "look-after-marking": Mutant(
+        "two-versions", ORDER, "self.neighbours.view(ahead.check)", "ahead"
+    ),
+    # It sends the check of an older version that nobody is working on. Otherwise a lost event would
+    # hold up the key until the next sweep.
+    "nudge-older": Mutant("older-event-is-lost", ORDER, "if is_idle and", "if False and"),
+    # A version is put on record before it gives up its check. Otherwise a deploy could leave it
+    # with no check, no row and no report.
+    "row-before-queueing": Mutant(
+        "queued-as-the-coverage-narrows", MACHINE, "_on_record(row), ahead=", "row, ahead="
+    ),
+    # A version that is on record is owed, whenever its coverage began. Otherwise one more glob
+    # would keep the sweep from repairing it.
+    "record-makes-owed": Mutant(
+        "queued-as-the-coverage-widens",
+        JUDGE,
+        "view.has_check or view.row.on_record",
+        "view.has_check",
+    ),
+    # A version that has ended sends its followers' checks before it acknowledges. Otherwise they
+    # would wait for ever.
+    "wake-next": Mutant("two-versions", LEAVING, "self.order.wake(told)", "None"),
+    # A duplicate of such a version sends them again. Otherwise a worker that died after its commit
+    # would strand the next.
+    "wake-again": Mutant(
+        "two-versions",
         DELIVERY,
-        "own.may_stop_waiting(self._config) or",
-        "False or",
+        "tell(view.row)\n",
+        "tell(replace(view.row, place=type(view.row.place)()))\n",
+    ),
+    # Followers are woken whatever the mode has become. Otherwise a change to `"unordered"` would
+    # strand them.
+    "wake-in-any-mode": Mutant(
+        "queued-as-the-mode-changes",
+        MACHINE,
+        "if not (row.ended or",
+        "if config.versions == 'unordered' or not (row.ended or",
+    ),
+    # A version that is no longer covered wakes them too. Otherwise they would wait for an end that
+    # will never come.
+    "wake-when-uncovered": Mutant(
+        "queued-behind-one-that-is-dropped",
+        LEAVING,
+        "stands_aside=end is None",
+        "stands_aside=False",
+    ),
+    # A row with more followers than it can name searches for them. Otherwise the rest would wait
+    # for ever.
+    "search-for-followers": Mutant(
+        "burst-behind-a-slow-version", ORDER, "if told.unnamed_followers:", "if False:"
+    ),
+    # A discard wakes them too. Otherwise the next version would wait out the retries.
+    "discard-wakes": Mutant(
+        "discard-wakes-the-next", LEAVING, "if not left.refused:", "if holds_lease or not end:"
+    ),
+    # A step that passed over an older version, which was not ready, looks again under its lease.
+    # Otherwise that one could run in between, and vouch for a late upload that both had passed.
+    "still-its-turn": Mutant(
+        "step-after-an-unordered-consumer", ORDER, "if not self._passed_over:", "if True:"
+    ),
+}
+
+_OUT_OF_TURN = {
+    # A version that ran out of turn has the newest run again, before it records its own end.
+    # Otherwise an old file's effects would stay last.
+    "rerun-newest": Mutant(
+        "upload-ends-late", ORDER, "self.rerun_the_newest(last_effect)", "False"
+    ),
+    # It does so when it dies too. Otherwise a failed handler's effects would stay last.
+    "rerun-after-death": Mutant(
+        "replayed-older-version-dies", DELIVERY, "ending != Ending.SKIPPED", "ending == Ending.DONE"
+    ),
+    # A handler that has lost its lease does so too. Otherwise a frozen handler's effects would stay
+    # last.
+    "rerun-when-fenced": Mutant(
+        "overwrite", DELIVERY, "self._leaving.after_losing_the_lease()", "pass"
+    ),
+    # So does the discard of a version that has had attempts. Otherwise those attempts' effects
+    # would stay last.
+    "rerun-on-discard": Mutant(
+        "replayed-older-version-is-discarded",
+        LEAVING,
+        "else self._last_effect(row)",
+        "else None if end else self._last_effect(row)",
+    ),
+    # So does a step that is blocked between two attempts. Otherwise the first one's effects would
+    # stay last, since it may never run again.
+    "rerun-when-blocked": Mutant(
+        "step-is-blocked-after-an-effect",
+        LEAVING,
+        "else self._last_effect(row)",
+        "else end and self._last_effect(row)",
     ),
     # A version that has waited counts as having had effects. Otherwise an old file's job would stay
     # last.
-    "rerun-after-wait": (
-        OUTCOMES,
-        "elif not outcome.started:",
-        "elif not outcome.started or ending == Ending.DEFERRED:",
+    "rerun-after-wait": Mutant(
+        "replayed-older-version-waits-and-skips",
+        MACHINE,
+        "_counted(row if event.called else",
+        "_counted(row if False else",
     ),
     # A newer version that is past a `Later` begins again. Otherwise an old file's job would stay
     # last.
-    "rerun-a-wait": (ORDER, " or row.resumes):", "):"),
-    # A run on newer upstream commits starts with no answer. Otherwise an old approval would cover
-    # new inputs.
-    "rerun-forgets-answer": (
-        LEDGER,
-        "anew = changes | dict.fromkeys(_OF_A_WAIT)",
-        "anew = changes",
+    "rerun-a-wait": Mutant(
+        "replay-while-the-newest-waits", MACHINE, "Running) or row.resumes", "Running)"
     ),
-    # `tag` keeps the run's note and answer. Otherwise an answer would be lost.
-    "tag-keeps-wait": (
-        LEDGER,
-        "if not even_if_done:  # the run goes on",
-        "if False:  # the run goes on",
+    # A version that takes over the duty of that rerun counts as having had effects. Otherwise
+    # nobody would do it if that version skipped.
+    "hand-over": Mutant("redriven-together", MACHINE, "max(1, row.place.calls)", "row.place.calls"),
+    # A version writes its id even on one before it that has ended. Otherwise an upload that ends
+    # late could not tell that a newer version had gone past.
+    "mark-in-passing": Mutant(
+        "late-upload-deep-in-a-key",
+        ORDER,
+        "self._ledger.apply(ahead.row, events.Follow(follower))\n                return R",
+        "return R",
     ),
-    # An erasure drops a wait's lease. Otherwise it would sleep until the wait's end.
-    "erase-ends-wait": (
-        LEDGER,
-        "self._update(row, erased, _NOT_DEFERRED, waiting)",
-        "self._update(row, erased, None, {})",
+    # A version ran in turn only if the one before it names no other follower. Otherwise a late
+    # upload's effects would stay last.
+    "no-other-follower": Mutant("late-upload-deep-in-a-key", JUDGE, "not (others or ", "not ("),
+    # That one must have run in turn itself. Otherwise one late upload would vouch for the next.
+    "in-turn-itself": Mutant("two-late-uploads-deep-in-a-key", JUDGE, "place.in_turn and ", ""),
+    # The newest few versions must not have begun. Otherwise one that ran under another mode, and
+    # left no sign, would be overlooked.
+    "newest-not-begun": Mutant(
+        "late-upload-after-another-mode", ORDER, "for each in newest)", "for each in ())"
     ),
-    # Each folder of `rate_by` has its own next free start. Otherwise one tenant would hold up the
-    # rest.
-    "rate-for-each": (ATTEMPT, "config.tenant(row.key)", '""'),
+    # A version does not end while a seal keeps the newest from running again. Otherwise its effects
+    # would stay last.
+    "seal-holds-the-older": Mutant(
+        "late-upload-behind-a-seal", ORDER, "raise Sealed(row.sealed_until)", "pass"
+    ),
+    # Nor is it discarded meanwhile. Otherwise its attempts' effects would stay last.
+    "seal-refuses-discard": Mutant(
+        "discard-behind-a-seal",
+        DLQ,
+        "self.sealed.append(group)",
+        "self.consumer.ledger.apply(group.row, events.Discard(group.reason, group.row))",
+    ),
 }
 
+_LATEST = {
+    # Under `"latest"`, a version waits for an older one that is running. Otherwise the two would
+    # run at once.
+    "latest-waits": Mutant(
+        "overwrite-under-latest",
+        ORDER,
+        "if refused == Refused.HELD:",
+        "if refused == Refused.HELD:\n                    break",
+    ),
+    # Only a newer version of a type that the consumer takes supersedes one. Otherwise neither would
+    # run.
+    "latest-that-is-taken": Mutant(
+        "newer-version-of-another-type", JUDGE, " and newer.has_taken_type()", ""
+    ),
+    # A step holds back while a newer version is unfinished upstream. Otherwise it would pay an
+    # invoice whose correction was on its way.
+    "latest-holds-back": Mutant(
+        "correction-upstream", JUDGE, "by=newest) if newest", "by=newest) if False"
+    ),
+    # It keeps a check meanwhile. Otherwise it would not learn that the correction was skipped.
+    "held-back-looks-again": Mutant(
+        "correction-is-skipped-upstream",
+        DELIVERY,
+        "if age > self._config.max_wait_days",
+        "if age > 0",
+    ),
+    # The current version does not stay `superseded` or `deleted`. Otherwise it would never run
+    # after an undelete or a rollback.
+    "current-is-reopened": Mutant("undeleted", JUDGE, "return Cause.CURRENT_AGAIN", "pass"),
+    # The key is listed again before that. Otherwise a version that had just been superseded would
+    # run beside the newest.
+    "current-for-certain": Mutant(
+        "overwrite-under-latest", DELIVERY, "if cause == Cause.CURRENT_AGAIN and", "if False and"
+    ),
+}
 
-def broken_source(name: str) -> tuple[str, str]:
-    module, old, new = MUTANTS[name]
-    source = Path(str(importlib.util.find_spec(module).origin)).read_text()
-    if source.count(old) != 1:
+_OBSOLETE = {
+    # A redrive leaves a version that a newer one has overtaken. Otherwise an old amount would be
+    # paid, and the newest then paid again.
+    "redrive-leaves-obsolete": Mutant(
+        "redrive-of-an-overtaken-version", DLQ, "if self.sends_obsolete", "if True"
+    ),
+    # So does the delivery of a letter that the console sent back. Otherwise the console would.
+    "console-leaves-obsolete": Mutant(
+        "console-redrive-of-an-overtaken-version", DELIVERY, "self._envelope.was_chosen", "True"
+    ),
+    # A newer version that is being sent back too has overtaken nothing. Otherwise a redrive after
+    # an outage would leave all but the newest.
+    "sent-back-together": Mutant("redrive-of-a-whole-key", JUDGE, " and not sent_back(each)", ""),
+    # Every version of a deleted key is obsolete. Otherwise handlers would run on files that their
+    # owners had withdrawn.
+    "deleted-is-obsolete": Mutant(
+        "bulk-replay-of-a-deleted-key", JUDGE, "each.deleted or overtaken", "overtaken"
+    ),
+    # A bulk replay leaves what is obsolete. Otherwise it would run on withdrawn files.
+    "replay-leaves-obsolete": Mutant(
+        "bulk-replay-of-a-deleted-key", RESEND, "{} if obsolete else", "{} if True else"
+    ),
+    # So does a backfill. Otherwise a new consumer would run on them.
+    "backfill-leaves-obsolete": Mutant(
+        "backfill-of-a-deleted-key", RESEND, "if not self._obsolete:", "if False:"
+    ),
+    # An obsolete version that nobody owes is not reported. Otherwise the alarm would never clear.
+    "obsolete-is-not-reported": Mutant(
+        "backfill-of-a-deleted-key", JUDGE, "need) and not obsolete", "need)"
+    ),
+}
+
+_COMMANDS = {
+    # A discard is conditional on the row that the operator was shown. Otherwise a claim that was
+    # replayed meanwhile would be lost.
+    "conditional-discard": Mutant(
+        "discard-beside-a-replay",
+        DLQ,
+        "events.Discard(group.reason, row))",
+        "events.Discard(group.reason, self.consumer.ledger.row(row)))",
+    ),
+    # A command writes all of a key's rows before it sends their checks. Otherwise the newest would
+    # find nothing to wait for, and run twice.
+    "rows-before-checks": Mutant(
+        "backfill-of-two-versions",
+        RESEND,
+        "not each.consumer.ledger.apply(each.row, event).refused",
+        "True",
+    ),
+    # `tag` deletes old letters only after it has reset the rows and sent the checks. Otherwise an
+    # interruption would lose the claim.
+    "tag-deletes-last": Mutant(
+        "tag-for-a-dead-claim",
+        RESEND,
+        "stale = list(scanned.letters.values())",
+        "stale = scanned.delete(list(scanned.letters.values()))",
+    ),
+    # A row that was ever started again reads its tags under the lease. Otherwise it could act on
+    # the type from before `tag`.
+    "reread-tags": Mutant(
+        "tag-beside-a-delivery", DELIVERY, "if leased.row.reopened_at", "if False"
+    ),
+    # Starting again keeps a row's result. Otherwise a failed replay would destroy a good result.
+    "commit-stands": Mutant(
+        "replayed-older-version-dies",
+        MACHINE,
+        "run=run, reopened_at=",
+        "run=run, commit=None, reopened_at=",
+    ),
+    # Erasing a row takes its lease away. Otherwise a running handler would commit its result after
+    # all.
+    "erasure-fence": Mutant(
+        "erase-beside-a-delivery",
+        MACHINE,
+        "_fenced(row, Erased())",
+        "row if row.lease else _fenced(row, Erased())",
+    ),
+    # An erasure waits for any live lease to end. Otherwise that handler would write an output
+    # afterwards.
+    "erasure-waits": Mutant(
+        "erase-beside-a-delivery", "ops.erasure", "time.sleep(seconds)", "pass"
+    ),
+    # It does not wait for the end of a backoff or a `Later`. Otherwise it would sleep for a handler
+    # that does not exist.
+    "erase-ends-wait": Mutant(
+        "erase-during-a-wait",
+        MACHINE,
+        "fenced_until=row.handler_until",
+        "fenced_until=getattr(row.phase, 'until', 0)",
+    ),
+    # It removes the row's note and answer. Otherwise private data would stay.
+    "erase-the-wait": Mutant("erase-during-a-wait", MACHINE, "run=Run(row.run.number),", ""),
+    # Other bytes under the id `null` get a new run. Otherwise an ended upload's token would fit the
+    # one that replaced it.
+    "other-bytes-new-run": Mutant(
+        "other-bytes-under-the-same-id", MACHINE, "Run(row.run.number + 1)", "Run(row.run.number)"
+    ),
+}
+
+_SWEEPS = {
+    # Before the sweep deletes a payload it seals each row, with a write that fails if the row has
+    # changed. Otherwise a replay that came first would lose its payload.
+    "seal": Mutant("replay-beside-a-deletion", DELETION, " and _seal(each.standings)", ""),
+    # A sealed row cannot start again. Otherwise a replay that came later would find no payload.
+    "seal-refuses-replay": Mutant(
+        "replay-beside-a-deletion", MACHINE, "if row.sealed_until > now:", "if False:"
+    ),
+    # A key's versions are deleted oldest first. Otherwise an older version would become current.
+    "oldest-first": Mutant(
+        "finished-payloads-go-oldest-first",
+        DELETION,
+        "in reversed(newest_first):",
+        "in newest_first:",
+    ),
+    # A row that is not final holds its payload, whether or not it is still covered. Otherwise a
+    # narrower prefix would delete unfinished work.
+    "row-holds": Mutant(
+        "unfinished-and-no-longer-covered",
+        JUDGE,
+        "return not isinstance(need, Finished)\n",
+        "return view.covered and not isinstance(need, Finished)\n",
+    ),
+    # So does a consumer that owes the version and has no row for it. Otherwise the first sweep
+    # after a gap would delete what it should repair.
+    "owed-holds": Mutant(
+        "lost-event", SWEEP, "|= each.holds or", "|= each.holds and each.row.exists or"
+    ),
+    # A key's newest and last `done` versions stay while an older one is held. Otherwise a late
+    # redrive would have the last effect.
+    "newest-done-stays": Mutant(
+        "newest-outlasts-a-dead-version", DELETION, "(each.held or needed)", "each.held"
+    ),
+    # The sweep deletes a payload that is due and that nothing holds. Otherwise finished payloads
+    # would stay for `unfinished_days` more.
+    "delete-when-due": Mutant(
+        "payload-goes-on-its-date", DELETION, "self._is_out_of_date(each.version) or ", ""
+    ),
+    # It counts the days as S3 does, up to the next midnight in UTC. Otherwise payloads would go a
+    # day early.
+    "never-sooner": Mutant(
+        "payload-goes-on-its-date", DELETION, " + 1 + self._days)", " + self._days)"
+    ),
+    # Only a final row has an expiry. Otherwise an unfinished claim could vanish from the ledger.
+    "only-final-expires": Mutant("dead-stays-dead", MACHINE, " if after.final else None", ""),
+    # A final row lives `unfinished_days` longer until its version has gone. Otherwise finished work
+    # would look owed, and run again.
+    "row-outlasts-version": Mutant(
+        "months-with-no-sweep",
+        MACHINE,
+        "int(now) + config.row_life_seconds",
+        "int(now) + config.ledger_ttl_days * 86_400",
+    ),
+    # The sweep writes a row for an owed version whose check it holds back. Otherwise a paused
+    # consumer's claims could vanish.
+    "put-on-record": Mutant(
+        "paused-until-the-payload-goes",
+        SWEEP,
+        "consumer.ledger.apply(row, events.Keep(owed))",
+        "pass",
+    ),
+    # The sweep reads each ledger as well as the bucket. Otherwise an expired payload would end in
+    # an all-clear.
+    "read-the-ledger": Mutant(
+        "paused-until-the-payload-goes", SWEEP, "in (LEDGER, LETTERS)", "in (LETTERS,)"
+    ),
+    # It sends the check of an owed version that has been left alone. Otherwise a lost event would
+    # need a person.
+    "resend-lost": Mutant("lost-event", SWEEP, "[each.check.to_body() for each in own]", "[]"),
+    # It sends none to a paused consumer. Otherwise each day would add duplicates to the queue.
+    "spare-the-paused": Mutant(
+        "paused-until-the-payload-goes",
+        SWEEP,
+        "|= is_paused(self._deployment, consumer)",
+        "|= False",
+    ),
+    # It sends none for a version that is not owed. Otherwise a wider prefix would run the handler
+    # on old files.
+    "never-backfill": Mutant(
+        "wider-prefix",
+        SWEEP,
+        "if judge.needs_a_check(",
+        "if isinstance(need, NotOurs) or judge.needs_a_check(",
+    ),
+    # It renews each letter before it expires. Otherwise an intake's only copy of a message would be
+    # lost.
+    "renew-letters": Mutant(
+        "intakes-letter-is-renewed", LETTERS, "if started - oldest <", "if 0 <"
+    ),
+    # It writes a new letter for a dead row that has none. Otherwise the DLQ and its alarm would
+    # show nothing.
+    "replace-letters": Mutant(
+        "letter-expires", LETTERS, "(config.intake or not send(", "(True or not send("
+    ),
+    # It reports an intake's dead row that has no letter. Otherwise that loss would end in an
+    # all-clear.
+    "report-lost-message": Mutant(
+        "intakes-letter-expires",
+        LETTERS,
+        "(config.intake or not send(",
+        "(not config.intake and not send(",
+    ),
+}
+
+_WAITS = {
+    # A wait holds its row until it is due. Otherwise any duplicate would end the wait.
+    "wait-holds-lease": Mutant("long-wait", ROW, " | Deferred(until=until)", ""),
+    # A wait adds no failure. Otherwise waiting would use up the retries.
+    "wait-is-no-attempt": Mutant(
+        "throttled-handler",
+        MACHINE,
+        "waited=row.run.waited +",
+        "failures=row.run.failures + 1, waited=row.run.waited +",
+    ),
+    # A handler's throttled call is a wait. Otherwise a busy service would dead-letter healthy
+    # claims.
+    "throttling-is-a-wait": Mutant(
+        "throttled-handler", ATTEMPT, "not is_throttling(error):", "True:"
+    ),
+    # Each wait counts toward `max_wait_days`. Otherwise a claim could wait for ever.
+    "wait-expires": Mutant("endless-wait", MACHINE, "max(0, event.until - now)", "0"),
+    # A `Later` resets the count of failures. Otherwise a long poll's scattered errors would kill
+    # it.
+    "later-resets-failures": Mutant("long-poll-with-errors", MACHINE, "failures=0,  #", "#"),
+    # A check that comes during a wait sends the next before it is acknowledged. Otherwise a long
+    # wait would lose its check.
+    "relay-then-acknowledge": Mutant(
+        "long-wait",
+        DELIVERY,
+        "self._relay(row, until, Outcome(Ending.RELAYED), after_hop=row.run.hop)",
+        "Outcome(Ending.RELAYED)",
+    ),
+    # Those checks are numbered, and one that the row has passed is dropped. Otherwise each
+    # duplicate would last as long as the wait.
+    "drop-spare-checks": Mutant("long-wait", DELIVERY, "self._envelope.hop < row.run.hop", "False"),
+    # No check is spare until a wait has sent its own. Otherwise its only one could be dropped.
+    "hops-start-anew": Mutant(
+        "wait-after-a-lost-check", MACHINE, "turn=None, hop=0)", "turn=None)"
+    ),
+    # A woken row can be leased at once. Otherwise an answer would lie unread until the wait ended.
+    "wake-ends-wait": Mutant(
+        "answer-ends-one-wait", ROW, "self.run.wakes > self.run.wakes_seen", "False"
+    ),
+    # A `Later` uses up only the wakes that came before its lease. Otherwise a quick answer would
+    # not end the wait.
+    "early-wake": Mutant("answer-at-any-moment", MACHINE, "pause.wakes_seen", "row.run.wakes"),
+    # It does use those up. Otherwise one wake would end every later wait.
+    "wake-once": Mutant("answer-ends-one-wait", MACHINE, "pause.wakes_seen", "0"),
+    # It leaves an answer that its handler has not seen. Otherwise a quick answer would be lost.
+    "early-answer": Mutant(
+        "answer-at-any-moment", MACHINE, "pause.answers_seen", "row.run.answers"
+    ),
+    # It uses up the answer that its handler saw. Otherwise the next question would get the last
+    # one's answer.
+    "answer-once": Mutant("answer-ends-one-wait", MACHINE, "pause.answers_seen", "0"),
+    # `wake` refuses a row that has ended. Otherwise the sender would not learn that it came too
+    # late.
+    "late-answer": Mutant("answer-for-a-dead-run", TABLE, "unless=ENDED", "unless=[State.ERASED]"),
+    # It still stores the answer on a dead row. Otherwise the redriven claim would wait for an
+    # answer that had been and gone.
+    "answer-for-redrive": Mutant("answer-for-a-dead-run", TABLE, "unless=FINAL", "unless=ENDED"),
+    # It refuses the token of an earlier run. Otherwise a replay would get an old run's answer.
+    "token-names-run": Mutant(
+        "replay-during-a-wait",
+        CODEC,
+        " AND {same_run}",
+        " AND ({same_run} OR attribute_exists(#state))",
+    ),
+    # A new run starts with no note or answer. Otherwise a replay would resume the old run's job.
+    "replay-forgets-wait": Mutant(
+        "replay-during-a-wait",
+        MACHINE,
+        "if has_new_run else new",
+        "if has_new_run else replace(row.run, number=number)",
+    ),
+    # `tag` keeps the run's note and answer. Otherwise an answer would be lost.
+    "tag-keeps-wait": Mutant(
+        "tag-during-a-wait",
+        MACHINE,
+        "resumed = _resumed(row, event)",
+        "resumed = Run(row.run.number)",
+    ),
+}
+
+_RATES = {
+    # Each reservation moves the next free start on by one interval. Otherwise handlers would start
+    # together.
+    "reserve-a-start": Mutant("burst-at-a-rate", RATE, "{line: self._step})", "{line: 1})"),
+    # A handler starts no sooner than its reserved time. Otherwise handlers would start together.
+    "start-on-time": Mutant(
+        "burst-at-a-rate", RATE, "self._sleep(max(0, start - self._clock()))", "pass"
+    ),
+    # A claim whose turn has come still reserves a start. Otherwise late checks would crowd the
+    # rate.
+    "turn-is-no-start": Mutant(
+        "late-check-meets-the-next-turn", RATE, "if (start := ", "if (start := now if in_turn else "
+    ),
+    # One that has missed its turn does not sleep for a start. Otherwise after a pause, one tenant
+    # would fill every function.
+    "missed-turn": Mutant(
+        "other-tenant-after-a-pause", RATE, "<= now < turn + _TURN_SECONDS", "<= now and turn"
+    ),
+    # A start that follows an idle minute voids the turns ahead. Otherwise new claims would wait
+    # behind a backlog that had been discarded.
+    "void-old-turns": Mutant("backlog-is-discarded", RATE, 'changes["next_turn"] = None', "pass"),
+    # A rate's wait keeps the count of crashes. Otherwise a claim could crash for ever.
+    "rate-keeps-crashes": Mutant("crashes-at-a-rate", MACHINE, ", open_leases=crashes", ""),
+    # Each folder of `rate_by` has its own next free start. Otherwise one tenant would hold up the
+    # rest.
+    "rate-for-each": Mutant("other-tenant-after-a-pause", ATTEMPT, "config.tenant(row.key)", '""'),
+}
+
+MUTANTS = _WRITES | _LEASES | _DEATHS | _CHAINS | _TURNS | _OUT_OF_TURN | _LATEST | _OBSOLETE
+MUTANTS |= _COMMANDS | _SWEEPS | _WAITS | _RATES
+
+
+def broken_source(name: str) -> tuple[Path, str]:
+    _, module, old, new = MUTANTS[name]
+    path = _PACKAGE / f"{module.replace('.', '/')}.py"
+    if (source := path.read_text()).count(old) != 1:
         raise SystemExit(f"the mutant {name} no longer fits {module}: bring it up to date")
-    return module, source.replace(old, new)
+    return path, source.replace(old, new)
 
 
 def install(name: str) -> None:
     """In this process alone, and before anything has imported the module."""
-    path, source = broken_source(name)
-    assert path not in sys.modules
-    spec = importlib.util.find_spec(path)
-    module = sys.modules[path] = importlib.util.module_from_spec(spec)
-    exec(compile(source, spec.origin, "exec"), vars(module))
+    module, (path, source) = f"claimcheck.{MUTANTS[name].module}", broken_source(name)
+    assert module not in sys.modules
+
+    class Broken(SourceFileLoader):
+        def find_spec(self, wanted: str, *where: object) -> ModuleSpec | None:
+            return spec_from_file_location(module, path, loader=self) if wanted == module else None
+
+        def get_code(self, wanted: str) -> CodeType:
+            return compile(source, path, "exec")
+
+    sys.meta_path.insert(0, Broken(module, str(path)))

@@ -1,36 +1,48 @@
-"""Each broken rule through the simulation's command, so that it stays in its own process."""
-
-from importlib.util import find_spec
-from pathlib import Path
+"""Each rule is broken in turn, and is caught. `test_search.py` has the same scenarios pass."""
 
 import pytest
 
 from simulation.mutants import MUTANTS, broken_source
-from tests.simulation.seeds import catching_seed, recorded, simulate
+from simulation.scenarios import SCENARIOS
+from tests.simulation.command import simulate
 
 
-def test_a_failure_prints_a_trace_and_a_command_that_repeats_it():
-    seed = recorded()["rerun-on-newer"]
-    ran = simulate("--break=rerun-on-newer", f"--first-seed={seed}", "--lines=10000")
-    *trace, command, verdict = ran.stdout.splitlines()
-    assert ran.returncode == 1
-    assert verdict.startswith("Seed ")
-    assert any("running -> done" in line for line in trace)
-    again = simulate(*command.partition("python -m simulation ")[2].split())
-    assert (again.returncode, again.stdout.splitlines()[-1]) == (1, trace[-1])
+def repeated(ran, **options):
+    """Runs the command that a failure gives for its whole trace."""
+    command = ran.stdout.splitlines()[-2].partition("python -m simulation ")[2]
+    return simulate(*command.split(), **options)
+
+
+def test_each_way_to_break_a_rule_changes_todays_code_and_names_a_scenario():
+    for name, mutant in MUTANTS.items():
+        path, source = broken_source(name)
+        assert source != path.read_text(), name
+        assert mutant.caught_by in SCENARIOS, name
 
 
 @pytest.mark.scale
 @pytest.mark.parametrize("name", MUTANTS)
-def test_each_broken_rule_is_caught_by_a_seed_that_the_real_code_passes(name):
-    seed = catching_seed(name)
-    assert seed is not None, "the simulation misses it"
-    unbroken = simulate(f"--seed={seed}")
-    assert unbroken.returncode == 0, unbroken.stdout + unbroken.stderr
+def test_each_broken_rule_gives_a_wrong_outcome_in_its_scenario(name):
+    ran = simulate(f"--break={name}")
+    assert ran.returncode == 1, ran.stdout + ran.stderr  # a crash in the product exits with 3
+    assert ran.stdout.splitlines()[-1].startswith(f"Scenario {MUTANTS[name].caught_by}: ")
 
 
-def test_each_way_to_break_a_rule_changes_todays_code_and_has_a_recorded_seed():
-    for name in MUTANTS:
-        module, source = broken_source(name)
-        assert source != Path(find_spec(module).origin).read_text(), name
-    assert set(recorded()) == set(MUTANTS), "run: python -m tests.simulation.seeds"
+def test_a_scenarios_failure_prints_a_trace_and_a_command_that_repeats_it():
+    ran = simulate("--break=lease-token", "--lines=10000")
+    assert "ITS CALLER FREEZES" in ran.stdout
+    assert "IS PRE-EMPTED" in ran.stdout
+    again = repeated(ran, hash_seed="1")
+    assert again.returncode == 1
+    assert again.stdout.splitlines() == ran.stdout.splitlines()[1:]  # all but the table's heading
+
+
+@pytest.mark.parametrize("name", ["rerun-on-newer", "wait-is-no-attempt", "delete-when-due"])
+def test_the_seeds_catch_a_broken_rule_too_and_give_a_command_that_repeats_it(name):
+    """One for a storm, one for a stage that waits, and one for months with no operator."""
+    ran = simulate(f"--break={name}", "--deliveries=20000")
+    *trace, _, verdict = ran.stdout.splitlines()
+    assert ran.returncode == 1
+    assert verdict.startswith("Seed ")
+    again = repeated(ran)
+    assert (again.returncode, again.stdout.splitlines()[-1]) == (1, trace[-1])
