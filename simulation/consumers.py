@@ -197,7 +197,7 @@ class Consumers:
             facts.raised = True
             newest = world.around(actor.version)[1][-1:]
             overtaken = newest and world.state(actor.consumer, newest[0]) == "done"
-            if overtaken and world.faults.active and world.rng.random() < 0.3:
+            if overtaken and world.faults.active and world.rng.random() < 0.5:
                 world.faults.aim("stop", actor.version)  # while its effect is the last
             raise ValueError
         claim.write_output("out", str(number := next(self._runs)), content_type="text/plain")

@@ -30,6 +30,7 @@ from simulation.world import BUCKET, World, version_in
 
 STORM_SECONDS = 3600
 _MAX_REPAIRS = 12
+_LAPSE_SECONDS = 180  # by which every lease and backoff has, since a sweep leaves those alone
 # By the seed's remainder of eight: the stage that it goes on to, and the label of its counts.
 _FURTHER_STAGES: dict[int, tuple[type[World], str]] = {
     **dict.fromkeys([1, 5], (WaitingWorld, "with waits")),
@@ -117,8 +118,12 @@ class Episode:
             self._settle()
             self._effects.audit_the_calm()
             return
-        for _ in range(rng.choice([0, 1, 2])):
-            at(START + rng.random() * 2 * span, lambda: world.take_back(rng.choice(keys)))
+        for _ in range(rng.choice([0, 0, 1, 2])):
+            at(START + rng.random() ** 2 * span, lambda: world.take_back(rng.choice(keys)))
+        if rng.random() < 0.4:
+            at(START + rng.random() * span, lambda: self._change_ones_mind(rng.choice(keys)))
+        if rng.random() < 0.5:
+            world.upload(rng.choice(keys), stalls=True)
         for _ in range(20):
             at(START + rng.random() * STORM_SECONDS, self._operators.provoke)
         at(START + STORM_SECONDS, lambda: setattr(world.faults, "active", False))
@@ -130,6 +135,14 @@ class Episode:
             self._let_the_letters_expire()
             self._sweep_and_audit()
         self._repair_everything()
+
+    def _change_ones_mind(self, key: str) -> None:
+        """A user deletes or overwrites an upload before its delivery, and then takes that back."""
+        world, rng = self._world, self._world.rng
+        world.upload(key)
+        rng.choice([world.delete, world.upload])(key)
+        later = world.scheduler.now + rng.choice([5, 60, 900]) * rng.random()
+        world.scheduler.call_at(later, lambda: world.take_back(key))
 
     def _repair_everything(self) -> None:
         world = self._world
@@ -193,7 +206,9 @@ class Episode:
             for name in world.configs:
                 if referee.is_due(name, version):
                     yield name, version
-                elif referee.is_dead(name, version) and version not in self._lettered(name):
+                elif referee.is_dead(name, version) and not (
+                    referee.letters(name, version) or (name, version) in world.unlettered
+                ):
                     world.fail(f"a version is dead for {name}, and has no letter", version)
 
     def _audit_the_checks(self) -> None:
@@ -211,8 +226,12 @@ class Episode:
 
     def _sweep_and_audit(self) -> None:
         """The sweep and `reconcile` name the same versions, but a letter speaks for the dead."""
-        world, listed = self._world, self._onlooker.reconciled
+        world = self._world
+        world.scheduler.now += _LAPSE_SECONDS
+        self._settle()
+        listed = self._onlooker.reconciled
         self._do("sweep")
+        world.unlettered.clear()
         warnings = self._operators.report.warnings
         for name, version in sorted(listed):
             world.counts["versions that `reconcile` and the sweep had to agree on"] += 1
@@ -304,6 +323,8 @@ class Episode:
         for version, name in product(world.uploads, world.configs):
             if referee.is_due(name, version) or referee.is_dead(name, version):
                 world.fail(f"a version never finished for {name}, on its last inputs", version)
+        for name, version in self._onlooker.unsettled:
+            world.fail(f"nothing more happens for {name}, yet `status` is not settled", version)
 
 
 class ChangingEpisode(Episode):
@@ -325,11 +346,15 @@ class ChangingEpisode(Episode):
             return
         pairs = list(product(world.configs, world.uploads))
         idle = [pair for pair in pairs if not referee.is_due(*pair)]
+        alive = [pair for pair in pairs if not referee.is_dead(*pair)]
         world.counts["unfinished claims at a deploy"] += len(pairs) - len(idle)
         world.redeploy()
         self._consumers.deploy()
         # No check stands for work that the deploy itself has made due. The sweep has to send one.
         world.excused.update(pair for pair in idle if referee.is_due(*pair))
+        # Its letter was stale while an upstream held it up, so the sweep may have to write another.
+        revealed = (pair for pair in alive if referee.is_dead(*pair))
+        world.unlettered.update(revealed)
         self._onlooker.look()
 
 

@@ -94,10 +94,13 @@ class Faults:
     ) -> str | None:
         """At the narrow gaps that chance alone would seldom hit."""
         rng = self._rng
-        if actor.role == "sweep" and name.startswith("delete_object") and rng.random() < 0.3:
+        if actor.role == "sweep" and name.startswith("delete_object"):
             (first, *_) = request["Delete"]["Objects"] if "Delete" in request else [request]
-            self.aim(rng.choice(["replay", "period"]), first["VersionId"])
-            self._scheduler.sleep(10)
+            if self.aim("late upload", first["VersionId"]):
+                return "dies before"  # so an older version runs while this one stays sealed
+            if rng.random() < 0.3:
+                self.aim(rng.choice(["replay", "period"]), first["VersionId"])
+                self._scheduler.sleep(10)
         elif actor.role == "tag" and name == "delete_message_batch" and rng.random() < 0.5:
             return "dies after"
         elif actor.role == "tag" and name == "send_message_batch" and self.gap == "lease":

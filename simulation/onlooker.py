@@ -9,7 +9,7 @@ from claimcheck.ops import dlq
 from claimcheck.ops.reconcile import Reconciliation
 from claimcheck.stage.deployment import Deployment
 from claimcheck.stage.status import Status, status_of_key
-from simulation.record import Pair, is_by_aws
+from simulation.record import SENT_BACK, Pair, is_by_aws
 from simulation.referee import Referee
 from simulation.scheduler import current
 from simulation.world import World
@@ -25,6 +25,7 @@ class Onlooker:
         self._world, self._record = world, referee
         self._settled_at: dict[Pair, float] = {}  # when `status` last said that it was settled
         self.reconciled: dict[Pair, str] = {}  # the state of each that `reconcile` last listed
+        self.unsettled: list[Pair] = []  # as `status` last showed them
         referee.on_change = self._changed
 
     def look(self) -> None:
@@ -58,6 +59,7 @@ class Onlooker:
             world.counts["statuses judged"] += 1
             self._judge_the_state(name, version, status)
             self._judge_settled(name, version, status)
+        self.unsettled = [pair for pair, status in shown.items() if not status.settled]
         self._judge_omissions(shown)
         self._judge_reconcile(deployment, shown)
         for name in world.configs:
@@ -145,25 +147,30 @@ class Onlooker:
             return
         if self._goes_on_by_itself(name, version, status):
             world.fail(f"`status` says that {name} is settled, though it will go on", version)
-        if not self._has_an_unforeseen_check(version):
+        if not self._has_an_unforeseen_check(name, version):
             self._settled_at[name, version] = world.scheduler.now
             world.counts["promises of settled"] += 1
 
-    def _has_an_unforeseen_check(self, version: str) -> bool:
+    def _has_an_unforeseen_check(self, name: str, version: str) -> bool:
         """`status` cannot see a queue, so it knows nothing of a check that no row accounts for."""
         world, record = self._world, self._record
-        deliveries = [each for each in world.scheduler.alive if each.role == "delivery"]
-        for consumer, each in product(world.configs, world.versions_of(world.key_of(version))):
-            under_way = (x for x in deliveries if (x.consumer, x.version) == (consumer, each))
-            marks = [
-                set(x.attributes)
-                for x in (*record.checks(consumer, each), *(x.facts for x in under_way))
-            ]
-            if any(own & {"reason", "redriven"} for own in marks):  # an operator has sent it back
+        obstacles = record.obstacles(name, version)
+        for each in (name, *obstacles):
+            ended = record.is_finished(each, version) or record.is_dead(each, version)
+            # Its event may yet come, though its payload has gone or it predates the coverage.
+            if not (ended or (world.is_stored(version) and record.is_owed(each, version))):
                 return True
-            if marks and not (world.is_stored(each) and record.is_owed(consumer, each)):
+        own = world.versions_of(world.key_of(version))
+        queued = (x for pair in product(world.configs, own) for x in record.checks(*pair))
+        taken = [x for x in world.scheduler.alive if x.role == "delivery" and x.version in own]
+        # A delivery that is under way may have looked before a deploy, or before the hold-up began.
+        held_up = bool(obstacles or record.newer_upstream(name, version))
+        for each in (x for x in taken if x.version == version):
+            if each.began <= world.deployed_at or (held_up and each.consumer == name):
                 return True
-        return False
+        return any(
+            SENT_BACK.intersection(each.attributes) for each in (*queued, *(x.facts for x in taken))
+        )
 
     def _goes_on_by_itself(self, name: str, version: str, status: Status) -> bool:
         record = self._record

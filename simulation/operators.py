@@ -74,7 +74,11 @@ class Operators:
         mistyped = stored and stored.tags.get("claim-type", "auto") != "auto"
         if command == "tag" and not (mistyped and world.configs[consumer].types):
             return False
-        if command == "duplicate":
+        if command == "late upload":
+            if not (complete := world.stalled_uploads.pop(world.key_of(version), None)):
+                return False
+            world.scheduler.call_at(world.scheduler.now, complete)
+        elif command == "duplicate":
             self._duplicate(consumer, version)
         elif command == "replay first":
             self.start("replay", next(iter(world.configs)), version)
@@ -179,6 +183,7 @@ class Operators:
     def _redrive(self, consumer: str, version: str, selection: dlq.Selection | None = None) -> None:
         with self._letters(consumer, selection) as selected:
             selected.redrive(100, lambda count: None)
+            self._world.counts["obsolete letters that a redrive left"] += selected.obsolete.total()
 
     def _insist(self, consumer: str, version: str) -> None:
         """A redrive that also sends what is obsolete."""
@@ -206,6 +211,7 @@ class Operators:
                 self._excuse_a_discarded_check(consumer, each)
             before, began = dict(world.dynamodb.tables[consumer]), world.scheduler.now
             selected.discard(100, lambda count: None)
+            world.counts["discards that a seal refused"] += len(selected.sealed)
         if world.configs[consumer].versions == "ordered" and not world.configs[consumer].after:
             for _, each, state in current().wrote:
                 if state == "discarded":

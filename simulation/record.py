@@ -16,6 +16,7 @@ from simulation.world import LONGEST_WAIT, World, version_in
 from simulation.writes import FINAL, PASSED_OVER
 
 Pair = tuple[str, str]  # a consumer, and a version
+SENT_BACK = frozenset({"reason", "redriven"})  # the marks of a check that was a letter
 
 
 @dataclass(eq=False)
@@ -133,6 +134,9 @@ class Record:
         upstreams: Iterable[str] = self._world.configs[name].after
         if self.follows_upstreams(name, version) and not self.is_behind(name, version):
             upstreams = [x for x in upstreams if x in self.histories[name, version].inputs]
+        elif self._world.state(name, version) == "dead" and not self.is_behind(name, version):
+            # A death keeps its letter until an upstream that was added has taken the version on.
+            upstreams = [x for x in upstreams if self.histories[x, version].on_record]
         found = set[str]()
         for each in upstreams:
             state = self._world.state(each, version)
@@ -153,16 +157,19 @@ class Record:
 
     # Where it stands.
 
+    def was_passed_over(self, name: str, version: str) -> bool:
+        return (
+            self._world.configs[name].versions == "latest"
+            and self._world.state(name, version) == "skipped"
+            and self.histories[name, version].reason in PASSED_OVER
+            and self.covers(name, version)
+        )
+
     def is_current_again(self, name: str, version: str) -> bool:
         """Whether "latest" passed it over, and an undelete or a rollback has brought it back."""
         world = self._world
-        return (
-            world.configs[name].versions == "latest"
-            and world.state(name, version) == "skipped"
-            and self.histories[name, version].reason in PASSED_OVER
-            and world.current_version(world.key_of(version)) == version
-            and self.covers(name, version)
-        )
+        passed_over = self.was_passed_over(name, version)
+        return passed_over and world.current_version(world.key_of(version)) == version
 
     def is_finished(self, name: str, version: str) -> bool:
         """A step that has had its last word is, for as long as an ancestor keeps it waiting."""

@@ -13,7 +13,7 @@ from simulation.acknowledgements import Acknowledgements
 from simulation.faults import MAX_SKEW
 from simulation.inputs import Inputs
 from simulation.obsolete import ObsoleteWork
-from simulation.record import Facts, History, Record
+from simulation.record import SENT_BACK, Facts, History, Record
 from simulation.scheduler import Actor, current
 from simulation.world import BUCKET, INTAKE, MAX_ATTEMPTS, RETRY_SECONDS, World, rank, version_in
 from simulation.writes import (
@@ -162,6 +162,10 @@ class Referee(Record):
         world.counts["payloads deleted"] += 1
         self._swept.add(version)
         needed = not all(self.is_finished(each, version) for each in world.configs)
+        # The sweep cannot fence an undelete or a rollback that comes after its listing.
+        newest = all(each.number < stored.number for each in world.history(stored.key))
+        if newest and world.taken_back_at[stored.key] < current().began:
+            needed |= any(self.was_passed_over(each, version) for each in world.configs)
         if needed or not any(self.histories[each, version].commits for each in world.configs):
             world.fail("a payload was deleted while a consumer still needed it", version)
         # A multipart upload that ended after the sweep began may not have been in its listing.
@@ -216,6 +220,9 @@ class Referee(Record):
             kept = json.loads(text_of(new, "result") or "null") == history.commits[-1]
             if not kept or new.get("outputs") != old.get("outputs"):
                 world.fail("a commit was lost before the next replaced it", version)
+        fenced = before == "retrying" and after in ("pending", "discarded", "erased")
+        if fenced and number_of(new, "lease_until") > world.scheduler.now + 2 * MAX_SKEW:
+            world.fail("a row was left to wait for a handler that does not exist", version)
         if version in self._swept and before in FINAL and after not in FINAL:
             world.fail("a row was reopened after its payload was deleted", version)
 
@@ -287,7 +294,7 @@ class Referee(Record):
         self._require(not self._is_in_use(history), "a delivery took a live lease away")
         if old.get("reruns") == new.get("reruns"):
             self._require(before == "dead", "a delivery reset a row that was not dead")
-            sent_back = actor.facts.attributes & {"reason", "redriven"}
+            sent_back = actor.facts.attributes & SENT_BACK
             self._require(sent_back, "a spare check restarted a dead row")
         elif before == "skipped" and history.reason in PASSED_OVER:
             world.counts["versions that were current again"] += 1
@@ -312,13 +319,12 @@ class Referee(Record):
     def _rerun(self, history: History, consumer: str, version: str) -> None:
         world = self._world
         world.counts["reruns of a newer version"] += 1
+        older, newer = world.around(version)
+        # A version that has left the bucket cannot tell which of the others are newer.
+        gone = [each for each in newer if not world.is_stored(each)]
+        begun = any(world.state(consumer, each) for each in (*older, *gone))
         self._require(
-            (
-                world.modes[consumer] != {"unordered"}
-                and any(world.state(consumer, each) for each in world.around(version)[0])
-            )
-            # A version that has left the bucket cannot tell which of the others are newer.
-            or not world.is_stored(current().version),
+            begun and world.modes[consumer] != {"unordered"},
             "a version was reopened, though no older one could have run out of turn",
         )
         actor = current()

@@ -74,13 +74,16 @@ class World:
         # Each consumer and version that has lost a check through no fault of ours.
         self.excused: set[tuple[str, str]] = set()
         self.unwoken: set[tuple[str, str]] = set()  # each that so lost its wake of the next
+        self.unlettered: set[tuple[str, str]] = set()  # each that a deploy has shown as dead again
         self.deleted: set[str] = set()  # keys that were given a delete marker
         self.offered: set[tuple[str, str]] = set()  # each whose rule matched an event
+        self.stalled_uploads: dict[str, Callable[[], None]] = {}  # what ends each, by key
         self.paused: set[str] = set()
         self.covered_since: dict[str, float] = defaultdict(lambda: START)
         self.modes: dict[str, set[str]] = defaultdict(set)  # each `versions` that a consumer had
         self.deployed_at = 0.0  # when a deploy last changed the consumers
         self.tagged_at: dict[str, float] = defaultdict(float)  # by version
+        self.taken_back_at: dict[str, float] = defaultdict(float)  # by key
         # By key: when its versions or markers last changed, when a person last did anything to it,
         # and when each delivery, or anyone else, last changed anything about it.
         self.rearranged_at: dict[str, float] = defaultdict(float)
@@ -130,13 +133,16 @@ class World:
             self.violation, self.scheduler.stopped = (what, version), True
             self.trace(f"VIOLATION: {what}")
 
-    def upload(self, key: str) -> None:
+    def upload(self, key: str, *, stalls: bool = False) -> None:
+        """One that `stalls` ends only through `stalled_uploads`, and its handler then fails."""
         rng = self.rng
         kind, body = rng.choice(CALM_KINDS if self.calm else KINDS), rng.randbytes(8)
         type = rng.choice(CALM_TYPES if self.calm else TYPES)
+        if stalls:
+            kind, type = "failing", "auto"
         digest = hashlib.sha256(b"other" if kind == "corrupt" else body).hexdigest()
         labels = {"Metadata": {"sha256": digest}, "Tagging": f"claim-type={type}" if type else ""}
-        if self.calm or rng.random() < 0.85:
+        if not stalls and (self.calm or rng.random() < 0.85):
             id = self.s3.put_object(BUCKET, key, body, **labels)["VersionId"]
             self.uploaded(key, id, body, kind, type)
             return
@@ -151,6 +157,9 @@ class World:
                 self.counts["late uploads"] += id != self.versions_of(key, id)[-1]
                 self.uploaded(key, id, body, kind, type)
 
+        if stalls:
+            self.stalled_uploads[key] = complete
+            return
         self.scheduler.call_at(self.scheduler.now + rng.choice([20, 600]) * rng.random(), complete)
 
     def delete(self, key: str) -> None:
@@ -166,6 +175,7 @@ class World:
             what = "undeletes" if listed[0].is_marker else "rollbacks"
             self.trace(f"{key} loses {listed[0].version_id}, so {listed[1].version_id} is current")
             self.counts[what] += 1
+            self.taken_back_at[key] = self.scheduler.now
             self.s3.delete_object(BUCKET, key, listed[0].version_id)
             self.rearranged(key)
 

@@ -66,8 +66,39 @@ def test_waits_meet_every_kind_of_answer_beside_order_and_erasure():
     assert unmet(range(1, 200, 4), "with waits: ", wanted) == set()
 
 
-@pytest.mark.parametrize("seed", [1, 3, 7])
+def test_the_commands_are_judged_beside_deleted_keys_and_uneven_chains():
+    wanted = {
+        *("statuses judged", "statuses that wait for a version", "promises of settled"),
+        *("stale letters judged", "live letters judged"),
+        "versions that `reconcile` and the sweep had to agree on",
+        "acknowledgements of unfinished versions judged",
+        *("deleted", "undeletes", "rollbacks", "versions that were current again"),
+        *("obsolete letters that a redrive left", "obsolete versions sent on request"),
+        *("calls of a step judged", "restarts for new inputs", "types taken away"),
+        *("looks again for a correction", "lost leases written off"),
+    }
+    assert unmet(range(3, 1000, 8), "", wanted) == set()  # these seeds have no further stage
+
+
+def test_deploys_change_the_order_the_chain_and_the_coverage_under_unfinished_claims():
+    wanted = {
+        *(f"changes of {option}" for option in ("versions", "prefix", "match", "since")),
+        *("upstreams added", "upstreams removed", "unfinished claims at a deploy"),
+        *("ended queued", "ended ignored", "obsolete versions that nobody owes"),
+    }
+    assert unmet(range(2, 1000, 8), "with deploys: ", wanted) == set()
+
+
+def test_the_id_null_passes_between_uploads_whose_handlers_wait():
+    wanted = {
+        *("uploads that took over the id", "answers seen", "late answers refused"),
+        *("statuses judged", "stages that needed no repair"),
+    }
+    assert unmet(range(4, 1000, 8), "with suspended versioning: ", wanted) == set()
+
+
+@pytest.mark.parametrize("seed", [1, 2, 4, 7])
 def test_one_seed_decides_everything(seed):
     first, again = (simulate(f"--seed={seed}", hash_seed=each).stdout for each in "12")
-    assert first == again != simulate("--seed=4").stdout
+    assert first == again != simulate("--seed=3").stdout
     assert "running -> done" in first
