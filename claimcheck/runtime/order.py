@@ -216,7 +216,11 @@ class Order:
         taking = events.TakeOver(int(self._clock()))
         if self._ledger.apply(self._ledger.row(check), taking).refused:
             return False
-        return judge.is_due(self.neighbours.view(check))
+        follower = self.neighbours.view(check)
+        # This version may have begun that new run itself, and failed to send its check.
+        if follower.row.run.number > 1 and follower.row.place.ahead != self._check.version_id:
+            self._send(check)
+        return judge.is_due(follower)
 
     def rerun_the_newest(self, last_effect: float = math.inf) -> bool:
         """Returns whether no newer version had begun. It may raise `Sealed`."""
