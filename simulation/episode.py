@@ -49,22 +49,22 @@ class Result:
 
 def run(seed: int, *, whole_trace: bool = False) -> Result:
     if seed % 8 == 7:
-        return _play(seed, AgingWorld(seed), whole_trace)
-    stormy = _play(seed, World(seed), whole_trace)
+        return play(seed, AgingWorld(seed), whole_trace)
+    stormy = play(seed, World(seed), whole_trace)
     if stormy.violation:
         return stormy
-    calm = _play(seed, World(seed, calm=True), whole_trace)
+    calm = play(seed, World(seed, calm=True), whole_trace)
     counts = stormy.counts + Counter({"calm deliveries": calm.counts["deliveries"]})
     counts["calm keys checked"] = calm.counts["calm keys checked"]
     if calm.violation or seed % 8 not in _FURTHER_STAGES:
         return Result(seed, counts, calm.violation, stormy.trace + calm.trace)
     stage, label = _FURTHER_STAGES[seed % 8]
-    further = _play(seed, stage(seed), whole_trace)
+    further = play(seed, stage(seed), whole_trace)
     counts += Counter({f"{label}: {what}": n for what, n in further.counts.items()})
     return Result(seed, counts, further.violation, stormy.trace + calm.trace + further.trace)
 
 
-def _play(seed: int, world: World, whole_trace: bool) -> Result:
+def play(seed: int, world: World, whole_trace: bool = False) -> Result:
     with virtual(world.scheduler, world.rng):
         try:
             plays = {
@@ -124,6 +124,8 @@ class Episode:
             at(START + rng.random() * span, lambda: self._change_ones_mind(rng.choice(keys)))
         if rng.random() < 0.5:
             world.upload(rng.choice(keys), stalls=True)
+            at(START + span * (1 + rng.random()), partial(self._operators.start, "sweep"))
+        at(START + span * (1 + rng.random()), self._send_a_deleted_key_back)
         for _ in range(20):
             at(START + rng.random() * STORM_SECONDS, self._operators.provoke)
         at(START + STORM_SECONDS, lambda: setattr(world.faults, "active", False))
@@ -143,6 +145,13 @@ class Episode:
         rng.choice([world.delete, world.upload])(key)
         later = world.scheduler.now + rng.choice([5, 60, 900]) * rng.random()
         world.scheduler.call_at(later, lambda: world.take_back(key))
+
+    def _send_a_deleted_key_back(self) -> None:
+        """With a command that has to leave it alone."""
+        world, rng = self._world, self._world.rng
+        if deleted := [x for x in world.uploads if world.is_deleted(world.key_of(x))]:
+            command = rng.choice(["period", "period", "redrive", "console", "fix"])
+            self._operators.start(command, rng.choice(list(world.configs)), deleted[0])
 
     def _repair_everything(self) -> None:
         world = self._world

@@ -3,15 +3,13 @@
 A look takes no time and meets no fault, so it is sound in the middle of a storm too.
 """
 
-from itertools import product
-
 from claimcheck.ops import dlq
 from claimcheck.ops.reconcile import Reconciliation
 from claimcheck.stage.deployment import Deployment
 from claimcheck.stage.status import Status, status_of_key
-from simulation.record import SENT_BACK, Pair, is_by_aws
+from simulation.record import Pair, is_by_aws
 from simulation.referee import Referee
-from simulation.scheduler import current
+from simulation.settled import Settled
 from simulation.world import World
 from simulation.writes import FINAL
 
@@ -23,7 +21,7 @@ _LOOKS_PER_WRITE = 0.04
 class Onlooker:
     def __init__(self, world: World, referee: Referee) -> None:
         self._world, self._record = world, referee
-        self._settled_at: dict[Pair, float] = {}  # when `status` last said that it was settled
+        self._settled = Settled(world, referee)
         self.reconciled: dict[Pair, str] = {}  # the state of each that `reconcile` last listed
         self.unsettled: list[Pair] = []  # as `status` last showed them
         referee.on_change = self._changed
@@ -33,18 +31,8 @@ class Onlooker:
         self._world.scheduler.spawn(self._look, name="onlooker", role="onlooker")
 
     def _changed(self, name: str, version: str) -> None:
-        world, actor = self._world, current()
-        key, settled_at = world.key_of(version), self._settled_at.pop((name, version), None)
-        promised = settled_at is not None and world.prompted_at[key] < settled_at
-        if actor.version != version:
-            # The key's order outranks the promise: a newer version supersedes this one, or an older
-            # one has it run again. Its later steps then follow.
-            world.counts["settled versions that another version moved"] += promised
-            for pair in product(world.configs, world.versions_of(key)):
-                self._settled_at.pop(pair, None)
-        elif promised:
-            world.fail(f"`status` said settled, and {name} went on with no operator", version)
-        if world.rng.random() < _LOOKS_PER_WRITE:
+        self._settled.changed(name, version)
+        if self._world.rng.random() < _LOOKS_PER_WRITE:
             self.look()
 
     def _look(self) -> None:
@@ -58,7 +46,7 @@ class Onlooker:
         for (name, version), status in shown.items():
             world.counts["statuses judged"] += 1
             self._judge_the_state(name, version, status)
-            self._judge_settled(name, version, status)
+            self._settled.shown(name, version, status)
         self.unsettled = [pair for pair, status in shown.items() if not status.settled]
         self._judge_omissions(shown)
         self._judge_reconcile(deployment, shown)
@@ -80,20 +68,17 @@ class Onlooker:
         if ahead := status.waiting_for_version:
             world.counts["statuses that wait for a version"] += 1
             if not (status.state == "waiting" and self._may_wait_for(name, version, ahead)):
-                world.fail(
-                    f"`status` says that {name} waits for {ahead}, which it does not", version
-                )
+                world.fail(f"`status` wrongly says that {name} waits for {ahead}", version)
         elif status.state not in expected:
             world.fail(f"`status` shows {name} as {status.state}, and not {expected}", version)
         elif self._is_queued(name, version):
             world.fail(f"`status` does not show that {name} is waiting its turn", version)
-        if status.commits != len(self._record.histories[name, version].commits) and (
-            status.state != "erased"
-        ):
+        commits = len(self._record.histories[name, version].commits)
+        if status.commits != commits and status.state != "erased":
             world.fail(f"`status` miscounts the commits of {name}", version)
 
     def _states_of(self, name: str, version: str) -> list[str]:
-        """Leaving aside the other versions of its key. There are two as a lease runs out."""
+        """Leaving aside the other versions of its key. A held-up step may still have a lease."""
         world, record = self._world, self._record
         state, history = world.state(name, version) or "pending", record.histories[name, version]
         if record.is_current_again(name, version):
@@ -119,9 +104,8 @@ class Onlooker:
             return True
         ended = record.is_finished(name, other) or record.is_dead(name, other)
         ended &= world.state(name, other) != "running"
-        queued = world.configs[name].versions != "unordered" or version in world.queued_behind(
-            name, other
-        )
+        keeps_order = world.configs[name].versions != "unordered"
+        queued = keeps_order or version in world.queued_behind(name, other)
         return queued and other in world.around(version)[0] and not ended
 
     def _is_queued(self, name: str, version: str) -> bool:
@@ -134,53 +118,6 @@ class Onlooker:
             and bool(older)
             and all(record.is_due(name, each) for each in (older[-1], version))
         )
-
-    def _judge_settled(self, name: str, version: str, status: Status) -> None:
-        world, record = self._world, self._record
-        obstacles = record.obstacles(name, version)
-        if not status.settled:
-            ended = record.is_finished(name, version) and not obstacles
-            if ended or record.is_dead(name, version):
-                world.fail(
-                    f"`status` says that {name} is not settled, though it has ended", version
-                )
-            return
-        if self._goes_on_by_itself(name, version, status):
-            world.fail(f"`status` says that {name} is settled, though it will go on", version)
-        if not self._has_an_unforeseen_check(name, version):
-            self._settled_at[name, version] = world.scheduler.now
-            world.counts["promises of settled"] += 1
-
-    def _has_an_unforeseen_check(self, name: str, version: str) -> bool:
-        """`status` cannot see a queue, so it knows nothing of a check that no row accounts for."""
-        world, record = self._world, self._record
-        obstacles = record.obstacles(name, version)
-        for each in (name, *obstacles):
-            ended = record.is_finished(each, version) or record.is_dead(each, version)
-            # Its event may yet come, though its payload has gone or it predates the coverage.
-            if not (ended or (world.is_stored(version) and record.is_owed(each, version))):
-                return True
-        own = world.versions_of(world.key_of(version))
-        queued = (x for pair in product(world.configs, own) for x in record.checks(*pair))
-        taken = [x for x in world.scheduler.alive if x.role == "delivery" and x.version in own]
-        # A delivery that is under way may have looked before a deploy, or before the hold-up began.
-        held_up = bool(obstacles or record.newer_upstream(name, version))
-        for each in (x for x in taken if x.version == version):
-            if each.began <= world.deployed_at or (held_up and each.consumer == name):
-                return True
-        return any(
-            SENT_BACK.intersection(each.attributes) for each in (*queued, *(x.facts for x in taken))
-        )
-
-    def _goes_on_by_itself(self, name: str, version: str, status: Status) -> bool:
-        record = self._record
-        if (ahead := status.waiting_for_version) in record.newer_upstream(name, version):
-            return all(record.is_due(each, ahead) for each in record.obstacles(name, ahead))
-        if status.state == "waiting" and (obstacles := record.obstacles(name, version)):
-            held_back = any(record.newer_upstream(each, version) for each in obstacles)
-            taken = record.covers(name, version) and not held_back
-            return taken and all(record.is_due(each, version) for each in obstacles)
-        return record.is_due(name, version)
 
     # `reconcile`.
 
@@ -200,9 +137,7 @@ class Onlooker:
             if not owed and record.is_obsolete(name, version):
                 world.counts["obsolete versions that nobody owes"] += 1
                 if listed:
-                    world.fail(
-                        f"`reconcile` lists an obsolete version that {name} does not owe", version
-                    )
+                    world.fail(f"`reconcile` lists obsolete work that {name} does not owe", version)
             elif not listed and (owed or not world.around(version)[1]):
                 world.fail(f"`reconcile` leaves out what {name} has not finished", version)
 
@@ -226,19 +161,16 @@ class Onlooker:
     def _is_stale(self, name: str, version: str) -> bool | None:
         """None where either answer is safe."""
         world, record = self._world, self._record
-        history = record.histories[name, version]
-        if record.is_dead(name, version) or (
-            history.dying and not record.is_blocked(name, version)
-        ):
+        config, history = world.configs[name], record.histories[name, version]
+        # A dying row's letter is sent a moment before the row says that it is dead.
+        dying = history.dying and not record.is_blocked(name, version)
+        if dying or record.is_dead(name, version):
             return False
         if not any(map(is_by_aws, record.letters(name, version))):
             return None if history.dying else True
         # AWS's letter is the check itself, which has to run the version, or tell others of its end.
-        unannounced = world.state(name, version) == "done" and history.announced < len(
-            history.commits
-        )
-        if record.is_due(name, version) or (unannounced and world.configs[name].announce):
+        announces = config.announce and world.state(name, version) == "done"
+        if record.is_due(name, version) or (announces and history.announced < len(history.commits)):
             return False
-        config = world.configs[name]
-        alone = config.versions == "unordered" and not (config.announce or config.after)
-        return True if alone and record.is_finished(name, version) else None
+        # Nothing shows whether an announcement was made, so its letter may rightly be kept.
+        return True if record.is_finished(name, version) and not announces else None

@@ -212,7 +212,7 @@ class Operators:
             before, began = dict(world.dynamodb.tables[consumer]), world.scheduler.now
             selected.discard(100, lambda count: None)
             world.counts["discards that a seal refused"] += len(selected.sealed)
-        if world.configs[consumer].versions == "ordered" and not world.configs[consumer].after:
+        if "unordered" not in world.modes[consumer] and not world.configs[consumer].after:
             for _, each, state in current().wrote:
                 if state == "discarded":
                     self._judge_discard(consumer, each, before, began)

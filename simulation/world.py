@@ -134,7 +134,7 @@ class World:
             self.trace(f"VIOLATION: {what}")
 
     def upload(self, key: str, *, stalls: bool = False) -> None:
-        """One that `stalls` ends only through `stalled_uploads`, and its handler then fails."""
+        """One that `stalls` ends only through `stalled_uploads`, and then fails with `a`."""
         rng = self.rng
         kind, body = rng.choice(CALM_KINDS if self.calm else KINDS), rng.randbytes(8)
         type = rng.choice(CALM_TYPES if self.calm else TYPES)
@@ -156,6 +156,8 @@ class World:
                 id = self.s3.complete_multipart_upload(parts, **upload)["VersionId"]
                 self.counts["late uploads"] += id != self.versions_of(key, id)[-1]
                 self.uploaded(key, id, body, kind, type)
+                if stalls:
+                    self.uploads[id].victim = "a"
 
         if stalls:
             self.stalled_uploads[key] = complete

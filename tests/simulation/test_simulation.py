@@ -4,8 +4,13 @@ import re
 
 import pytest
 
-from simulation.episode import run
-from tests.simulation.seeds import simulate
+from simulation.aging import AgingWorld
+from simulation.changes import ChangingWorld
+from simulation.episode import play
+from simulation.suspended import SuspendedWorld
+from simulation.waits import WaitingWorld
+from simulation.world import World
+from tests.simulation.command import simulate
 
 
 @pytest.mark.parametrize("deliveries", [10_000, pytest.param(60_000, marks=pytest.mark.scale)])
@@ -35,12 +40,12 @@ def test_the_promise_holds(deliveries):
     )
 
 
-def unmet(seeds, prefix, wanted):
+def unmet(stage, wanted):
     """Any change to the protocol moves what a seed meets, so it takes as many seeds as it needs."""
-    for seed in seeds:
-        result = run(seed)
+    for seed in range(200):
+        result = play(seed, stage(seed))
         assert result.violation is None
-        wanted -= {what.removeprefix(prefix) for what in +result.counts if what.startswith(prefix)}
+        wanted -= set(+result.counts)
         if not wanted:
             break
     return wanted
@@ -53,7 +58,7 @@ def test_months_with_no_operator_meet_every_kind_of_expiry_and_deploy():
         *("pauses", "days with no sweep", "messages to the intake", "losses reported"),
         *("repairs that ended done", "payloads deleted on their date"),
     }
-    assert unmet(range(7, 200, 8), "", wanted) == set()
+    assert unmet(AgingWorld, wanted) == set()
 
 
 def test_waits_meet_every_kind_of_answer_beside_order_and_erasure():
@@ -63,7 +68,7 @@ def test_waits_meet_every_kind_of_answer_beside_order_and_erasure():
         *("waits expired", "ended relayed", "wakes timed", "starts reserved", "turns reserved"),
         *("ended queued", "ended blocked", "erasures"),
     }
-    assert unmet(range(1, 200, 4), "with waits: ", wanted) == set()
+    assert unmet(WaitingWorld, wanted) == set()
 
 
 def test_the_commands_are_judged_beside_deleted_keys_and_uneven_chains():
@@ -77,7 +82,7 @@ def test_the_commands_are_judged_beside_deleted_keys_and_uneven_chains():
         *("calls of a step judged", "restarts for new inputs", "types taken away"),
         *("looks again for a correction", "lost leases written off"),
     }
-    assert unmet(range(3, 1000, 8), "", wanted) == set()  # these seeds have no further stage
+    assert unmet(World, wanted) == set()
 
 
 def test_deploys_change_the_order_the_chain_and_the_coverage_under_unfinished_claims():
@@ -86,7 +91,7 @@ def test_deploys_change_the_order_the_chain_and_the_coverage_under_unfinished_cl
         *("upstreams added", "upstreams removed", "unfinished claims at a deploy"),
         *("ended queued", "ended ignored", "obsolete versions that nobody owes"),
     }
-    assert unmet(range(2, 1000, 8), "with deploys: ", wanted) == set()
+    assert unmet(ChangingWorld, wanted) == set()
 
 
 def test_the_id_null_passes_between_uploads_whose_handlers_wait():
@@ -94,7 +99,7 @@ def test_the_id_null_passes_between_uploads_whose_handlers_wait():
         *("uploads that took over the id", "answers seen", "late answers refused"),
         *("statuses judged", "stages that needed no repair"),
     }
-    assert unmet(range(4, 1000, 8), "with suspended versioning: ", wanted) == set()
+    assert unmet(SuspendedWorld, wanted) == set()
 
 
 @pytest.mark.parametrize("seed", [1, 2, 4, 7])
