@@ -43,6 +43,7 @@ class ChangingWorld(World):
         upstream, name = sorted(self.rng.sample(list(self.configs), 2))
         after = sorted(set(self.configs[name].after) ^ {upstream})
         self.counts["upstreams added" if upstream in after else "upstreams removed"] += 1
+        self.added_upstreams[name].update({upstream} & set(after))
         self._change(name, after={each: {} for each in after})
 
     def _change_coverage(self) -> None:

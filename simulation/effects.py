@@ -71,6 +71,15 @@ class Effects:
             or self._referee.is_blocked(name, newest)
             or not self._world.is_stored(newest)
             or not self._referee.covers(name, newest)
+            or self._lacked_an_added_upstream(name, newest, run)
+        )
+
+    def _lacked_an_added_upstream(self, name: str, newest: str, run: Run) -> bool:
+        """A step that is done ignores such an upstream, but cannot run again without it."""
+        world, histories = self._world, self._referee.histories
+        return any(
+            world.state(each, newest) != "done" or histories[each, newest].committed_at > run.ended
+            for each in world.added_upstreams[name] - histories[name, newest].inputs.keys()
         )
 
     def audit_the_calm(self) -> None:

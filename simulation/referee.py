@@ -281,7 +281,8 @@ class Referee(Record):
             self._rerun(history, consumer, version)
         elif actor.role in ("redrive", "fix"):
             dead = text_of(old, "state") == "dead" or history.dying
-            self._require(dead, "a redrive reset a row that was not dead")
+            backfill = actor.role == "fix" and "state" not in old
+            self._require(dead or backfill, "a redrive reset a row that was not dead")
             self._require(not self._is_in_use(history), "a redrive took a live lease away")
         else:
             self._require(actor.role in ("replay", "tag"), f"a {actor.role} started a row again")

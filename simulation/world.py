@@ -81,6 +81,7 @@ class World:
         self.paused: set[str] = set()
         self.covered_since: dict[str, float] = defaultdict(lambda: START)
         self.modes: dict[str, set[str]] = defaultdict(set)  # each `versions` that a consumer had
+        self.added_upstreams: dict[str, set[str]] = defaultdict(set)  # by a deploy, to each step
         self.deployed_at = 0.0  # when a deploy last changed the consumers
         self.tagged_at: dict[str, float] = defaultdict(float)  # by version
         self.taken_back_at: dict[str, float] = defaultdict(float)  # by key
