@@ -223,9 +223,8 @@ class WaitReferee(Referee):
         leases = kind_of(old, new) == Write.LEASE
         anew = old.get("reruns") != new.get("reruns")
         if leases:
-            self._turns[actor.facts] = number_of(old, "due_at") * (
-                text_of(old, "reason") == "rate_limited"
-            )
+            # Only a turn has a rate, and the row keeps both if a lease is given back.
+            self._turns[actor.facts] = number_of(old, "due_at") if "rate" in old else 0
         if leases and (wait := box.wait):
             due = min(wait.due, box.first_wait + LONGEST_WAIT - 60) - 2 * MAX_SKEW
             self._require(now > due or box.woken, "a wait ended early, with no answer")
