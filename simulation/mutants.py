@@ -1,4 +1,7 @@
-"""Each rule of the protocol, as an edit to the real source that breaks it."""
+"""Each rule of the protocol, as an edit to the real source that breaks it.
+
+`python -m simulation --break NAME` makes one edit in memory, and searches the scenario named here.
+"""
 
 import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -393,7 +396,7 @@ _OUT_OF_TURN = {
     "seal-holds-the-older": Mutant(
         "late-upload-behind-a-seal", ORDER, "raise Sealed(row.sealed_until)", "pass"
     ),
-    # Nor is it discarded meanwhile. Otherwise its attempts' effects would stay last.
+    # That seal also refuses its discard. Otherwise its attempts' effects would stay last.
     "seal-refuses-discard": Mutant(
         "discard-behind-a-seal",
         DLQ,
@@ -431,8 +434,8 @@ _LATEST = {
     # The current version does not stay `superseded` or `deleted`. Otherwise it would never run
     # after an undelete or a rollback.
     "current-is-reopened": Mutant("undeleted", JUDGE, "return Cause.CURRENT_AGAIN", "pass"),
-    # The key is listed again before that. Otherwise a version that had just been superseded would
-    # run beside the newest.
+    # A delivery lists the key again before it reopens such a version. Otherwise one that had just
+    # been superseded would run beside the newest.
     "current-for-certain": Mutant(
         "overwrite-under-latest", DELIVERY, "if cause == Cause.CURRENT_AGAIN and", "if False and"
     ),
@@ -444,7 +447,8 @@ _OBSOLETE = {
     "redrive-leaves-obsolete": Mutant(
         "redrive-of-an-overtaken-version", DLQ, "if self.sends_obsolete", "if True"
     ),
-    # So does the delivery of a letter that the console sent back. Otherwise the console would.
+    # A delivery leaves such a version if the console sent its letter back. Otherwise the console's
+    # redrive, which cannot choose, would run it.
     "console-leaves-obsolete": Mutant(
         "console-redrive-of-an-overtaken-version", DELIVERY, "self._envelope.was_chosen", "True"
     ),
@@ -460,7 +464,7 @@ _OBSOLETE = {
     "replay-leaves-obsolete": Mutant(
         "bulk-replay-of-a-deleted-key", RESEND, "{} if obsolete else", "{} if True else"
     ),
-    # So does a backfill. Otherwise a new consumer would run on them.
+    # A backfill leaves it too. Otherwise a new consumer would run on withdrawn files.
     "backfill-leaves-obsolete": Mutant(
         "backfill-of-a-deleted-key", RESEND, "if not self._obsolete:", "if False:"
     ),

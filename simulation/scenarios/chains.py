@@ -21,7 +21,7 @@ def chain_of_two(stage):
         assert len(stage.commits("a", v1)) == len(stage.commits("b", v1)) == 1
 
 
-@raced(quick=(1, 0))
+@raced(quick=(0, 1))
 def two_versions_through_a_chain(stage):
     """Each step runs each version once, alone, and oldest first."""
     _deploy_a_chain(stage)

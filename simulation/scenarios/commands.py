@@ -14,7 +14,7 @@ def _let_it_die(stage):
     return v1
 
 
-@raced(quick=(0, 1))
+@raced(quick=(2, 1))
 def redrive(stage):
     """However the command is interrupted, the claim has run again or still has its letter."""
     v1 = _let_it_die(stage)
@@ -23,7 +23,7 @@ def redrive(stage):
         assert stage.state("a", v1) == "done" or v1 in stage.letters("a")
 
 
-@raced(quick=(1, 0))
+@raced(quick=(2, 1))
 def replay_beside_its_own_delivery(stage):
     """The new run does not begin while the old one's handler may be running."""
     stage.deploy("a")
@@ -36,7 +36,7 @@ def replay_beside_its_own_delivery(stage):
         assert not stage.overlapped
 
 
-@raced(quick=(1, 0))
+@raced(quick=(1, 1))
 def backfill_of_two_versions(stage):
     """A new consumer owes neither. Whichever check it takes first, each runs once, in order."""
     v1, v2 = stage.upload(), stage.upload()
@@ -50,7 +50,7 @@ def backfill_of_two_versions(stage):
         assert stage.had_a_fault or stage.ran("a") == [v1, v2]
 
 
-@raced(quick=(1, 0))
+@raced(quick=(1, 1))
 def discard_beside_a_replay(stage):
     """The discard was about the death, so it never gives up on the replay."""
     v1 = _let_it_die(stage)
@@ -72,7 +72,7 @@ def discard_wakes_the_next(stage):
     assert stage.ran("a") == [v1, v2]
 
 
-@raced(quick=(0, 1))
+@raced(quick=(2, 1))
 def tag_for_a_dead_claim(stage):
     """However the command is interrupted, the claim has run or still has its letter."""
     stage.deploy("a", types=["auto"])
@@ -83,7 +83,7 @@ def tag_for_a_dead_claim(stage):
         assert stage.state("a", v1) == "done" or v1 in stage.letters("a")
 
 
-@raced(quick=(1, 0))
+@raced(quick=(2, 1))
 def tag_beside_a_delivery(stage):
     """The claim is not closed under the type that it had before."""
     stage.deploy("a", types=["auto"])
@@ -95,7 +95,7 @@ def tag_beside_a_delivery(stage):
         assert stage.state("a", v1) == "done"
 
 
-@raced(quick=(1, 0))
+@raced(quick=(1, 1))
 def erase_beside_a_delivery(stage):
     """Nothing is left, unless a frozen handler wrote it afterwards. The sweep reports that."""
     stage.deploy("a")
@@ -150,7 +150,7 @@ def revived_step_keeps_running(stage):
     assert stage.letters("b") == {}
 
 
-@raced(quick=(1, 0))
+@raced(quick=(2, 1))
 def stale_letters_are_cleared_beside_a_death(stage):
     """A letter is sent a moment before its row is dead, and is not stale in between."""
     stage.deploy("a")

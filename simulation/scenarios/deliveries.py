@@ -20,9 +20,9 @@ def duplicate_check(stage):
         assert stage.lost_a_worker or stage.ran("a") == [v1]
 
 
-@raced(quick=(0, 1))
+@raced(quick=(2, 1))
 def ledger_fault_costs_nothing(stage):
-    """A claim with one crash and one attempt to spare needs neither for a failed call."""
+    """The claim has no attempt and no crash to spare, and a fault in the ledger takes neither."""
     stage.deploy("a")
     v1 = stage.upload()
     stage.handler("a", v1, FAIL, FAIL, CRASH, CRASH)
@@ -46,7 +46,7 @@ def failing_handler(stage):
             assert len(times) == MAX_ATTEMPTS or (stage.had_a_fault and len(times) < MAX_ATTEMPTS)
 
 
-@raced(quick=(1, 1))
+@raced(quick=(2, 1))
 def rejection_or_success(stage):
     """Its first call rejects it and a second would not, so only one of the two may be told."""
     stage.deploy("a", announce=True)
@@ -141,7 +141,7 @@ def endless_outage(stage):
     assert stage.letters("a") == {v1: "moved"}
 
 
-@raced(quick=(0, 1))
+@raced(quick=(2, 1))
 def worker_renews_its_lease(stage):
     """A worker's handler outlasts its lease. If the worker freezes, a rival takes over."""
     stage.deploy("a", lease_seconds=30, timeout_seconds=120)

@@ -5,7 +5,7 @@ from simulation.search.promise import assert_promise
 from simulation.search.scenario import raced, scenario
 
 
-@raced(quick=(2, 0))
+@raced(quick=(2, 1))
 def overwrite_under_latest(stage):
     """A newer version comes at any moment. Neither runs twice, nor beside the other."""
     stage.deploy("a", versions="latest")
@@ -18,7 +18,7 @@ def overwrite_under_latest(stage):
         assert stage.lost_a_worker or stage.ran("a") in ([v2], [v1, v2])
 
 
-@raced(quick=(1, 0))
+@raced(quick=(1, 1))
 def three_versions_under_latest(stage):
     """Whichever check comes first, only the newest runs."""
     stage.deploy("a", versions="latest")
@@ -26,6 +26,34 @@ def three_versions_under_latest(stage):
     for _ in stage.race():
         assert_promise(stage)
         assert set(stage.ran("a")) == {v3}
+
+
+@raced(quick=(1, 1))
+def replay_under_latest(stage):
+    """The current version is replayed as it is overwritten. The newer one has the last effect."""
+    stage.deploy("a", versions="latest")
+    v1 = stage.upload()
+    stage.settle()
+    v2 = stage.start_upload()
+    stage.meanwhile(stage.finish_upload, version=v2)
+    replay = stage.operator.replay("a", v1)
+    for _ in stage.race():
+        replay.again_if_stopped()
+        stage.settle()
+        assert_promise(stage)
+        assert stage.ran("a")[-1] == v2
+
+
+@raced(quick=(0, 1))
+def correction_through_a_chain(stage):
+    """Two versions reach a step that runs only the latest. The newer one has the last effect."""
+    stage.deploy("a")
+    stage.deploy("b", after=["a"], versions="latest")
+    _, v2 = stage.upload(), stage.upload()
+    for _ in stage.race():
+        assert_promise(stage)
+        assert not stage.overlapped
+        assert set(stage.ran("b")) == {v2}
 
 
 @scenario

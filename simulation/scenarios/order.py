@@ -1,5 +1,6 @@
 """The versions of one key under "ordered": taking turns, and restoring the order afterwards."""
 
+from simulation.search.deploys import RETRY_SECONDS
 from simulation.search.handlers import FAIL, REJECT, SKIP, Act, later
 from simulation.search.promise import assert_promise
 from simulation.search.scenario import raced, scenario
@@ -16,14 +17,14 @@ def two_versions(stage):
         assert stage.lost_a_worker or stage.ran("a") == [v1, v2]
 
 
-@raced(quick=(1, 0))
+@raced(quick=(0, 1))
 def three_versions(stage):
     """The same, with a version in the middle that both waits and is waited for."""
     stage.deploy("a")
     v1, v2, v3 = stage.upload(), stage.upload(), stage.upload()
     for _ in stage.race():
         assert_promise(stage)
-        assert not stage.overlapped
+        assert stage.lost_a_worker or not stage.overlapped
         assert stage.lost_a_worker or stage.ran("a") == [v1, v2, v3]
 
 
@@ -39,7 +40,7 @@ def overwrite(stage):
         assert stage.lost_a_worker or stage.ran("a") == [v1, v2]
 
 
-@raced(quick=(1, 0))
+@raced(quick=(1, 1))
 def older_version_dies(stage):
     """A death passes the turn on."""
     stage.deploy("a")
@@ -50,7 +51,7 @@ def older_version_dies(stage):
         assert (stage.state("a", v1), stage.state("a", v2)) == ("dead", "done")
 
 
-@raced(quick=(1, 0))
+@raced(quick=(1, 1))
 def upload_ends_late(stage):
     """A multipart upload turns up between two versions, at any moment of the newest's delivery."""
     stage.deploy("a")
@@ -63,7 +64,7 @@ def upload_ends_late(stage):
         assert stage.ran("a")[-1] == v3
 
 
-@raced(quick=(1, 0))
+@raced(quick=(1, 1))
 def replay_beside_a_newer_version(stage):
     """An older version is replayed at any moment of the newest's delivery."""
     stage.deploy("a")
@@ -76,6 +77,38 @@ def replay_beside_a_newer_version(stage):
         stage.settle()
         assert_promise(stage)
         assert len(stage.commits("a", v1)) > 1
+        assert stage.ran("a")[-1] == v2
+
+
+@raced(quick=(0, 1))
+def redrive_of_two_versions(stage):
+    """Both died, and a newer one is done. The operator sends them anyway, so that runs again."""
+    stage.deploy("a")
+    v1, v2, v3 = stage.upload(), stage.upload(), stage.upload()
+    stage.handler("a", v1, REJECT)
+    stage.handler("a", v2, REJECT)
+    stage.settle()
+    redrive = stage.operator.redrive("a", obsolete=True)
+    for _ in stage.race():
+        redrive.again_if_stopped()
+        stage.settle()
+        assert_promise(stage)
+        assert stage.ran("a")[-1] == v3
+
+
+@raced(quick=(1, 1))
+def discard_beside_an_attempt(stage):
+    """A replayed older version is given up, at any moment of an attempt that fails."""
+    v1, v2 = _replay_the_older(stage, FAIL, FAIL, FAIL)
+    stage.settle(RETRY_SECONDS - 1)
+    stage.pause("a")
+    stage.settle(1)
+    stage.resume("a")
+    discard = stage.operator.discard("a", v1)
+    for _ in stage.race():
+        discard.again_if_stopped()
+        stage.settle()
+        assert_promise(stage)
         assert stage.ran("a")[-1] == v2
 
 

@@ -15,7 +15,7 @@ def _gaps(stage):
     return [round(then.at - first.at, 3) for first, then in pairwise(stage.calls("a"))]
 
 
-@raced(quick=(1, 0))
+@raced(quick=(2, 1))
 def two_claims_at_a_rate(stage):
     """They start ten seconds apart. Only a frozen handler may have its effect late."""
     stage.deploy("a", versions="unordered", rate_per_second=0.1)

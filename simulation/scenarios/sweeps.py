@@ -114,7 +114,7 @@ def finished_payloads_go_oldest_first(stage):
     assert stage.record.deleted == (v1, v2)
 
 
-@raced(quick=(1, 0))
+@raced(quick=(1, 1))
 def replay_beside_a_deletion(stage):
     """A replay that is accepted has its payload."""
     stage.deploy("a")

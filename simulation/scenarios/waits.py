@@ -27,7 +27,7 @@ def long_wait(stage):
     assert (second.at - first.at, second.note) == (5000, 1)
 
 
-@raced(quick=(0, 1))
+@raced(quick=(2, 1))
 def wait_after_a_lost_check(stage):
     """A plain check stands in for the last wait's. The next wait does not take it for a spare."""
     v1, _ = _start_waiting(stage, later(100), later(1000), REJECT)
@@ -77,7 +77,7 @@ def answer_ends_one_wait(stage):
     assert [(call.at - first.at, call.answer) for call in rest] == [(10, "yes"), (3010, None)]
 
 
-@raced(quick=(1, 0))
+@raced(quick=(1, 1))
 def answer_at_any_moment(stage):
     """A first wake has the handler called. An answer that comes even then is soon seen."""
     _, token = _start_waiting(stage, later(3000))
@@ -90,7 +90,7 @@ def answer_at_any_moment(stage):
         assert "yes" in [call.answer for call in stage.calls("a")] or not answer.finished
 
 
-@raced(quick=(1, 0))
+@raced(quick=(2, 1))
 def answer_beside_a_commit(stage):
     """It may come too late to be seen, but it is not left in the finished row."""
     v1, token = _start_waiting(stage, later(3000), SUCCEED)
@@ -99,6 +99,17 @@ def answer_beside_a_commit(stage):
     for _ in stage.race():
         assert stage.state("a", v1) == "done"
         assert "answer" not in stage.row("a", v1)
+
+
+@raced(quick=(0, 1))
+def answer_beside_a_newer_version(stage):
+    """The newer version queues behind the wait, or finds it over. Either way it runs last."""
+    v1, token = _start_waiting(stage, later(3000), SUCCEED)
+    v2 = stage.upload()
+    stage.operator.wake(token, "yes")
+    for _ in stage.race():
+        assert_promise(stage)
+        assert stage.lost_a_worker or stage.ran("a") == [v1, v1, v2]
 
 
 @scenario

@@ -1,8 +1,8 @@
 """What can happen next in a state, what each such move costs, and the state that it leads to.
 
 In the plain order, an actor goes on until it ends or sleeps, and a free worker takes the check that
-has been visible longest. Any other choice is a pre-emption. Calls take no time, and the clock moves
-only when nobody can go on.
+has been visible longest. Any other choice is a pre-emption, though who goes on after an end or a
+sleep is free. Calls take no time, and the clock moves only when nobody can go on.
 """
 
 import math
@@ -63,7 +63,7 @@ class State(NamedTuple):
     parts: Parts
     others: tuple[Actor, ...] = ()
     actor: Actor | None = None  # whose turn it is
-    has_moved: bool = False  # in this turn, it has made a call whose order could matter
+    has_moved: bool = False  # in this turn, it has done something whose order could matter
     had_a_fault: bool = False
     lost_a_worker: bool = False  # that fault was a death or a freeze
     overlapped: bool = False  # two handlers ran at once that should not, and neither was frozen
@@ -73,7 +73,7 @@ class State(NamedTuple):
         return (*self.others, self.actor) if self.actor else self.others
 
 
-Move = tuple[Cost, Callable[[State, Any], State], Any]
+Move = tuple[Cost, Callable[[State, Any], State], Any]  # its cost, what makes it, and with what
 
 
 class Moves:
@@ -174,18 +174,18 @@ class Moves:
             lease_seconds=config.lease_seconds or config.timeout_seconds + LEASE_MARGIN_SECONDS,
         )
         which = {"url": check.url, "id": check.id, "receipt": token, "visibility": visibility}
-        effect, parts = self._world.make(
-            Call.of(who, "sqs", "take", **which), state.parts, state.now
-        )
-        state = state._replace(parts=parts, others=self._set_aside(state), actor=None)
+        taking = Call.of(who, "sqs", "take", **which)
+        effect, parts = self._world.make(taking, state.parts, state.now)
+        others = self._set_aside(state)
         if effect.reply.text == NOTHING.text:
             self._tell(state, who, ["is moved to the DLQ by the redrive policy"])
-            return state._replace(has_moved=False)
+            return state._replace(parts=parts, others=others, actor=None, has_moved=False)
         if (key := (who, state.now, effect.reply.text)) not in self._first_steps:
             work = partial(_deliver, setup, effect.reply)
             self._first_steps[key] = self.new_actor(work, who, state.now).step
         self._tell(state, who, ["takes its check"])
-        return self._arrived(state._replace(has_moved=False), Actor(self._first_steps[key]))
+        state = state._replace(parts=parts, others=others, has_moved=True)
+        return self._arrived(state, Actor(self._first_steps[key]))
 
     def _unused_token(self, state: State, stem: str) -> tuple[int, str]:
         """A token that nothing remembers is as good as a new one, and lets more states be equal."""
@@ -215,11 +215,10 @@ class Moves:
             if effect.violation:
                 raise Violation(effect.violation)
         state = state._replace(parts=parts, has_moved=state.has_moved or self._is_shared(call))
-        if fault == Fault.REPEATED:
+        if fault == Fault.REPEATED:  # so the actor is at the same call, and has heard nothing
             return state
-        return self._arrived(
-            state, Actor(step.after(now, TIMEOUT if fault else reply), 0, actor.frozen)
-        )
+        step = step.after(now, TIMEOUT if fault else reply)
+        return self._arrived(state, Actor(step, frozen=actor.frozen))
 
     def _sleep(self, state: State, actor: Actor) -> State:
         step, now = actor.step, state.now
@@ -230,8 +229,9 @@ class Moves:
         # In a race, a delivery's pause before its first retry takes no time. Otherwise everyone
         # else would always finish during it.
         is_brief = seconds <= _BRIEF_SECONDS and step.who.token and not step.who.is_supervisor
-        if actor.wakes_at or (self.is_a_race and is_brief):
-            return self._arrived(state, Actor(step.after(now, NOTHING), 0, actor.frozen))
+        has_slept = bool(actor.wakes_at)
+        if has_slept or (self.is_a_race and is_brief):
+            return self._arrived(state, Actor(step.after(now, NOTHING), frozen=actor.frozen))
         until = now + seconds if actor.frozen else min(now + seconds, step.who.deadline)
         return self._asleep(state, actor._replace(wakes_at=until))
 

@@ -188,8 +188,8 @@ class SmallStage:
     def race(
         self, seconds: float = math.inf, faulty: Sequence[str] = ALL_SERVICES
     ) -> Iterator[None]:
-        """As `settle`, but through every schedule, from every order of the checks that are queued.
-        The loop's body is run on each different state that a schedule ends in."""
+        """As `settle`, but through every schedule, from every order of the checks that came at the
+        same moment. The loop's body is run on each different state that a schedule ends in."""
         self._require_no_race_yet()
         self._has_raced, moves = True, self._moves
         moves.faulty = faulty

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from botocore.exceptions import BotoCoreError, ClientError
@@ -99,6 +100,7 @@ class _Log:
             actors.current().of.error = outcome.error
 
 
+@cache
 def version_in(body: str) -> str:
     detail = json.loads(body)["detail"]
     return str(detail.get("version_id") or detail["object"].get("version-id", "null"))

@@ -10,18 +10,21 @@ from simulation.search.moves import Cost, Moves
 from simulation.search.play import search
 from tests.simulation.command import simulate
 
-
-def marked(name):
-    return pytest.param(name, marks=[pytest.mark.scale] * (sum(SCENARIOS[name].quick) > 1))
+RACES = [name for name, scenario in SCENARIOS.items() if any(scenario.full)]
 
 
-@pytest.mark.parametrize("name", [marked(name) for name in SCENARIOS])
-def test_the_scenario_holds(name):
-    scenario = SCENARIOS[name]
-    verdict = search(scenario.script, scenario.quick)
-    assert verdict.failure is None, "\n".join(verdict.trace)
-    # A script with a race that was given no bound would be played just once.
-    assert (verdict.schedules > 1) == bool(verdict.choices) == any(scenario.quick)
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_the_scenario_holds_with_no_preemption_or_fault(name):
+    verdict = search(SCENARIOS[name].script, Cost())
+    assert verdict.failure is None, "\n".join([*verdict.trace, verdict.failure])
+    assert bool(verdict.choices) == (name in RACES), "a script with a race needs a bound"
+
+
+@pytest.mark.scale
+@pytest.mark.parametrize("name", RACES)
+def test_the_race_holds_within_its_quick_bound(name):
+    verdict = search(SCENARIOS[name].script, SCENARIOS[name].quick)
+    assert verdict.failure is None, "\n".join([*verdict.trace, verdict.failure])
 
 
 def test_the_command_counts_the_schedules():

@@ -1,3 +1,0 @@
-from tests.simulation.command import simulate
-
-__all__ = ["simulate"]
