@@ -220,7 +220,8 @@ class _Chain:
 
     def __init__(self, view: View) -> None:
         config = view.config
-        self._check, self._current = view.check, view.current
+        # Becoming current again restarts nothing for a version that is no longer covered.
+        self._check, self._current = view.check, view.current and view.covered
         self._rows = {config.name: view.row, **view.ancestors}
         self._after = {config.name: tuple(config.after)}
         self._after |= {name: each.after for name, each in config.ancestors.items()}

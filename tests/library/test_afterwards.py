@@ -25,6 +25,19 @@ def test_a_version_stops_waiting_for_a_deferred_one_once_a_deploy_allows_it(vers
     assert load.effects == ["new"]
 
 
+def test_a_step_does_not_wait_for_a_current_version_that_is_no_longer_covered():
+    stage = Stage()
+    stage.add_consumer("first", recorder(), versions="latest")
+    stage.add_consumer("step", recorder(), after=["first"], versions="latest")
+    (old,) = upload_each(stage, "old")
+    stage.replay(old, consumer="first")  # so that the step has a row when this is superseded
+    new = stage.upload(b"new", key=KEY)
+    stage.settle()
+    stage.redeploy("first", match="*.pdf")
+    stage.delete(KEY, new.version_id)
+    assert [(x.state, x.settled) for x in stage.status(old)] == [("skipped", True), ("done", True)]
+
+
 def with_a_dead_step():
     @consumer
     def step(claim):
