@@ -90,7 +90,7 @@ def one_branch_dies_in_a_replay(stage):
     assert stage.ran("invoice") == [v1]
 
 
-@raced(quick=(1, 0))
+@raced(quick=(1, 0), full=(1, 1))
 def join_beside_a_replay(stage):
     """A spare check reads the branches while a replay flows down them. The join never mixes."""
     stage.deploy("root")

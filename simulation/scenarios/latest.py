@@ -44,7 +44,7 @@ def replay_under_latest(stage):
         assert stage.ran("a")[-1] == v2
 
 
-@raced(quick=(0, 1))
+@raced(quick=(0, 1), full=(1, 1))
 def correction_through_a_chain(stage):
     """Two versions reach a step that runs only the latest. The newer one has the last effect."""
     stage.deploy("a")
