@@ -153,7 +153,12 @@ class Record:
 
     def is_moot(self, name: str, version: str) -> bool:
         """Whether an ancestor has ended with no commit, so that the step will never run."""
-        return any(self.is_finished(each, version) for each in self.obstacles(name, version))
+        # A step that does not cover the version gains nothing if that ancestor is reopened.
+        uncovered = not self.covers(name, version)
+        return any(
+            self.is_finished(each, version) or (uncovered and self.is_current_again(each, version))
+            for each in self.obstacles(name, version)
+        )
 
     # Where it stands.
 
