@@ -136,7 +136,7 @@ def test_a_handler_has_its_environment_and_the_real_clock_and_both_are_put_back(
     stage.settle()
     table, seen = stage.status("a")[0].result
     assert (table, seen <= time.time()) == ("t", True)
-    assert ("TABLE" in os.environ, table.time) == (False, time)
+    assert ("TABLE" in os.environ, ledger_table.time) == (False, time)
 
 
 @pytest.mark.slow

@@ -105,7 +105,9 @@ def events_for(row):
         events.Retry("ours", Reason.FAILED, "it failed", SOON, called=True),
         events.Retry("ours", Reason.UNTAGGED, "no tag", 0, called=False),
         events.Defer("ours", Reason.LATER, "it waits", SOON, True, pause),
-        events.Defer("ours", Reason.RATE_LIMITED, None, SOON, False, turn=RateSlot(SOON, CONFIG.rate)),
+        events.Defer(
+            "ours", Reason.RATE_LIMITED, None, SOON, False, turn=RateSlot(SOON, CONFIG.rate)
+        ),
         events.Doom("ours", Reason.REJECTED, "no"),
         events.RetryLetter("ours", SOON),
         events.Bury("ours"),
