@@ -37,21 +37,27 @@ def results(first_seed: int, jobs: int) -> Iterator[Any]:
             yield from pool.imap(run, range(first, first + _BATCH))
 
 
+def in_every_stage(totals: Counter[str], what: str) -> int:
+    """A seed's further stages put a label before each of their counts."""
+    return sum(count for name, count in totals.items() if name.endswith(what))
+
+
 def run_seeds(arguments: argparse.Namespace) -> int:
     started, totals = time.monotonic(), Counter[str]()
     with closing(results(arguments.first_seed, arguments.jobs)) as found:
         for result in found:
             totals += result.counts + Counter(seeds=1)
-            if result.violation or totals["deliveries"] >= arguments.deliveries:
+            if result.violation or in_every_stage(totals, "deliveries") >= arguments.deliveries:
                 break
-    deliveries = f"{totals['deliveries']:,} deliveries"
+    delivered = in_every_stage(totals, "deliveries")
+    deliveries = f"{delivered:,} deliveries"
     if result.violation:
         print("\n".join(result.trace[-arguments.lines :]))
         print(f"For the whole trace: {command(arguments, f'--seed {result.seed}')}")
         print(f"Seed {result.seed}, after {deliveries}: {result.violation}")
         return _FAILED
     print("\n".join(f"{count:>10,} {what}" for what, count in sorted(totals.items())))
-    share, seconds = totals["faulted"] / totals["deliveries"], time.monotonic() - started
+    share, seconds = in_every_stage(totals, "faulted") / delivered, time.monotonic() - started
     print(f"No violation in {deliveries}, {share:.0%} of them faulted, in {seconds:.0f} s.")
     return 0
 

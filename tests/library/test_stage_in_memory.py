@@ -12,6 +12,7 @@ from claimcheck import ClaimCheckError, Reject, consumer
 from claimcheck.cdk import SettingsError
 from claimcheck.client import NoSuchClaim
 from claimcheck.client import Stage as Client
+from claimcheck.ledger import table as ledger_table
 from claimcheck.testing import Stage
 from tests.support.either_stage import CONSUMERS, EitherStage
 
@@ -37,6 +38,7 @@ CHAIN = """
 import sys
 sys.modules.update(dict.fromkeys(["aws_cdk", "jsii", "constructs", "typer", "rich", "click"]))
 from claimcheck import consumer
+from claimcheck.ledger import table as ledger_table
 from claimcheck.testing import Stage
 
 stage = Stage()

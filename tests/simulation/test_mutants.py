@@ -40,7 +40,7 @@ def test_a_scenarios_failure_prints_a_trace_and_a_command_that_repeats_it():
 @pytest.mark.parametrize(("name", "first_seed"), [("wake-next", 0), ("delete-when-due", 7)])
 def test_the_seeds_catch_a_broken_rule_too_and_give_a_command_that_repeats_it(name, first_seed):
     """Nearly any seed of the right kind catches these. Seed 7 is months with no operator."""
-    ran = simulate(f"--break={name}", f"--first-seed={first_seed}", "--deliveries=20000")
+    ran = simulate(f"--break={name}", f"--first-seed={first_seed}", "--deliveries=35000")
     *trace, _, verdict = ran.stdout.splitlines()
     assert ran.returncode == 1
     assert verdict.startswith("Seed ")

@@ -13,7 +13,7 @@ from simulation.world import World
 from tests.simulation.command import simulate
 
 
-@pytest.mark.parametrize("deliveries", [10_000, pytest.param(60_000, marks=pytest.mark.scale)])
+@pytest.mark.parametrize("deliveries", [18_000, pytest.param(100_000, marks=pytest.mark.scale)])
 def test_the_promise_holds(deliveries):
     ran = simulate(f"--deliveries={deliveries}")
     assert ran.returncode == 0, ran.stdout + ran.stderr
