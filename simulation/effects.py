@@ -94,7 +94,9 @@ class Effects:
                 runs = self._runs[name, key]
                 ran, due = [each.version for each in runs], set(taken)
                 if config.versions == "latest":
-                    due = set() if key in world.deleted else {taken[-1]}
+                    # A step holds back for a correction, even one that has died upstream.
+                    holds_back = self._referee.newer_upstream(name, taken[-1])
+                    due = set() if key in world.deleted or holds_back else {taken[-1]}
                 if len(set(ran)) < len(ran) or not due <= set(ran) <= set(taken):
                     world.fail(f"with no fault, {name} ran {ran} of {taken}")
                 if config.versions == "unordered":
