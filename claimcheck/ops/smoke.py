@@ -233,7 +233,11 @@ class Smoke:
         for consumer in consumers:
             _replay(consumer, check)
             send_checks(self._deployment.client("sqs"), consumer, [check.to_body()])
-        found = self._wait([check], min(self._left(), _PROBE_SECONDS))
+        # With no payload it is settled at once, since a status cannot see the check on its way.
+        stop_at = time.monotonic() + min(self._left(), _PROBE_SECONDS)
+        while time.monotonic() < stop_at and not all(x.ledger.row(check).ended for x in consumers):
+            time.sleep(0.5)
+        found = self._wait([check], 0)
         for consumer in consumers:
             self._discard(consumer.name, {check.key})
         found = [each for each in found if each.consumer in {c.name for c in consumers}]
