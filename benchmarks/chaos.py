@@ -102,10 +102,10 @@ def audit(
     pages = listing(deployment.client("s3"), deployment.bucket)
     stored = [(each["Key"], each["VersionId"]) for page in pages for each in page["Versions"]]
     oldest = dict(stored)  # the listing gives a key's versions newest first
-    tokens = defaultdict(set)
+    revisions = defaultdict(set)
     for entry in journal:
         if "commit" in entry:
-            tokens[tuple(entry["commit"])].add(entry["token"])
+            revisions[tuple(entry["commit"])].add(entry["revision"])
     found = Counter(dict.fromkeys(FAULTS, 0) | {"versions": len(stored)})
     found["lost"] += len(payloads.keys() - {version for _, version in stored})
     rows = {each.name: each.ledger.rows(stored) for each in deployment.consumers}
@@ -118,7 +118,7 @@ def audit(
         found["letters without a reason"] += sum(x.reason == "receives_exhausted" for x in letters)
         for (key, version), row in rows[consumer.name].items():
             wanted = expected(consumer.name, payloads[version].split()[0])
-            commits = len(tokens[consumer.config.table, version])
+            commits = len(revisions[consumer.config.table, version])
             final = row.state in ("done", "skipped")
             if wanted == "pending":
                 found["wrong"] += row.state != wanted

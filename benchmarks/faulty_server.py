@@ -66,7 +66,7 @@ def _witness(request: dict[str, Any]) -> None:
     values = request["ExpressionAttributeValues"]
     if values.get(":new_state", {}).get("S") in ("done", "skipped"):
         version = request["Key"]["version_id"]["S"]
-        _note(commit=[request["TableName"], version], token=values[":token"]["S"])
+        _note(commit=[request["TableName"], version], revision=values[":new_revision"]["N"])
 
 
 if __name__ == "__main__":

@@ -32,7 +32,12 @@ class Acknowledgements:
     def _will_be_woken(self, name: str, version: str) -> bool:
         """By an older version that has yet to end, and that knows of this one."""
         world, record = self._world, self._record
+
+        def has_yet_to_leave(older: str) -> bool:
+            """Even one that will never run again has a check, if it was left with its lease."""
+            return not record.is_finished(name, older) or world.state(name, older) == "running"
+
         return record.histories[name, version].on_record and any(
-            version in world.queued_behind(name, each) and not record.is_finished(name, each)
+            version in world.queued_behind(name, each) and has_yet_to_leave(each)
             for each in world.around(version)[0]
         )

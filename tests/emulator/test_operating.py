@@ -300,8 +300,8 @@ def test_a_thousand_letters(stage, probe):
     while batch := stage.sqs.receive_message(
         QueueUrl=config.queue_url, MaxNumberOfMessages=10, MessageAttributeNames=["All"]
     ).get("Messages"):
-        # The letter's own attributes stay behind.
-        assert all(set(message["MessageAttributes"]) == {"redriven"} for message in batch)
+        # The letter's own attributes stay behind. With no dead row to revive, none is added.
+        assert not any(message.get("MessageAttributes") for message in batch)
         queued.update(Check.parse(message["Body"], stage.bucket).key for message in batch)
     assert set(queued) == {key for key, reason in reasons.items() if reason == "rejected"}
     assert queued.total() <= 610  # the batch in hand at the kill may go twice
