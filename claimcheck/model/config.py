@@ -67,7 +67,7 @@ class ConsumerConfig:
     intake: dict[str, Any] | None = None  # `buckets` and `type`, for a queue that senders write to
     lease_seconds: int | None = None  # for a worker, which renews it; Lambda's lasts the invocation
     tracing: bool = False
-    max_wait_days: int = 7
+    max_wait_days: float = 7
     rate_per_second: float | None = None
     rate_by: str | None = None
 
