@@ -8,8 +8,9 @@ import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from email.charset import Charset
 from email.errors import MessageError
-from email.header import Header, decode_header, make_header
+from email.header import decode_header, make_header
 from typing import Any, Self
 
 from claimcheck.model.errors import UsageError
@@ -60,28 +61,35 @@ class Labels:
     metadata: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        # Sizes come first, so that text of any length is refused without being read or encoded.
+        if len(self.tags) > MAX_TAGS:
+            raise UsageError(f"a claim takes {MAX_TAGS} tags beside its type, not {len(self.tags)}")
+        _require_room(self.metadata, "at least ")
         for kind, pairs, problem_with in (
             ("tag", self.tags, _tag_problem),
             ("metadata", self.metadata, _metadata_problem),
         ):
             for name, value in pairs.items():
-                if problem := _common_problem(name, value) or problem_with(name, value):
+                if problem := problem_with(name, value):
                     raise UsageError(f"the {kind} {str(name)[:80]!r} {problem}")
-        if len(self.tags) > MAX_TAGS:
-            raise UsageError(f"a claim takes {MAX_TAGS} tags beside its type, not {len(self.tags)}")
         if len({name.lower() for name in self.metadata}) < len(self.metadata):
             raise UsageError("two metadata names differ only in case, which S3 ignores")
-        size = sum(len(name) + len(value) for name, value in as_headers(self.metadata).items())
-        if size > MAX_METADATA_BYTES:
-            raise UsageError(
-                f"the metadata is {size:,} bytes as sent, and the limit is {MAX_METADATA_BYTES:,}"
-            )
+        _require_room(as_headers(self.metadata))
+
+
+def _require_room(metadata: Mapping[str, str], roughly: str = "") -> None:
+    size = sum(len(text) for pair in metadata.items() for text in pair if isinstance(text, str))
+    if size > MAX_METADATA_BYTES:
+        raise UsageError(
+            f"the metadata is {roughly}{size:,} bytes as sent, "
+            f"and the limit is {MAX_METADATA_BYTES:,}"
+        )
 
 
 def as_headers(metadata: Mapping[str, str]) -> dict[str, str]:
     """botocore sends only ASCII; S3 takes the rest in RFC 2047 form."""
     return {
-        name: value if value.isascii() else Header(value, "utf-8").encode(maxlinelen=0)
+        name: value if value.isascii() else Charset("utf-8").header_encode(value)
         for name, value in metadata.items()
     }
 
@@ -113,11 +121,13 @@ def _common_problem(name: object, value: object) -> str | None:
 
 
 def _tag_problem(name: str, value: str) -> str | None:
+    for text, part, longest in ((name, "name", 128), (value, "value", 256)):
+        if isinstance(text, str) and _utf16_length(text[: longest + 1]) > longest:
+            return f"has a {part} of more than {longest} characters"
+    if problem := _common_problem(name, value):
+        return problem
     if name.lower().startswith("aws:"):
         return "starts with aws:, which AWS keeps for itself"
-    for text, part, longest in ((name, "name", 128), (value, "value", 256)):
-        if len(text.encode("utf-16-le")) // 2 > longest:  # as S3 counts
-            return f"has a {part} of more than {longest} characters"
     for char in name + value:
         if unicodedata.category(char)[0] not in "LNZ" and char not in "_.:/=+-@":
             return (
@@ -127,7 +137,14 @@ def _tag_problem(name: str, value: str) -> str | None:
     return None
 
 
+def _utf16_length(text: str) -> int:
+    """How S3 counts a tag's characters."""
+    return len(text.encode("utf-16-le", errors="surrogatepass")) // 2
+
+
 def _metadata_problem(name: str, value: str) -> str | None:
+    if problem := _common_problem(name, value):
+        return problem
     if not re.fullmatch(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+", name):
         return "has a name that cannot be an HTTP header's: use ASCII letters, digits and -_."
     if value != value.strip():

@@ -124,8 +124,14 @@ def version_and_name(key: str, stored_as: str) -> tuple[str, str]:
     return unquote(version_id), name
 
 
-def output_key(key: str, version_id: str, name: str) -> str:
-    if not 0 < len(name.encode()) <= _MAX_NAME_BYTES:
+def output_key(key: str, version_id: str, name: object) -> str:
+    if not isinstance(name, str):
+        raise Unprocessable(
+            Reason.REJECTED, f"an output's name must be text, not {type(name).__name__}"
+        )
+    if re.search(r"[\ud800-\udfff]", name[:_MAX_NAME_BYTES]):
+        raise Unprocessable(Reason.REJECTED, "an output's name holds bytes that are not UTF-8")
+    if not 0 < len(name[: _MAX_NAME_BYTES + 1].encode(errors="replace")) <= _MAX_NAME_BYTES:
         raise Unprocessable(
             Reason.REJECTED, f"an output's name must be 1 to {_MAX_NAME_BYTES} bytes"
         )
