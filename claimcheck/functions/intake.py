@@ -21,6 +21,7 @@ from claimcheck.model.states import Reason
 from claimcheck.runtime.attempt import Setup, outcome_of
 from claimcheck.runtime.delivery import Delivery
 from claimcheck.runtime.entry import ConsumerFunction
+from claimcheck.runtime.intakes import receipt
 from claimcheck.runtime.outcomes import Ending, Outcome
 from claimcheck.runtime.results import storable
 from claimcheck.s3 import uploads
@@ -57,9 +58,8 @@ class IntakeDelivery(Delivery):
             measured = uploads.measure(payload)  # or the upload would copy the file in /tmp
             # If absent, since an earlier delivery may have stored it and died before its commit.
             stored = uploads.upload(self._setup.clients.s3, measured, target, if_absent=True)
-        return Outcome(
-            Ending.DONE, result=storable({"key": stored.key, "version_id": stored.version_id})
-        )
+        result = receipt(stored.key, stored.version_id, target.packed_message)
+        return Outcome(Ending.DONE, result=storable(result))
 
     def _type(self, body: str, message: Message, default: str | None) -> str | None:
         known, declared = self._config.known_types, declared_type(body)

@@ -12,6 +12,8 @@ Client: TypeAlias = Any  # botocore builds its client classes at run time
 T = TypeVar("T")
 CONFIG_VARIABLE = "CLAIMCHECK_CONFIG"
 HANDLER_VARIABLE = "CLAIMCHECK_HANDLER"  # module.function
+# Their names, with spaces between. It is no setting, since older code refuses one that is new.
+INTAKES_VARIABLE = "CLAIMCHECK_INTAKES"
 EVENT_SOURCE, CLAIM_DONE, CLAIM_DEAD = "claimcheck", "Claim Done", "Claim Dead"
 METRIC_NAMESPACE = "ClaimCheck"
 LATENCY_METRIC = "UploadToCommit"

@@ -79,6 +79,9 @@ class Claim:
         self.note: Any = None  # from this run's last `Later`
         self.answer: Any = None  # from `Stage.wake`, until the next `Later`
         self._consumer = ""
+        # Says whether an intake stored this version, given the message in its metadata.
+        self._is_from_intake: Callable[[str], bool] = lambda packed: False
+        self._vouched: bool | None = None
         self._scope = scope
         self.bucket = source.check.bucket
         self.key = source.check.key
@@ -91,7 +94,7 @@ class Claim:
         self._ended = False
         self._path: Path | None = None
         self._integrity: str | None = None
-        self._fetch_failures: dict[Check, Exception] = {}
+        self._fetch_failures: dict[Check | None, Exception] = {}  # None is for the message
         self._refusal: Unprocessable | None = None
 
     @property
@@ -107,9 +110,17 @@ class Claim:
 
     @property
     def message(self) -> Message | None:
-        """The attributes and fields that an intake received. Whoever may upload can set it too."""
+        """The attributes and fields that an intake received. None for anyone else's upload."""
         with self._remembering_refusal():
-            return Message.unpack(self._source.headers()["Metadata"].get(MESSAGE_METADATA, ""))
+            packed = self._source.headers()["Metadata"].get(MESSAGE_METADATA, "")
+        if packed and self._vouched is None:
+            try:
+                self._vouched = self._is_from_intake(packed)
+            except Exception as error:
+                self._fetch_failures[None] = error
+                raise
+            self._fetch_failures.pop(None, None)
+        return Message.unpack(packed) if self._vouched else None
 
     @property
     def uploaded_at(self) -> datetime:
@@ -162,8 +173,10 @@ class Claim:
     ) -> str:
         """Stores `data` in the consumer's output bucket, under this version. Returns its key."""
         self._require_running()
-        with self._remembering_refusal(), contents(data) as body:
-            return self._sink.write(name, body, content_type)
+        with self._remembering_refusal():
+            _require_writable(data, content_type)
+            with contents(data) as body:
+                return self._sink.write(name, body, content_type)
 
     def copy_to_output(self, name: str) -> str:
         """Verifies the payload, then copies it inside S3 with its metadata and tags, once."""
@@ -265,6 +278,21 @@ def awaited(result: object) -> object:
         return run()
     with ThreadPoolExecutor(1) as thread:  # an async test's thread already runs a loop
         return thread.submit(run).result()
+
+
+def _require_writable(data: object, content_type: object) -> None:
+    """A retry would make the same mistake, so it ends the claim at once."""
+    is_whole = isinstance(data, str | bytes | bytearray | memoryview | os.PathLike)
+    if not (is_whole or hasattr(data, "read")):
+        raise Unprocessable(
+            Reason.REJECTED,
+            f"write_output takes bytes, text, a Path or an open file, not {type(data).__name__}: "
+            "encode it first, as with json.dumps()",
+        )
+    if not isinstance(content_type, str | None):
+        raise Unprocessable(
+            Reason.REJECTED, f"content_type must be text, not {type(content_type).__name__}"
+        )
 
 
 @contextmanager

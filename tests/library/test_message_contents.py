@@ -15,6 +15,7 @@ from claimcheck import consumer
 from claimcheck.functions import intake
 from claimcheck.functions.letters import tend_letters
 from claimcheck.messages import Store
+from claimcheck.model.config import INTAKES_VARIABLE
 from claimcheck.model.errors import UsageError
 from claimcheck.producer import Producer
 from claimcheck.s3.files import rereadable
@@ -35,7 +36,8 @@ def for_sqs(attributes):
 
 
 @pytest.fixture
-def send(rig):
+def send(rig, monkeypatch):
+    monkeypatch.setenv(INTAKES_VARIABLE, rig.config.name)
     rig.configure(types=None, output_bucket=None, intake={"buckets": ["outputs"], "type": "auto"})
     rig.publish()
 
@@ -54,7 +56,7 @@ def send(rig):
 def handled(rig):
     """The message and the metadata's names, as a handler sees them on the only payload."""
     (stored,) = rig.s3.list_object_versions(Bucket="payloads")["Versions"]
-    rig.configure(intake=None)
+    rig.configure(intake=None, table="the handler's own")
     seen = []
     handler = consumer(lambda claim: seen.append((claim.message, list(claim.metadata))))
     assert rig.deliver(handler, s3_event("payloads", stored["Key"], stored["VersionId"], 1))
