@@ -12,19 +12,20 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from claimcheck.model.checks import Check
-from claimcheck.model.errors import Reject, Unprocessable
+from claimcheck.model.errors import Later, Reject, Unprocessable
 from claimcheck.model.labels import MESSAGE_METADATA, Message, as_headers
 from claimcheck.model.names import TYPE_TAG, output_key
+from claimcheck.model.signals import deciding
 from claimcheck.runtime.claim import Claim, Upstream, run_handler
 from claimcheck.runtime.entry import handler_in
-from claimcheck.runtime.results import storable
+from claimcheck.runtime.results import storable, storable_as
 
 if TYPE_CHECKING:
     from claimcheck.testing.stage import Stage
 else:
 
     def __getattr__(name: str) -> type:
-        """`Stage` loads botocore, which `run` does without."""
+        """`Stage` loads botocore, which `claimcheck run` does without."""
         if name != "Stage":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from claimcheck.testing.stage import Stage
@@ -33,6 +34,7 @@ else:
 
 
 __all__ = ["Handled", "Stage", "run"]
+_BUCKET = "test-bucket"
 
 
 @dataclass(frozen=True)
@@ -55,24 +57,43 @@ def run(
     answer: object = None,
 ) -> Handled:
     """Runs a `@consumer` handler once. What it raises is raised; so is `Reject`, for a result
-    that could not be stored. `upstream` holds, by name, what the consumers before it gave."""
-    check = Check("test-bucket", key, "test-version", len(payload), datetime.now(UTC))
+    or a note that could not be stored. `upstream` holds, by name, what earlier consumers gave."""
+    # These load botocore, which `claimcheck run` does without.
+    from claimcheck.testing.bucket import BucketView
+    from claimcheck.testing.own_calls import answered_by
+    from claimcheck.testing.stand_ins.s3 import REAL_ID_LENGTH, S3
+
+    now = datetime.now(UTC)
+    s3 = S3(now.timestamp, id_length=REAL_ID_LENGTH)
+    stored = s3.buckets[_BUCKET][key, s3.put_object(_BUCKET, key, payload)["VersionId"]]
+    check = Check(_BUCKET, key, stored.version_id, len(payload), now)
     with tempfile.TemporaryDirectory(prefix="claimcheck-test-") as scratch:
         local = LocalPayload(check, payload, type, tags or {}, metadata or {})
+        local.stored_headers, local.from_intake = local.headers(), message is not None
         if message:
-            local.stored_headers = local.headers()
             local.stored_headers["Metadata"][MESSAGE_METADATA] = message.pack()
         claim, outputs = local.claim(Path(scratch))
+        stored.metadata, stored.tags = local.stored_headers["Metadata"], dict(claim.tags)
         claim.note, claim.answer = json.loads(storable(note)), json.loads(storable(answer))
         for name, each in (upstream or {}).items():
             claim.upstream[name] = local.upstream(
                 claim, json.loads(storable(each.result)), each.outputs
             )
         try:
-            result, _ = run_handler(handler_in(handler), claim)
+            with answered_by(BucketView(s3, _BUCKET)):
+                result = _result_of(handler, claim)
         except Unprocessable as failure:
             raise Reject(failure.detail) from None
         return Handled(json.loads(result), {k: path.read_bytes() for k, path in outputs.items()})
+
+
+def _result_of(handler: Callable[..., Any], claim: Claim) -> str:
+    try:
+        return run_handler(handler_in(handler), claim)[0]
+    except Exception as error:
+        if isinstance(later := deciding(error), Later):
+            storable_as("note", later.note)  # refuses what a stage would
+        raise
 
 
 @dataclass
@@ -85,6 +106,7 @@ class LocalPayload:
     tags: Mapping[str, str] = field(default_factory=dict)
     metadata: Mapping[str, str] = field(default_factory=dict)
     stored_headers: dict[str, Any] | None = None  # S3's own, for a copy of a deployed claim
+    from_intake: bool = False  # otherwise a message in its metadata is not believed
     size: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -97,7 +119,9 @@ class LocalPayload:
         """With its outputs by name, which fill up as the handler writes them into `scratch`."""
         sink = _Sink(self, scratch)
         typed = {TYPE_TAG: self.type.strip().lower()} if self.type else {}
-        return Claim(self, sink, {**self.tags, **typed}, run, scope), sink.outputs
+        claim = Claim(self, sink, {**self.tags, **typed}, run, scope)
+        claim._is_from_intake = lambda packed: self.from_intake
+        return claim, sink.outputs
 
     def upstream(self, claim: Claim, result: Any, outputs: Mapping[str, bytes | Path]) -> Upstream:
         sources = {name: LocalPayload(self.check, each) for name, each in outputs.items()}

@@ -44,8 +44,10 @@ from claimcheck.s3.uploads import Upload
 from claimcheck.stage.deployment import Deployment
 from claimcheck.stage.standings import DEFAULT_AGE_SECONDS
 from claimcheck.stage.status import Status
+from claimcheck.testing.bucket import BucketView
+from claimcheck.testing.own_calls import answered_by
 from claimcheck.testing.stand_ins.dynamodb import DynamoDB
-from claimcheck.testing.stand_ins.s3 import S3
+from claimcheck.testing.stand_ins.s3 import REAL_ID_LENGTH, S3
 from claimcheck.testing.stand_ins.services import SSM, EventBridge, pages
 from claimcheck.testing.stand_ins.sqs import SQS, Message
 
@@ -75,7 +77,8 @@ class Stage(client.Stage):
         self._settings = chosen = build(StageSettings, settings, "a setting")
         self._clock = clock = _Clock()
         self._next_sweep = clock.now + _DAY
-        self._s3, self._sqs, self._ssm = S3(clock.time), SQS(clock.time), SSM(clock.time)
+        self._s3 = S3(clock.time, id_length=REAL_ID_LENGTH)
+        self._sqs, self._ssm = SQS(clock.time), SSM(clock.time)
         self._tables, self._bus = DynamoDB(), EventBridge(clock.time, self._sqs.send_message)
         self._s3.on_list = lambda count: self.usage.update(versions_listed=count)
         self._tables.on_read = lambda count: self.usage.update(rows_read=count)
@@ -140,6 +143,7 @@ class Stage(client.Stage):
         type: str | None = None,
         tags: Mapping[str, str] | None = None,
         metadata: Mapping[str, str] | None = None,
+        if_absent: bool = False,
         event: Literal["once", "twice", "never"] = "once",
         delay: float = 0,
     ) -> Upload:
@@ -150,7 +154,11 @@ class Stage(client.Stage):
         with self._asking():
             uploader = _Uploader._on(self._uploading)
             uploader.key = key
-            sent = uploader.upload(source, type=type, id=id or key, tags=tags, metadata=metadata)
+            sent = uploader.upload(
+                source, type=type, id=id or key, tags=tags, metadata=metadata, if_absent=if_absent
+            )
+        if not sent.created:
+            return sent
         stored = self._s3.buckets[_BUCKET][sent.key, str(sent.version_id)]
         check = Check(_BUCKET, stored.key, stored.version_id, len(stored.body), stored.time)
         body = json.loads(check.to_body())
@@ -252,7 +260,10 @@ class Stage(client.Stage):
             record = record_of(message, f"arn:aws:sqs:us-east-1:123456789012:{options.name}")
             environment = options.environment
             self.usage["deliveries"] += 1
-            with mock.patch.dict(os.environ, environment) if environment else nullcontext():
+            with (
+                mock.patch.dict(os.environ, environment) if environment else nullcontext(),
+                answered_by(BucketView(self._s3, _BUCKET, options.prefix, self._lock)),
+            ):
                 if Delivery(setup, record, self._clock.now + options.timeout_seconds).run():
                     self._sqs.delete_message(url, message["ReceiptHandle"])
         self._clock.sleep(0.001)  # so that what comes later is dated later

@@ -32,7 +32,7 @@ def with_directory_field(offset, value):
 def test_a_clean_claim():
     handled = run(handler, zipped(), "auto")
     document = json.loads(handled.outputs["assessment.json"])
-    assert handled.result.pop("output_key").endswith("/test-version/assessment.json")
+    assert handled.result.pop("output_key").endswith(f"/v{1:031}/assessment.json")
     assert handled.result == {"verdict": "ready_for_adjuster", "usable_photos": 3}
     assert (document["schema_version"], document["findings"]) == (1, [])
     assert (document["damage"], document["damaged_parts"]) == ("not_assessed", [])

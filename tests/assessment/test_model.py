@@ -136,12 +136,17 @@ def test_a_model_that_cannot_be_used_is_a_dead_letter_that_says_so(assess, bedro
         assess()
 
 
-def test_with_no_model_the_assessment_does_not_import_botocore(monkeypatch):
+def test_with_no_model_the_assessment_does_not_import_botocore(monkeypatch, tmp_path):
     monkeypatch.delenv("MODEL_ID", raising=False)
     script = (
-        "import sys; from claimcheck.testing import run;"
+        # `testing.run` loads botocore for its own ends, so this makes the claim as `run` would.
+        "import sys, pathlib; from claimcheck.testing import LocalPayload;"
+        "from claimcheck.model.checks import Check;"
         "from functions.damage_assessment.handler import handler;"
-        "print(*run(handler, sys.stdin.buffer.read(), 'auto').outputs, 'botocore' in sys.modules)"
+        "check = Check('bucket', 'claims/a.zip', 'v1', 0, None);"
+        "payload = LocalPayload(check, sys.stdin.buffer.read(), 'auto');"
+        "claim, outputs = payload.claim(pathlib.Path(sys.argv[1])); handler.__wrapped__(claim);"
+        "print(*outputs, 'botocore' in sys.modules)"
     )
-    said = subprocess.check_output([sys.executable, "-c", script], input=zipped())
+    said = subprocess.check_output([sys.executable, "-c", script, tmp_path], input=zipped())
     assert said.split()[-2:] == [b"assessment.json", b"False"]

@@ -4,6 +4,7 @@ import bisect
 import hashlib
 import io
 import itertools
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from urllib.parse import parse_qsl, quote_plus
 
 from claimcheck.testing.stand_ins.services import Reply, refusal
 
+REAL_ID_LENGTH = 32  # of the version ids that S3 gives
 _MIN_PART_BYTES = 5 * 2**20
 _HEADERS = ("CacheControl", "ContentDisposition", "ContentEncoding", "ContentLanguage")
 _ARCHIVES = ("GLACIER", "DEEP_ARCHIVE")
@@ -37,7 +39,10 @@ class Stored:
 
 
 class S3:
-    def __init__(self, clock: Callable[[], float], page: int = 1000) -> None:
+    """Version ids are v1, v2 and so on, with zeros after the v to make up `id_length`."""
+
+    def __init__(self, clock: Callable[[], float], page: int = 1000, id_length: int = 0) -> None:
+        self._id_length = id_length
         self.buckets: dict[str, dict[tuple[str, str], Stored]] = defaultdict(dict)
         self.on_put: Callable[[Stored], None] = lambda stored: None
         self.on_delete: Callable[[Stored], None] = lambda stored: None
@@ -195,6 +200,10 @@ class S3:
             reply["IsTruncated"] = True
         return reply
 
+    def entries(self, bucket: str, prefix: str, first_key: str) -> Iterator[Reply]:
+        """Every version and marker from that key on, with no pages. A marker has no `Size`."""
+        return map(self._entry, self._from(bucket, prefix, first_key, sys.maxsize))
+
     def _from(
         self, bucket: str, prefix: str, first_key: str = "", before: int = 0
     ) -> Iterator[Stored]:
@@ -240,7 +249,7 @@ class S3:
         if if_none_match and place in self._history and not self._history[place][0].is_marker:
             raise refusal("PreconditionFailed")
         if self._versioning[bucket] == "Enabled":
-            stored.version_id = f"v{stored.number}"
+            stored.version_id = "v" + str(stored.number).zfill(self._id_length - 1)
         else:
             self._remove(bucket, key, "null")
             self._null_numbers[place] = stored.number
