@@ -3,14 +3,13 @@
 import difflib
 import re
 import shutil
-import sys
-import tomllib
 import zipfile
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from claimcheck.bundling.needs import Needs, needs_of
 from claimcheck.bundling.packages import (
     RUNTIME,
     Packages,
@@ -20,34 +19,22 @@ from claimcheck.bundling.packages import (
     cached,
     digest,
     packages,
-    read_text,
     sizes,
     target,
 )
-from claimcheck.bundling.project import project_root
+from claimcheck.bundling.project import project_root, read_text, shown
 from claimcheck.bundling.sources import (
     Sources,
     StrPath,
     library_files,
     require_importable,
-    shown,
+    require_no_secret,
     sources,
 )
 from claimcheck.model.errors import SettingsError
 
 MAX_UNZIPPED_BYTES = 250 * 2**20
 _SERVICES_OF_ALL = {"s3", "sqs", "dynamodb", "events", "ssm"}
-
-# Powertools' extras, by the words in a module that show that it needs one.
-_EXTRAS = {
-    "tracer": rb"\bTracer\b|\.tracing\b",
-    "parser": rb"utilities(\.| import .*)parser\b|enable_validation",
-    "validation": rb"utilities(\.| import .*)validation\b",
-    "datamasking": rb"\bdata_masking\b",
-    "redis": rb"persistence\.(redis|cache)\b",
-}
-_UNREAD = """Pipfile Pipfile.lock poetry.lock pdm.lock pylock.toml pixi.toml environment.yml
-    environment.yaml requirements.in setup.cfg setup.py"""
 
 
 @dataclass(frozen=True)
@@ -72,12 +59,14 @@ def bundle(
     _require_fits(found.module, {name: path.stat().st_size for name, path in found.files.items()})
     own = {name: path.read_bytes() for name, path in found.files.items()}
     library = library_files()
-    users = [x for name, x in own.items() if name.endswith(".py") and b"aws_lambda_powertools" in x]
-    extras = {name for name, words in _EXTRAS.items() if any(re.search(words, x) for x in users)}
-    if tracing:
-        extras.add("tracer")
-    installed = packages(_requirements(found), found.root, goal, extras)
-    if taken := [name for name in own if name in library or name in sizes(installed.code)]:
+    needs = needs_of(
+        found.folders, found.root, own, goal.interpreter, layered=layered, tracing=tracing
+    )
+    found = replace(found, listed_in=needs.listed_in)
+    installed = packages(needs, found.root, goal)
+    require_no_secret(needs.local, installed.code, found.root)
+    twice = _installed_too(own, installed)
+    if taken := [x for x in own if x in library or (x in sizes(installed.code) and x not in twice)]:
         path = shown(found.files[taken[0]], found.root)
         raise SettingsError(f"{path} would replace an installed package's {taken[0]}: rename it")
     require_importable(found, library | own, installed.code, goal, layered=layered)
@@ -88,7 +77,7 @@ def bundle(
         needed = {name: size for name, size in held.items() if "__pycache__/" not in name}
         _require_fits(found.module, needed)
         shutil.copyfile(base, draft)
-        add_code(draft, own, goal)
+        add_code(draft, {name: own[name] for name in own if name not in twice}, goal)
         if sum(sizes.__wrapped__(draft).values()) > MAX_UNZIPPED_BYTES:  # past the cache
             # Bytecode must not make one machine refuse what another deploys.
             with zipfile.ZipFile(draft.replace(draft.with_name("compiled"))) as compiled:
@@ -98,28 +87,13 @@ def bundle(
     return Bundle(cached(goal.kind("functions"), f"{name}.zip", build), f"{found.module}.handler")
 
 
-def _requirements(found: Sources) -> list[Path]:
-    """The files to install from. Others that list packages are named, unless they are exported."""
-    read = found.named("requirements.txt")
-    exported = {path.parent for path in read}
-    unread = [path for name in _UNREAD.split() for path in found.named(name)]
-    for path in found.named("pyproject.toml"):
-        try:
-            settings = tomllib.loads(read_text(path))
-        except tomllib.TOMLDecodeError as error:
-            raise SettingsError(f"{shown(path, found.root)} does not parse: {error}") from None
-        project = settings.get("project", {})
-        if project.get("dependencies"):
-            read.append(path)
-        elif "poetry" in settings.get("tool", {}) or "dependencies" in project.get("dynamic", ()):
-            unread.append(path)
-    for path in (path for path in unread if path.parent not in exported):
-        print(
-            f"The packages in {shown(path, found.root)} are not read. List them in a "
-            "requirements.txt beside it, or under [project] dependencies in pyproject.toml.",
-            file=sys.stderr,
-        )
-    return read
+def _installed_too(own: Mapping[str, bytes], installed: Packages) -> set[str]:
+    """The code's files that its own project has also installed, as `-e .` from `uv export` does."""
+    names = own.keys() & sizes(installed.code).keys()
+    if not names:
+        return set()
+    with zipfile.ZipFile(installed.code) as archive:
+        return {name for name in names if archive.read(name) == own[name]}
 
 
 def handler_of(code: StrPath, shared: Sequence[StrPath]) -> str:
@@ -130,7 +104,7 @@ def handler_of(code: StrPath, shared: Sequence[StrPath]) -> str:
 def library_bundle(module: str, *, local: bool) -> Bundle:
     """One of the library's own functions, such as claimcheck.functions.sweep."""
     goal = target(local, RUNTIME, "arm64")  # spelled as `bundle` does, to share its cached answer
-    base = _base(packages([], project_root(), goal), ["lambda"], goal)
+    base = _base(packages(Needs(), project_root(), goal), ["lambda"], goal)
     return Bundle(base, f"{module}.handler")
 
 

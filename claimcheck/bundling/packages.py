@@ -1,6 +1,5 @@
 """A bundle's third-party packages: installed for the target by uv, zipped and cached."""
 
-import codecs
 import functools
 import hashlib
 import os
@@ -11,7 +10,6 @@ import sys
 import sysconfig
 import tempfile
 import time
-import tomllib
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -20,9 +18,22 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from filelock import FileLock
+from packaging.utils import canonicalize_name
+from packaging.version import Version
 from uv import find_uv_bin
 
-from claimcheck.bundling.project import cache_folder
+from claimcheck.bundling.locks import Lock
+from claimcheck.bundling.needs import Needs
+from claimcheck.bundling.project import cache_folder, read_text
+from claimcheck.bundling.workspaces import (
+    OUR_NAME,
+    files_of,
+    for_any_uv,
+    included_by,
+    settings_for,
+    uv_table,
+    workspace_of,
+)
 from claimcheck.model.errors import SettingsError
 
 RUNTIME = "3.14"
@@ -77,7 +88,9 @@ def target(local: bool, python: str = RUNTIME, architecture: str = "arm64") -> T
 def _runtime_interpreter(python: str) -> str | None:
     if python == sysconfig.get_python_version():
         return sys.executable
-    command = [find_uv_bin(), "python", "find", "--no-project", "--system", f"cpython@{python}"]
+    # With the project's settings, its `required-version` could stop our uv.
+    flags = ("--no-config", "--no-project", "--system")
+    command = [find_uv_bin(), "python", "find", *flags, f"cpython@{python}"]
     return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
 
 
@@ -168,7 +181,6 @@ _PINS = Path(__file__).with_name("requirements.txt")
 NEEDED = ("aws-lambda-powertools>=3.42,<4", "boto3[crt]>=1.43.106,<2")
 # uv's notes of where and when it got a wheel, which may hold a credential, and botocore's examples.
 _UNUSED = (".lock", "*-info/direct_url.json", "*-info/uv_*.json", f"{_MODELS}/*/*/examples-1.json*")
-_INCLUDE = re.compile(r"^\s*(?:-[rc]|--requirement|--constraint)[\s=]*(.+?)\s*(?:\s#.*)?$", re.M)
 # What may be a path, in a requirements file, a TOML file or a variable.
 _PLACES = (
     r"[^\s\"'=,;@#]+",
@@ -188,22 +200,28 @@ class Packages:
     contents: str  # a digest that is the same on every machine, with or without bytecode
 
 
-def packages(
-    requirements: Sequence[Path], root: Path, goal: Target, extras: Iterable[str] = ()
-) -> Packages:
-    """Ours, with these extras of Powertools, and those of the given requirements and projects."""
-    ours = [*NEEDED, *(f"aws-lambda-powertools[{extra}]" for extra in sorted(extras))]
+def packages(needs: Needs, root: Path, goal: Target) -> Packages:
+    """Ours, and those that the user's files list."""
+    ours = [*NEEDED, *(f"aws-lambda-powertools[{extra}]" for extra in sorted(needs.extras))]
+    excluded = [OUR_NAME, *needs.excluded]  # of ours, the running copy is bundled
+    requirements = needs.files
     projects = [path.parent for path in requirements if path.suffix == ".toml"]
-    locks = {folder: lock for folder in projects if (lock := _lock_of(folder))}
-    settings = [x / name for x in (*projects, root) for name in ("uv.toml", "pyproject.toml")]
+    locks = {folder: lock for folder, lock in needs.locks.items() if folder in projects}
+    preferred = _preferred(needs.around)
+    folders = [*projects, *map(workspace_of, projects), root]
+    settings = [x / name for x in folders for name in ("uv.toml", "pyproject.toml")]
+    settings += filter(None, [settings_for(root)])
     indexed = [x for x in settings if x.is_file() and re.search("index|find-links", read_text(x))]
-    inputs = [
-        p for x in (*requirements, *settings, *locks.values()) for p in _inputs(x, root, set())
-    ]
+    read = (*requirements, *settings, *(folder / "pyproject.toml" for folder in needs.local))
+    inputs = [part for path in read for part in _inputs(path, root, set())]
+    inputs += (read_text(lock.path) for lock in locks.values())
+    inputs += (part for folder in needs.local for part in _state_of(folder))
     for variable in sorted(filter(_UV_SOURCES.fullmatch, os.environ)):
         inputs += [os.environ[variable], *_wheels(os.environ[variable], [root])]
-    name = digest([_RECIPE, goal.name, _PINS.read_bytes(), *ours, *inputs])
+    name = digest([_RECIPE, goal.name, preferred, *ours, *excluded, *inputs])
     what = " and ".join(map(str, requirements or [_PINS]))
+    for path in dict.fromkeys(lock.path for lock in locks.values()):
+        what += f", at the versions in {path},"
 
     def uv(*arguments: str) -> None:
         indexes = _pip_indexes()
@@ -215,34 +233,37 @@ def packages(
     def pip(command: str, scratch: Path, *arguments: str) -> None:
         """uv reads the user's own files each time, so their hashes and indexes count."""
         (scratch / "ours.in").write_text("\n".join(ours))
-        (scratch / "excluded.in").write_text("claimcheck-aws")  # the running copy is bundled
+        (scratch / "excluded.in").write_text("\n".join(excluded))
         flag = "--requirements=" if command == "install" else ""
         given = [f"{flag}{path}" for path in (*requirements, scratch / "ours.in")]
         given += [f"--excludes={scratch / 'excluded.in'}", f"--python={sys.executable}"]
-        given += [f"--project={path.parent}" for path in indexed[:1]]  # uv reads only one's
-        for number, folder in enumerate(locks):
+        project = indexed[0].parent if indexed else root  # uv reads only one's settings
+        given.append(f"--project={for_any_uv(project, scratch)}")
+        for number, (folder, lock) in enumerate(locks.items()):
             locked = scratch / f"locked-{number}.txt"
-            flags = ("--frozen", "--no-emit-local", "--no-default-groups")
-            uv("export", f"--project={folder}", *flags, f"--output-file={locked}")
+            if lock.is_uvs:
+                flags = ("--frozen", "--no-config", "--no-emit-local", "--no-default-groups")
+                uv("export", f"--project={folder}", *flags, f"--output-file={locked}")
+            else:
+                locked.write_text("\n".join(lock.pins(only_certain=True)))
             given.append(f"--constraints={locked}")
-        uv("pip", command, *given, *arguments, *goal.uv_arguments, "--only-binary=:all:")
+        # Only the user's own packages are built, since a build here makes binaries for here.
+        built = [f"--no-binary={package}" for package in needs.local.values()]
+        uv("pip", command, *given, *arguments, *goal.uv_arguments, "--only-binary=:all:", *built)
 
     def resolve(draft: Path) -> None:
         # uv prefers the versions that it finds in the output file, and moves only those that it
-        # must. So our pins hold, except where the user's requirements need another version.
-        shutil.copyfile(_PINS, draft)
+        # must. So these hold, except where the user's requirements need another version.
+        draft.write_text(preferred)
         pip("compile", draft.parent, f"--output-file={draft}", *refresh)
-        if editable := re.search(r"^-e .*", read_text(draft), re.M):
-            raise SettingsError(
-                f"{what} asks for {_hosts_only(editable[0])!r}, which would only point at this "
-                "machine. Remove it, and name the package's folder in shared=[...]."
-            )
         # Only versions are kept, because an address may hold a credential.
         draft.write_text("\n".join(re.findall(r"^[\w.-]+==[^\s;]+", read_text(draft), re.M)))
 
     def install(scratch: Path) -> Path:
         pins, tree = cached("pins", f"{name}.txt", resolve), scratch / "tree"
-        pip("install", scratch, f"--constraints={pins}", f"--target={tree}", *refresh)
+        # An editable package would only point at this machine.
+        flags = (f"--constraints={pins}", f"--target={tree}", "--no-editable")
+        pip("install", scratch, *flags, *refresh)
         _remove_traces(tree)
         return tree
 
@@ -260,11 +281,21 @@ def packages(
 
     # uv's own cache takes a wheel of the same name and version to be the same wheel.
     local = {found[1] for part in inputs if (found := re.match(r"wheel (\w+)-", part))}
+    local |= set(needs.local.values())
     refresh = [f"--refresh-package={package}" for package in sorted(local)]
     code = cached(goal.kind("packages"), f"{name}.zip", build_code)
+    if needs.around:
+        _name_departures(needs.around, code, " and ".join(map(str, requirements or NEEDED)))
     botocore = sorted(each for each in sizes(code) if each.startswith("botocore-"))
     models = cached("models", f"{digest([_RECIPE, *botocore])}.zip", build_models)
     return Packages(code, models, digest([_RECIPE, goal.name, _contents(code)]))
+
+
+def _preferred(lock: Lock | None) -> str:
+    """The versions to take where nothing needs another: the lock's, and ours for what it lacks."""
+    ours = re.findall(r"^([\w.-]+)(==.*)", read_text(_PINS), re.M)
+    kept = [name + version for name, version in ours if not (lock and lock.versions.get(name))]
+    return "\n".join([*kept, *(lock.pins() if lock else ())])
 
 
 @functools.lru_cache(maxsize=16)
@@ -274,20 +305,23 @@ def _contents(archive: Path) -> str:
         return digest(sorted(f"{each.filename} {each.file_size} {each.CRC}" for each in entries))
 
 
-def read_text(path: Path) -> str:
-    """As uv reads a requirements file. PowerShell's `>` writes UTF-16."""
-    content = path.read_bytes()
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return "\n".join(content.decode("utf-16" if wide else "utf-8-sig", "replace").splitlines())
+def _state_of(package: Path) -> Iterator[str]:
+    """Changes whenever a file of a local package does."""
+    for path in files_of(package):
+        yield f"{path} {path.stat().st_size} {path.stat().st_ctime_ns}"
 
 
-def _lock_of(project: Path) -> Path | None:
-    """The project's own uv.lock, or that of the workspace which lists it."""
-    for folder in (project, *project.parents):
-        member = f'= "{project.relative_to(folder).as_posix()}" }}'
-        if (lock := folder / "uv.lock").is_file() and member in read_text(lock):
-            return lock
-    return None
+def _name_departures(lock: Lock, archive: Path, what: str) -> None:
+    """A function's own pin wins over the lock around it, but the tests did not run on that pin."""
+    found = (re.fullmatch(r"([^/]+)-([^/]+)\.dist-info/METADATA", x) for x in sizes(archive))
+    for name, version in ((canonicalize_name(x[1]), x[2]) for x in found if x):
+        locked = lock.versions.get(name)
+        if locked and Version(version) not in map(Version, locked):
+            print(
+                f"{lock.path} has {name} {' or '.join(locked)}, but the function gets {version}, "
+                f"since the locked one does not fit {what} on the function's platform.",
+                file=sys.stderr,
+            )
 
 
 def _inputs(path: Path, root: Path, seen: set[Path]) -> Iterator[str]:
@@ -296,10 +330,9 @@ def _inputs(path: Path, root: Path, seen: set[Path]) -> Iterator[str]:
         return  # uv reports a missing one
     seen.add(path.resolve())
     yield (text := read_text(path))
-    for included in _INCLUDE.findall(text):
-        yield from _inputs(path.parent / included.strip("'\""), root, seen)
-    if path.name != "uv.lock":
-        yield from _wheels(text, [path.parent, root])
+    for included in included_by(path):
+        yield from _inputs(included, root, seen)
+    yield from _wheels(text, [path.parent, root])
 
 
 def _wheels(text: str, starts: Sequence[Path]) -> Iterator[str]:
@@ -350,12 +383,9 @@ def _names_index(path: Path, root: Path) -> bool:
     """Whether a requirements file, or uv's settings, put an index in PyPI's place."""
     if path.suffix != ".toml":
         return any(re.search(r"(?m)^\s*(-i|--index-url)", x) for x in _inputs(path, root, set()))
-    with suppress(tomllib.TOMLDecodeError):  # uv reports that
-        settings = tomllib.loads(read_text(path))
-        uv = settings if path.name == "uv.toml" else settings.get("tool", {}).get("uv", {})
-        named = "index-url" in uv or "index-url" in uv.get("pip", {})
-        return named or any(each.get("default") for each in uv.get("index", ()))
-    return False
+    uv = uv_table(path)
+    named = "index-url" in uv or "index-url" in uv.get("pip", {})
+    return named or any(each.get("default") for each in uv.get("index", ()))
 
 
 def _pip_indexes() -> dict[str, str]:

@@ -4,6 +4,7 @@ Another Python may run this file as a script, so it imports only the standard li
 """
 
 import ast
+import codecs
 import functools
 import json
 import os
@@ -32,6 +33,17 @@ def project_root(code: str | os.PathLike[str] = "") -> Path:
     return next((x for x in (*above, here, *here.parents) if (x / "cdk.json").is_file()), here)
 
 
+def read_text(path: Path) -> str:
+    """As uv reads a requirements file. PowerShell's `>` writes UTF-16."""
+    content = path.read_bytes()
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return "\n".join(content.decode("utf-16" if wide else "utf-8-sig", "replace").splitlines())
+
+
+def shown(path: Path, root: Path) -> str:
+    return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
+
+
 def is_scratch(path: Path) -> bool:
     """Whether it is hidden, or some tool's: an environment, a cache or a build."""
     if path.name.startswith(".") or path.suffix == ".pyc" or path.name in _BUILT:
@@ -48,6 +60,12 @@ def import_top(place: Path, root: Path, imported: set[str]) -> Path:
         return used or (folder / "__init__.py").is_file()
 
     if place.is_relative_to(root):
+        # A project inside the app's folder, as `uv init --package` makes it.
+        for src in (x for x in place.parents if x.name == "src" and root in x.parent.parents):
+            spelled = f"{'.'.join(src.relative_to(root).parts)}."
+            from_root = any(name.startswith(spelled) for name in imported)
+            if (src.parent / "pyproject.toml").is_file() and not (from_root or is_package(src)):
+                return src
         src = root / "src"
         return src if place.is_relative_to(src) and not is_package(src) else root
     top = place.parent

@@ -6,7 +6,7 @@ import keyword
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import resolve_name
 from itertools import chain
@@ -22,7 +22,9 @@ from claimcheck.bundling.project import (
     is_scratch,
     outline,
     project_root,
+    shown,
 )
+from claimcheck.bundling.workspaces import files_of
 from claimcheck.model.errors import SettingsError
 
 NOT_FOR_FUNCTIONS = {"bundling", "cdk", "cli", "local", "testing", "_app"}
@@ -58,6 +60,7 @@ class Sources:
     module: str  # the handler's
     left_out: list[Path]  # what the user might expect to ship
     secrets: list[Path]  # among `files`, and not asked for by name
+    listed_in: Path | None = None  # the file to which a missing package should be added
 
     def named(self, name: str) -> list[Path]:
         """The files of this name in the code's parent, the code's folder and the shared ones."""
@@ -156,10 +159,6 @@ def walk(
                 yield from walk(child, skips, (*above, real))
 
 
-def shown(path: Path, root: Path) -> str:
-    return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
-
-
 def _existing(option: str, given: str, root: Path) -> Path:
     # Links stay unresolved: a linked folder is imported by the link's name.
     path = Path(os.path.normpath(root / given))
@@ -211,6 +210,22 @@ def _account_for(sources: Sources) -> None:
             f"Left out of the bundle of {sources.module}: {names}. Name one in shared=[...] to "
             "ship it, unless it holds an installer's login.",
             file=sys.stderr,
+        )
+
+
+def require_no_secret(local: Iterable[Path], packages: Path, root: Path) -> None:
+    """Refuses a secret that a local package's wheel took along. `packages` is the zip with it."""
+    held = sizes(packages)
+
+    def ships(path: Path) -> bool:
+        names = ("/".join(path.parts[start:]) for start in range(len(path.parts)))
+        return any(held.get(name) == path.stat().st_size for name in names)
+
+    paths = (path for folder in local for path in files_of(folder))
+    if names := [shown(path, root) for path in paths if ships(path) and _is_secret(path)]:
+        raise SettingsError(
+            f"{names} may hold secrets, which anyone who can read the function's code would see. "
+            "Move each out of its package, or have the package's build leave it out."
         )
 
 
@@ -316,6 +331,8 @@ class _Importer:
         if elsewhere := [n for n in _modules(self._sources.files) if n.endswith(f".{module}")]:
             return f"Did you mean {elsewhere[0]!r}? If not, add it to requirements.txt."
         requirements = shown(self._sources.folders[0] / "requirements.txt", self._sources.root)
+        if self._sources.listed_in:
+            requirements = shown(self._sources.listed_in, self._sources.root)
         if top in sys.stdlib_module_names:
             gone = f"It is not in the standard library of Lambda's Python {self._goal.python}."
             return f"{gone} Add a package that provides it to {requirements}."

@@ -246,12 +246,6 @@ def test_packages_are_looked_for_only_in_the_index_of_pip_conf(project, monkeypa
     assert "not found in the package registry" in " ".join(refusal().split())
 
 
-def test_an_editable_requirement_is_refused(project):
-    write(project, {"lib/pyproject.toml": '[project]\nname = "lib"\nversion = "1"'})
-    write(project, {"functions/read/requirements.txt": "-e ./lib"})
-    assert "name the package's folder in shared=[...]" in refusal()
-
-
 @pytest.mark.parametrize(
     ("source", "said"),
     [

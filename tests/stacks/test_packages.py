@@ -18,7 +18,7 @@ from claimcheck.bundling import bundles, packages
 from claimcheck.bundling.bundles import bundle
 from claimcheck.bundling.project import cache_folder
 from tests.stacks.test_bundles import READ, REPOSITORY, project, refusal  # noqa: F401
-from tests.support.projects import names, run, write
+from tests.support.projects import names, run, wheel, write
 
 pytestmark = pytest.mark.usefixtures("project")
 REQUIREMENTS = "functions/read/requirements.txt"
@@ -30,21 +30,6 @@ SECRET = "s3cr3t-t0ken"
 
 def given(files):
     write(Path.cwd(), files)
-
-
-def wheel(folder, source, version="1"):
-    path = Path(folder, f"rates-{version}-py3-none-any.whl").absolute()
-    path.parent.mkdir(exist_ok=True)
-    info = f"rates-{version}.dist-info"
-    with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("rates.py", source)
-        archive.writestr("rates.pyi", "")
-        archive.writestr(
-            f"{info}/METADATA", f"Metadata-Version: 2.1\nName: rates\nVersion: {version}"
-        )
-        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
-        archive.writestr(f"{info}/RECORD", "")
-    return path
 
 
 def rate():

@@ -4,6 +4,9 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from pathlib import Path
+
+from uv import find_uv_bin
 
 HANDLER = "def handler(event, context):\n    return 'handled'\n"
 
@@ -12,6 +15,30 @@ def write(folder, files):
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+
+
+def wheel(folder, source, version="1"):
+    path = Path(folder, f"rates-{version}-py3-none-any.whl").absolute()
+    path.parent.mkdir(exist_ok=True)
+    info = f"rates-{version}.dist-info"
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("rates.py", source)
+        archive.writestr("rates.pyi", "")
+        archive.writestr(
+            f"{info}/METADATA", f"Metadata-Version: 2.1\nName: rates\nVersion: {version}"
+        )
+        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
+        archive.writestr(f"{info}/RECORD", "")
+    return path
+
+
+def uv(*arguments, cwd="."):
+    """As the user runs it, with no index."""
+    subprocess.run([find_uv_bin(), *arguments, "--offline", "--quiet"], cwd=cwd, check=True)
+
+
+def lock(folder="."):
+    uv("lock", "--no-index", f"--python={sys.executable}", cwd=folder)
 
 
 def names(built):
