@@ -41,6 +41,13 @@ def upstreams_of(name: str) -> list[str] | None:
     return list(dict.fromkeys(names)) if declarations else None
 
 
+def shared_by(name: str, root: Path) -> list[Path]:
+    """The consumer's `shared`, as far as the app's sources spell it out."""
+    lists = (given.get("shared") for called, given in _calls(root) if called == name)
+    items = (x for each in lists if isinstance(each, ast.List | ast.Tuple) for x in each.elts)
+    return [_absolute(root / str(x.value)) for x in items if isinstance(x, ast.Constant)]
+
+
 def aws_variables(region: str | None, profile: str | None = None) -> dict[str, str]:
     """With these, a handler's own clients reach what --region and --profile chose."""
     variables = {"AWS_REGION": region, "AWS_DEFAULT_REGION": region} if region else {}
@@ -119,7 +126,7 @@ def _top_of_deployed(name: str, deployed: str, root: Path) -> Path:
     for top in (root, root / "src"):
         if (top / file).is_file():
             return top
-    for folder in _declared(root).get(name, []):  # code from outside the app's folder
+    for folder in _declared(root).get(name, []):  # code from another folder or project
         top, handler = _imported_from(folder, root)
         if handler == deployed and _has_handler(folder):
             return top
@@ -159,7 +166,7 @@ def _declared(root: Path) -> dict[str, list[Path]]:
 def _calls(root: Path) -> Iterator[tuple[str, dict[str | None, ast.expr]]]:
     """The name and keywords of each `add_consumer(...)`. Nothing is run."""
     # Without cdk.json this could be any folder, however large.
-    for path in _modules(root) if (root / "cdk.json").is_file() else root.glob("*.py"):
+    for path in modules_in(root) if (root / "cdk.json").is_file() else root.glob("*.py"):
         try:
             source = path.read_bytes()
             if b"add_consumer(" not in source:
@@ -174,7 +181,7 @@ def _calls(root: Path) -> Iterator[tuple[str, dict[str | None, ast.expr]]]:
                     yield name, given
 
 
-def _modules(folder: Path) -> Iterator[Path]:
+def modules_in(folder: Path) -> Iterator[Path]:
     for parent, folders, files in os.walk(folder):
         folders[:] = sorted(x for x in folders if x != "tests" and not is_scratch(Path(parent, x)))
         yield from (Path(parent, x) for x in sorted(files) if x.endswith(".py") and x[0] != ".")
@@ -186,7 +193,7 @@ def _absolute(path: Path) -> Path:
 
 def _imported_from(folder: Path, root: Path) -> tuple[Path, str]:
     folder = _absolute(folder)
-    top = import_top(folder, root, set(imported_by(_modules(folder))))
+    top = import_top(folder, root, set(imported_by(modules_in(folder))))
     parts = folder.relative_to(top).parts
     if bad := [part for part in parts if "." in part]:
         raise UsageError(f"Python cannot import from {bad[0]!r}: rename that folder, without dots")

@@ -1,8 +1,10 @@
 """Commands that work a consumer's queue from this machine: work and dev."""
 
+import os
 import signal
+import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -14,8 +16,10 @@ import typer
 from botocore.config import Config
 
 from claimcheck.cli.handlers import aws_variables, locate
+from claimcheck.cli.installing import HandlerPackages, importing_first
 from claimcheck.cli.options import Code, ConsumerArgument, Yes, on_deployment, pairs
 from claimcheck.cli.output import confirm, notify
+from claimcheck.cli.running import NoInstall
 from claimcheck.model.config import DEFAULT_LEASE_SECONDS
 from claimcheck.model.errors import UsageError
 from claimcheck.runtime.reporting import Telemetry
@@ -29,6 +33,8 @@ Env = Annotated[
     list[str] | None,
     typer.Option(metavar="K=V", help="Override one of the consumer's variables. Repeatable."),
 ]
+# The files whose edits change which packages a handler gets.
+_LISTS = {"requirements.txt", "pyproject.toml", "uv.lock", "poetry.lock", "pdm.lock", "pylock.toml"}
 # Checks wait while the description is read again, and the next read is only seconds away.
 _ONE_TRY = Config(retries={"total_max_attempts": 1}, connect_timeout=1, read_timeout=2)
 
@@ -43,13 +49,19 @@ def work(
     ] = 25,
     code: Code = None,
     env: Env = None,
+    no_install: NoInstall = False,
 ) -> None:
     """Run a consumer's handler on its queue, here, until it is stopped."""
     deployed = deployment.consumer(consumer)
-    supervisor = _supervisor(
-        deployment, *_programs(deployment, deployed, code, pairs("--env", env))
-    )
+    program, latest = _programs(deployment, deployed, code, pairs("--env", env))
+    with _packages_of(deployed, program) as packages:
+        # A function gets its packages from its bundle, but a worker's image brings its own.
+        if deployed.function and not no_install:
+            program, latest = _with_packages(packages, program, latest)
+        _work(_supervisor(deployment, program, latest), concurrency, grace)
 
+
+def _work(supervisor: Supervisor, concurrency: int, grace: float) -> None:
     def stop(*_: object) -> None:
         supervisor.stop(grace)
         signal.signal(signal.SIGINT, lambda *_: supervisor.stop(0))  # a second Ctrl-C
@@ -67,11 +79,10 @@ def dev(
     consumer: ConsumerArgument,
     code: Code = None,
     env: Env = None,
+    no_install: NoInstall = False,
     yes: Yes = False,
 ) -> None:
     """Pause a consumer's function, and work its queue from this folder, reloading on each edit."""
-    from watchfiles import DefaultFilter, watch
-
     deployed = deployment.consumer(consumer)
     # Bytecode is dated to the second, so it could hide an edit made within one.
     overrides = {"PYTHONDONTWRITEBYTECODE": "1"} | pairs("--env", env)
@@ -82,13 +93,33 @@ def dev(
             f"{deployed.name} will be processed by the code in this folder. Go on?",
             "Nothing was changed.",
         )
+    with _packages_of(deployed, program) as packages:
+
+        def programs() -> tuple[Program, Callable[[], Program]]:
+            return (program, latest) if no_install else _with_packages(packages, program, latest)
+
+        programs()  # packages that cannot be installed must not cost the function a pause
+        with _paused(deployment, deployed):
+            _reload_on_edits(deployment, program, programs, packages.watched)
+
+
+def _reload_on_edits(
+    deployment: Deployment,
+    program: Program,
+    programs: Callable[[], tuple[Program, Callable[[], Program]]],
+    installed_from: Sequence[Path],
+) -> None:
+    from watchfiles import DefaultFilter, watch
+
     skipped = DefaultFilter(ignore_dirs=[*DefaultFilter.ignore_dirs, "cdk.out", ".claimcheck"])
     folder = program.root.joinpath(*program.handler.split(".")[:-2])
+    # A file is watched through its folder, since an editor may save it by replacing it.
+    watched = {program.root, *(x if x.is_dir() else x.parent for x in installed_from)}
 
     def matters(change: object, path: str) -> bool:
         # Anything else could be what the handler itself wrote, or this command's own output.
         own = path.endswith(".py") or (folder != program.root and Path(path).is_relative_to(folder))
-        return own and skipped(change, path)  # type: ignore[arg-type]
+        return (own or Path(path).name in _LISTS) and skipped(change, path)  # type: ignore[arg-type]
 
     runs: list[tuple[Supervisor, threading.Thread]] = []
 
@@ -96,26 +127,50 @@ def dev(
         # The new child starts while the old supervisor's last poll is still ending.
         for earlier, _ in runs[-1:]:
             earlier.stop(grace=0)
-        supervisor = _supervisor(deployment, program, latest)
+        try:
+            supervisor = _supervisor(deployment, *programs())
+        except EXPECTED as error:
+            notify(f"Error: {one_line(error)}. No check is taken until the next edit.")
+            return
         runs.append((supervisor, threading.Thread(target=_run_until_edited, args=[supervisor])))
         runs[-1][1].start()
 
-    with _paused(deployment, deployed):
-        try:
-            # The first yield comes once the watcher is in place, so that no edit is missed.
-            for changes in watch(
-                program.root, watch_filter=matters, rust_timeout=100, yield_on_timeout=True
-            ):
-                if changes:
-                    notify("Reloading.")
-                if changes or not runs:
-                    restart()
-        except KeyboardInterrupt:
-            pass
-        finally:
-            for supervisor, thread in runs:
-                supervisor.stop(grace=0)
-                thread.join()
+    try:
+        # The first yield comes once the watcher is in place, so that no edit is missed.
+        edits = watch(*watched, watch_filter=matters, rust_timeout=100, yield_on_timeout=True)
+        for number, changes in enumerate(edits):
+            if changes:
+                notify("Reloading.")
+            if changes or number == 0:
+                restart()
+    except KeyboardInterrupt:
+        pass
+    finally:
+        for supervisor, thread in runs:
+            supervisor.stop(grace=0)
+            thread.join()
+
+
+@contextmanager
+def _packages_of(deployed: DeployedConsumer, program: Program) -> Iterator[HandlerPackages]:
+    with tempfile.TemporaryDirectory(prefix="claimcheck-packages-") as scratch:
+        yield HandlerPackages(deployed.name, program.root, program.handler, Path(scratch))
+
+
+def _with_packages(
+    packages: HandlerPackages, program: Program, latest: Callable[[], Program]
+) -> tuple[Program, Callable[[], Program]]:
+    """Installs the handler's packages, and has the children import them first."""
+    if (folder := packages.install()) is None:
+        return program, latest
+
+    def changed(each: Program) -> Program:
+        python_path = each.environment.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
+        return replace(
+            each, environment={**each.environment, **importing_first(folder, python_path)}
+        )
+
+    return changed(program), lambda: changed(latest())
 
 
 def _run_until_edited(supervisor: Supervisor) -> None:

@@ -57,10 +57,11 @@ main.main()
 
 @pytest.mark.parametrize(("inherited", "stops"), [(print, True), (signal.SIG_IGN, False)])
 def test_a_hangup_stops_a_worker_unless_it_runs_under_nohup(
-    rig, deployment, monkeypatch, inherited, stops
+    rig, deployment, monkeypatch, tmp_path, inherited, stops
 ):
     supervisor = mock.Mock(**{"run.side_effect": lambda _: signal.raise_signal(signal.SIGHUP)})
-    monkeypatch.setattr(working, "_programs", lambda *_: ())
+    program = mock.Mock(root=tmp_path, handler="reader.handler.handler")
+    monkeypatch.setattr(working, "_programs", lambda *_: (program, None))
     monkeypatch.setattr(working, "_supervisor", lambda *_: supervisor)
     before = {x: signal.getsignal(x) for x in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)}
     signal.signal(signal.SIGHUP, inherited)

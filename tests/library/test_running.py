@@ -3,23 +3,30 @@
 import hashlib
 import io
 import json
+import os
 import runpy
 import subprocess
 import sys
 import zipfile
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from claimcheck import Later, consumer, testing
+from claimcheck.cli import installing, working
 from claimcheck.cli.handlers import locate
 from claimcheck.cli.main import COMMANDS, GROUPS
+from claimcheck.local.environment import NOWHERE
 from claimcheck.model.errors import UsageError
 from claimcheck.s3.files import zip_folder
 from tests.support.docs import ROOT
+from tests.support.fast_moto import shared_session
+from tests.support.projects import wheel
 from tests.support.stage import CLAIMCHECK, invoke, shell
+
+FIND = "from importlib.util import find_spec"
 
 
 @pytest.fixture(autouse=True)
@@ -258,3 +265,121 @@ def test_a_deployed_claim_brings_its_note_and_its_answer(rig):
     with own_imports():
         ran = rig.cli("run", "reader", "--claim", "a", "--code", "functions/reader")
     assert json.loads(ran.out) == ["job", 7]
+
+
+def needs_rates(folder, version):
+    wheel("wheels", f"RATE={version}", version)
+    Path(folder, "requirements.txt").write_text(f"--find-links ../../wheels\nrates=={version}")
+
+
+@pytest.mark.slow
+def test_each_handler_runs_on_its_own_packages():
+    write("functions/a", "print('ran é')", "return rates.RATE", top="import rates")
+    write("functions/b", "return [claim.upstream['a'].result, bool(find_spec('rates'))]", top=FIND)
+    upstreams = "claim.upstream['b'].result, claim.upstream['a'].result"
+    lines = ("claim.copy_to_output('o')", f"return [rates.RATE, {upstreams}]")
+    write("functions/c", *lines, top="import rates")
+    needs_rates("functions/a", "1")
+    needs_rates("functions/c", "2")
+    ran = run_apart("c", "in.txt", "--json", "-o", "out")
+    assert ran.json["result"] == [2, [1, False], 1]
+    assert ran.err.count("ran é\n") == 1
+    assert Path("out/o").read_text() == "one two"
+    assert "No module named 'rates'" in run("a", "in.txt", "--no-install").err
+
+
+@pytest.mark.slow
+def test_a_pin_wins_over_what_the_command_has_imported_for_a_deployed_claim(rig):
+    rig.publish()
+    rig.put()
+    seen = "[jmespath.__version__, boto3.client('s3').meta.endpoint_url, claim.key]"
+    write("functions/reader", f"return {seen}", top="import boto3, jmespath")
+    Path("lib").mkdir()
+    Path("lib/requirements.txt").write_text("jmespath==1.0.1")
+    Path("app.py").write_text("claims.add_consumer('reader', shared=['lib'])")
+    ran = rig.cli("run", "reader", "--claim", "a", "--code", "functions/reader")
+    assert json.loads(ran.out) == ["1.0.1", NOWHERE, "claims/a.zip"]
+
+
+@pytest.mark.slow
+def test_a_handler_with_its_own_packages_fails_as_any_other():
+    write("functions/a", "pass")
+    needs_rates("functions/a", "1")
+    for line, outcome, error in [
+        ("raise Reject('no')", "rejected", "no"),
+        ("raise type('Odd', (Exception,), {})('x')", "failed", "Odd: x"),
+        ("os._exit(3)", "failed", "the handler's process ended with the status 3"),
+    ]:
+        write("functions/a", line, top="import os")
+        ran = run("a", "in.txt", "--json")
+        assert (ran.code, ran.json["outcome"], ran.json["error"]) == (1, outcome, error)
+
+
+def test_packages_that_cannot_be_installed_name_the_way_around():
+    write("functions/a", "return 1")
+    Path("functions/a/requirements.txt").write_text("--no-index\nrates")
+    ran = run("a", "in.txt")
+    assert (ran.code, "uv cannot install" in ran.err, "--no-install" in ran.err) == (1, True, True)
+    assert run("a", "in.txt", "--no-install").out == "1\n"
+
+
+def test_without_the_installer_a_handler_runs_on_what_is_installed(monkeypatch):
+    monkeypatch.setattr(installing, "find_spec", lambda _: None)
+    write("functions/a", "return 1")
+    Path("functions/a/requirements.txt").write_text("rates")
+    ran = run("a", "in.txt")
+    assert (ran.out, "add the extra `cdk`" in ran.err) == ("1\n", True)
+
+
+@pytest.fixture
+def rates_seen(rig, monkeypatch):
+    """The version of rates that a child of each supervisor of `work` or `dev` would import."""
+    seen = []
+
+    def supervisor(_, program, latest):
+        assert latest().environment == program.environment
+        code = f"{FIND}; print(find_spec('rates') and __import__('rates').RATE)"
+        variables = os.environ | program.environment
+        seen.append(subprocess.check_output([sys.executable, "-c", code], env=variables).strip())
+        return mock.Mock()
+
+    monkeypatch.setattr(working, "_supervisor", supervisor)
+    monkeypatch.setattr(working.Deployment, "environment_of", lambda *_: {})
+    monkeypatch.setattr(working, "_paused", lambda *_: nullcontext())
+    monkeypatch.setattr(working.signal, "signal", lambda *_: None)
+    write("functions/reader", "pass")
+    needs_rates("functions/reader", "1")
+    return seen
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("function", "flags", "expected"),
+    [("reader", [], b"1"), ("reader", ["--no-install"], b"None"), (None, [], b"None")],
+)
+def test_work_installs_only_in_a_functions_place(rig, rates_seen, function, flags, expected):
+    rig.publish()
+    ssm, name = shared_session().client("ssm"), "/claimcheck/app/test/consumers/reader"
+    described = json.loads(ssm.get_parameter(Name=name)["Parameter"]["Value"])
+    value = json.dumps(described | {"function": function})
+    ssm.put_parameter(Name=name, Value=value, Type="String", Overwrite=True)
+    rig.cli("work", "reader", *flags)
+    assert rates_seen == [expected]
+
+
+@pytest.mark.slow
+def test_dev_installs_again_after_an_edit_and_outlasts_a_bad_one(rig, rates_seen, monkeypatch):
+    listed = Path("functions/reader/requirements.txt").absolute()
+
+    def edits(*_, watch_filter, **__):
+        yield set()
+        assert watch_filter(1, str(listed))
+        listed.write_text("--no-index\nrates")
+        yield {listed}
+        needs_rates("functions/reader", "2")
+        yield {listed}
+
+    monkeypatch.setattr("watchfiles.watch", edits)
+    rig.publish()
+    assert "No check is taken until the next edit" in rig.cli("dev", "reader", "--yes").err
+    assert rates_seen == [b"1", b"2"]

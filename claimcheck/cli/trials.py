@@ -1,0 +1,241 @@
+"""Running handlers on one local claim, each with its own packages.
+
+A handler's process imports this module behind the handler's packages, so it must not need typer.
+"""
+
+import json
+import os
+import pickle
+import re
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from claimcheck.cli.handlers import aws_variables, locate, upstreams_of
+from claimcheck.cli.installing import HandlerPackages, importing_first
+from claimcheck.local.environment import NOWHERE
+from claimcheck.model.errors import ClaimCheckError, Later, Reject, Skip, Unprocessable, UsageError
+from claimcheck.model.states import State
+from claimcheck.runtime.claim import Claim, Upstream, run_handler
+from claimcheck.runtime.entry import handler_in, load
+from claimcheck.runtime.results import storable
+from claimcheck.testing import LocalPayload
+
+if TYPE_CHECKING:
+    from claimcheck.stage.deployment import Deployment
+
+# In a traceback, the marks of a call to AWS. A child process's reason cannot be seen.
+_WANTED_AWS = rf"botocore|[Cc]redentials|CalledProcessError|{re.escape(NOWHERE)}\b"
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a handler ended. It is text, since another process may lack an exception's class."""
+
+    outcome: str = "done"
+    error: str | None = None
+    traceback: str | None = None
+    upstream: str | None = None  # the consumer that ended so, if it is not the one that was run
+
+
+@dataclass
+class Ran:
+    outputs: dict[str, Path] = field(default_factory=dict)  # by name
+    result: Any = None
+    ending: Ending = Ending()
+
+
+class UpstreamFailed(BaseException):
+    """Passes a handler's broad `except`, since a deployed step would never have started."""
+
+    def __init__(self, ending: Ending) -> None:
+        self.ending = ending
+
+
+class Trial:
+    """One claim, on which each consumer runs at most once."""
+
+    def __init__(self, payload: LocalPayload, scratch: Path) -> None:
+        self.payload = payload
+        self.variables: dict[str, str] = {}  # the consumer's own
+        self.aws = False  # whether handlers may reach it
+        self.install = True  # whether handlers get the packages that they list
+        self._scratch = scratch
+        self._finished: dict[str, Ran] = {}
+        self._started: list[str] = []
+        self._python_path = os.environ.get("PYTHONPATH")  # before any handler's packages join it
+        self._in_child = False
+
+    def run(self, name: str, code: Path | None = None) -> Ran:
+        """Raises only if the handler is not found, or its packages cannot be installed."""
+        if name in self._finished:
+            return self._finished[name]
+        if name in self._started:
+            raise UsageError(f"{name} is its own upstream: {' -> '.join([*self._started, name])}")
+        top, path = self._locate(name, code)
+        own = HandlerPackages(name, top, path, self._scratch).install() if self.install else None
+        self._started.append(name)
+        # A process holds one version of a package, and may already have imported another.
+        if own or self._in_child:
+            self._run_in_child(name, top, path, own)
+        else:
+            self._run_here(name, top, path)
+        return self._finished[self._started.pop()]
+
+    def _run_here(self, name: str, top: Path, path: str) -> None:
+        claim, outputs = self._claim(name)
+        ran = Ran(outputs)
+        try:
+            ran.result = json.loads(run_handler(handler_in(load(path, top)), claim)[0])
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            ran.ending = _ending(error, self.aws)
+        self._finished[name] = ran
+
+    def _run_in_child(self, name: str, top: Path, path: str, packages: Path | None) -> None:
+        folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        (folder / "asked").write_bytes(pickle.dumps((self, name, top, path)))
+        start = f"from {__name__} import Trial; Trial._serve()"
+        variables = os.environ | importing_first(packages, self._python_path)
+        variables["PYTHONIOENCODING"] = "utf-8:backslashreplace"  # as `printing_as_text` reads it
+        done = subprocess.run([sys.executable, "-P", "-u", "-c", start, folder], env=variables)
+        if (folder / "finished").exists():
+            self._finished = pickle.loads((folder / "finished").read_bytes())
+        else:
+            error = f"the handler's process ended with the status {done.returncode}"
+            self._finished[name] = Ran(ending=Ending("failed", error))
+
+    @staticmethod
+    def _serve() -> None:
+        """The child's side. It also hands back the upstreams that it ran, so none runs twice."""
+        folder = Path(sys.argv.pop())
+        trial, *handler = pickle.loads((folder / "asked").read_bytes())
+        trial._in_child = True
+        with suppress(KeyboardInterrupt):  # the command got it too, and reports it
+            trial._run_here(*handler)
+            (folder / "finished").write_bytes(pickle.dumps(trial._finished))
+
+    def _locate(self, name: str, code: Path | None) -> tuple[Path, str]:
+        return locate(name, code, None)
+
+    def _claim(self, name: str) -> tuple[Claim, dict[str, Path]]:
+        claim, outputs = self.payload.claim(self._scratch, [name])
+        claim.upstream = _Upstreams(self, name, claim)  # type: ignore[assignment]
+        return claim, outputs
+
+
+class DeployedTrial(Trial):
+    """Copies all that the handler may read, so that the handler needs no AWS."""
+
+    def __init__(
+        self, deployment: "Deployment", name: str, claim: str, version_id: str | None, scratch: Path
+    ) -> None:
+        # These load botocore, which a run on a file does without.
+        from claimcheck.runtime.outputs import committed_outputs
+        from claimcheck.s3.downloads import Payload
+        from claimcheck.stage.status import stored_check
+
+        def copied(source: Payload) -> Path:
+            with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as file:
+                try:
+                    source.fetch(file)
+                except Unprocessable as failure:
+                    raise ClaimCheckError(f"{source.check.key}: {failure.detail}") from None
+            return Path(file.name)
+
+        deployed = deployment.consumer(name)
+        if deployed.config.intake:
+            raise UsageError(f"{deployed.name} is an intake, and has no handler of yours")
+        s3, check = deployment.client("s3"), stored_check(deployment, claim, version_id)
+        self._upstreams = {}
+        for each in map(deployment.consumer, deployed.config.after):
+            row = each.ledger.row(check)
+            if row.state != State.DONE:
+                raise ClaimCheckError(
+                    f"the upstream {each.name} is not done with this version of {check.key}, so "
+                    f"{deployed.name} would not start: `claimcheck status` says why"
+                )
+            written = committed_outputs(s3, each.config.output_bucket, row, lambda: False)
+            self._upstreams[each.name] = row.result, {k: copied(v) for k, v in written.items()}
+        # Only plain values are kept, since a child process gets a copy of this object.
+        self._handler, self._config = deployed.handler, deployed.config
+        self._row = deployed.ledger.row(check)
+        stored = Payload(s3, check)
+        file, tags = copied(stored), stored.read_tags()
+        super().__init__(LocalPayload(check, file, None, tags, {}, stored.headers()), scratch)
+        self.variables = deployment.environment_of(deployed) | aws_variables(deployment.region)
+
+    def _locate(self, name: str, code: Path | None) -> tuple[Path, str]:
+        return locate(self._config.name, code, self._handler)
+
+    def _claim(self, name: str) -> tuple[Claim, dict[str, Path]]:
+        row = self._row
+        scope = row.idempotency_scope(self._config, self.payload.check)
+        claim, outputs = self.payload.claim(self._scratch, scope, row.run.number)
+        claim.note, claim.answer = row.note, row.unseen_answer
+        for each, committed in self._upstreams.items():
+            claim.upstream[each] = self.payload.upstream(claim, *committed)
+        return claim, outputs
+
+
+class _Upstreams(Mapping[str, Upstream]):
+    """Runs a consumer when it is first asked for."""
+
+    def __init__(self, trial: Trial, consumer: str, claim: Claim) -> None:
+        self._trial = trial
+        self._consumer = consumer
+        self._claim = claim
+
+    @cached_property
+    def _declared(self) -> list[str] | None:
+        return upstreams_of(self._consumer)
+
+    def __getitem__(self, name: str) -> Upstream:
+        if self._declared is not None and name not in self._declared:
+            raise KeyError(f"{name!r} is not in the after of {self._consumer}")
+        try:
+            ran = self._trial.run(name)
+        except UsageError as error:
+            raise KeyError(str(error).replace("with --code", "in add_consumer")) from None
+        if ran.ending.outcome != "done":
+            raise UpstreamFailed(replace(ran.ending, upstream=ran.ending.upstream or name))
+        return self._trial.payload.upstream(self._claim, ran.result, ran.outputs)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._declared or ())
+
+    def __len__(self) -> int:
+        return len(self._declared or ())
+
+
+def _ending(error: BaseException, aws: bool) -> Ending:
+    if isinstance(error, UpstreamFailed):
+        return error.ending
+    note, trace = "", None
+    if isinstance(error, Later) and error.note is not None:
+        try:
+            note = f", with the note {storable(error.note)}"
+        except Unprocessable as refusal:  # as it would be when deployed
+            error = refusal
+    if isinstance(error, Later):
+        outcome, text = "deferred", f"{error}{note}"
+    elif isinstance(error, Skip):
+        outcome, text = "skipped", str(error)
+    elif isinstance(error, Reject | Unprocessable):
+        outcome, text = "rejected", str(getattr(error, "detail", error))
+    else:
+        outcome, text = "failed", f"{type(error).__name__}: {error}"
+        trace = "".join(traceback.format_exception(error))
+    # The words of a handler's own verdict say nothing about AWS, but what led to it may.
+    cause = error.__context__ if isinstance(error, Reject | Skip | Later) else error
+    if cause and not aws and re.search(_WANTED_AWS, "".join(traceback.format_exception(cause))):
+        text = f"{text}. The handler is cut off from AWS: if it needs your account, give --aws"
+    return Ending(outcome, text, trace)
