@@ -11,6 +11,7 @@ from claimcheck.model.checks import Check
 from claimcheck.model.config import Client
 
 PAGE = 1000
+SHORT_PAGE = 100
 FIRST_PAGE = 3  # most keys have one version, and the rest of a page is other keys'
 
 
@@ -47,6 +48,13 @@ def history(s3: Client, bucket: str, key: str, older_than: str = "") -> Iterator
 
 def versions_of(s3: Client, bucket: str, key: str) -> list[Version]:
     return list(_versions(s3, {"Bucket": bucket, "Prefix": key}, key))
+
+
+def first_keys(s3: Client, bucket: str, prefix: str) -> tuple[set[str], bool]:
+    """The keys of one short page under the prefix, and whether they are all that it has."""
+    page = s3.list_object_versions(Bucket=bucket, Prefix=prefix, MaxKeys=SHORT_PAGE)
+    entries = [*page.get("Versions", []), *page.get("DeleteMarkers", [])]
+    return {each["Key"] for each in entries}, not page.get("IsTruncated")
 
 
 def whole_keys(listed: Iterator[Version]) -> Iterator[list[list[Version]]]:

@@ -5,6 +5,7 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 from unicodedata import normalize
@@ -23,8 +24,9 @@ from claimcheck.model.names import (
     key_for_path,
     output_prefix,
 )
-from claimcheck.s3.versions import Version, versions, versions_of
+from claimcheck.s3.versions import SHORT_PAGE, Version, first_keys, versions, versions_of
 from claimcheck.stage.deployment import DeployedConsumer, Deployment
+from claimcheck.stage.spellings import Peek, forms, stored_spellings
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -50,17 +52,6 @@ def confined_if_denied(
 
 def composed(text: str) -> str:
     return normalize("NFC", text)
-
-
-def forms(text: str) -> list[str]:
-    return list(dict.fromkeys([composed(text), normalize("NFD", text)]))
-
-
-def prefixes(text: str) -> list[str]:
-    """Where to list for the text in either form, or in a mix such as a typed and a pasted part."""
-    whole, apart = composed(text), normalize("NFD", text)
-    shared = len(os.path.commonprefix([whole, apart]))  # noqa: RUF071 - text, not paths
-    return list(dict.fromkeys([whole[: shared + 1], apart[: shared + 2]]))
 
 
 def keys_from_upload(given: str, prefix: str) -> list[str]:
@@ -128,9 +119,14 @@ def possible_keys(
 def similar_keys(deployment: Deployment, name: str) -> set[str]:
     """Keys that may be this one in any Unicode form, with or without an extension."""
     keys = {name, *_twins(deployment, name), *_with_extension(deployment, name, True)}
-    keys |= {*forms(f"{name}.zip")}  # of which only a row may be left
+    keys |= {*_forms(deployment, f"{name}.zip")}  # of which only a row may be left
     s3 = deployment.client("s3")
-    for prefix in _short_enough([name, *prefixes(name)]):  # an open ticket has no version yet
+
+    def first_uploads(prefix: str) -> tuple[set[str], bool]:
+        found = list(islice(open_uploads(s3, deployment.bucket, prefix), SHORT_PAGE))
+        return {key for key, _ in found}, len(found) < SHORT_PAGE
+
+    for prefix in _spellings(deployment, name, first_uploads):  # an open ticket has no version yet
         keys |= {key for key, _ in open_uploads(s3, deployment.bucket, prefix)}
     return set(_short_enough(list(keys)))
 
@@ -157,24 +153,39 @@ def _only(claim: str, keys: set[str]) -> list[str]:
 
 def _with_extension(deployment: Deployment, stem: str, expired: bool) -> set[str]:
     """The keys that are the stem, in any Unicode form, and one extension."""
-    start = f"{stem}."
-    keys = _extended(stem, _keys_like(deployment, start))
+    start, s3, bucket = f"{stem}.", deployment.client("s3"), deployment.bucket
+    keys = [x for each in _starts(deployment, bucket, start) for x in _keys_under(s3, bucket, each)]
     if expired:
-        for each in _short_enough(list({start, *forms(start)})):
-            keys |= _extended(stem, _keys_with_output(deployment, each))
-    return keys
+        keys += _keys_with_output(deployment, start)
+    return _extended(stem, keys)
 
 
 def _twins(deployment: Deployment, key: str) -> list[str]:
     if key.isascii():
         return []
-    return forms(key) + [k for k in _keys_like(deployment, key) if composed(k) == composed(key)]
+    return _forms(deployment, key) + _starts(deployment, deployment.bucket, key)
 
 
-def _keys_like(deployment: Deployment, start: str) -> Iterator[str]:
-    starts = prefixes(start)
-    for prefix in _short_enough(starts if start.startswith(tuple(starts)) else [start, *starts]):
-        yield from _keys_under(deployment.client("s3"), deployment.bucket, prefix)
+def _fixed_part(deployment: Deployment, key: str) -> str:
+    """IAM compares bytes, so a reader confined to a prefix may ask for no other form of it."""
+    return deployment.prefix if deployment.confined and key.startswith(deployment.prefix) else ""
+
+
+def _forms(deployment: Deployment, key: str) -> list[str]:
+    """Guesses for a key that no listing shows: all of it in one form, or only the file's name."""
+    fixed = _fixed_part(deployment, key)
+    heads = dict.fromkeys([fixed, max(fixed, key[: key.rfind("/") + 1], key=len)])
+    return [head + each for head in heads for each in forms(key.removeprefix(head))]
+
+
+def _starts(deployment: Deployment, bucket: str, start: str) -> list[str]:
+    peek = functools.partial(first_keys, deployment.client("s3"), bucket)
+    return _spellings(deployment, start, peek)
+
+
+def _spellings(deployment: Deployment, start: str, peek: Peek) -> list[str]:
+    fixed = _fixed_part(deployment, start)
+    return stored_spellings(fixed, start.removeprefix(fixed), peek)
 
 
 def is_known(deployment: Deployment, key: str, expired: bool = True) -> bool:
@@ -218,9 +229,11 @@ def _keys_under(s3: Client, bucket: str, prefix: str) -> Iterator[str]:
 
 def _keys_with_output(deployment: Deployment, start: str) -> Iterator[str]:
     for consumer in deployment.consumers:
-        if bucket := consumer.config.output_bucket:
-            for key in _keys_under(deployment.client("s3"), bucket, start):
-                claim_key = start + key.removeprefix(start).partition("/")[0].rpartition("~")[0]
+        if not (bucket := consumer.config.output_bucket):
+            continue
+        for each in _starts(deployment, bucket, start):
+            for key in _keys_under(deployment.client("s3"), bucket, each):
+                claim_key = each + key.removeprefix(each).partition("/")[0].rpartition("~")[0]
                 if key.startswith(output_prefix(claim_key)):
                     yield claim_key
 
