@@ -18,6 +18,7 @@ from claimcheck.bundling.sources import StrPath
 from claimcheck.cdk import parameters
 from claimcheck.cdk.consumer import Consumer, Intake, upstreams_of
 from claimcheck.cdk.function import LambdaOptions
+from claimcheck.cdk.loops import warn_of_loops
 from claimcheck.cdk.monitoring import Alarms, Dashboard
 from claimcheck.cdk.parameters import describe
 from claimcheck.cdk.permissions import at_synthesis, once_at_synthesis
@@ -45,6 +46,7 @@ from claimcheck.cdk.storage import (
     require_beside,
 )
 from claimcheck.cdk.sweep import Sweep
+from claimcheck.cdk.uploaders import UploadGrant
 from claimcheck.cdk.validation import build, one_of, require, require_prefix
 from claimcheck.model.config import OperationsConfig
 from claimcheck.model.errors import SettingsError
@@ -75,7 +77,7 @@ def _overflow(stack: Stack) -> list[str]:
         return []
     return [
         f"The stack {stack.node.path} has {len(resources)} resources, and CloudFormation "
-        f"allows {MAX_STACK_RESOURCES}. Each consumer takes about 18, so put new ones in "
+        f"allows {MAX_STACK_RESOURCES}. Each consumer takes about 19, so put new ones in "
         "another stack: add_consumer(..., scope=other_stack)"
     ]
 
@@ -161,6 +163,8 @@ class ClaimCheck(Construct):
         CfnOutput(self, "DashboardUrl", value=home.dashboard.url)
         once_at_synthesis(self, self._warn_of_quotas)
         once_at_synthesis(self, self._warn_of_idle_types)
+        buckets = storage.bucket, stage.bucket
+        once_at_synthesis(self, lambda: warn_of_loops(self.consumers, buckets))
 
     def add_consumer(
         self,
@@ -238,11 +242,14 @@ class ClaimCheck(Construct):
 
     def grant_relay(self, grantee: iam.IGrantable, *, prefix: str = "claims/") -> iam.Grant:
         """Lets it commit and abort tickets. It can list versions and read tags, but no payload."""
-        return self._storage.grant_relay(grantee, prefix)
+        return UploadGrant(self._storage, prefix, relay=True).give(grantee)
 
     def grant_upload(self, grantee: iam.IGrantable, *, prefix: str = "claims/") -> iam.Grant:
-        """Lets it write and tag under the prefix, and find the stage. It can read no payload."""
-        return self._storage.grant_upload(grantee, prefix)
+        """Lets it write and tag under the prefix, and find the stage. It can read no payload.
+
+        A principal in another account is named in the policies of the bucket and its key.
+        """
+        return UploadGrant(self._storage, prefix).give(grantee)
 
     def grant_status(self, grantee: iam.IGrantable, *, prefix: str = "claims/") -> None:
         """Lets a role, user or group read statuses and outputs under the prefix, of consumers
@@ -252,15 +259,15 @@ class ClaimCheck(Construct):
             self._readers[prefix] = StatusReaders(self, self._stage, prefix)
             for each in self._added.values():
                 self._readers[prefix].cover(each)
-        self._readers[prefix].grant(grantee)
+        self._readers[prefix].grant(self, grantee, "grant_status")
 
     def grant_operate(self, grantee: iam.IGrantable) -> None:
         """Lets a role, user or group run the commands, on consumers added later too."""
-        self._operators.grant(grantee)
+        self._operators.grant(self, grantee, "grant_operate")
 
     def grant_erase(self, grantee: iam.IGrantable) -> None:
         """Lets a role, user or group run `claimcheck erase`, which no operator can."""
-        self._erasers.grant(grantee)
+        self._erasers.grant(self, grantee, "grant_erase")
 
     def grant_work(self, grantee: iam.IGrantable) -> None:
         """`Consumer.grant_work`, for each worker that has been added."""

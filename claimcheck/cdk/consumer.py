@@ -14,6 +14,7 @@ from constructs import Construct
 from claimcheck.bundling.bundles import bundle, handler_of, library_bundle
 from claimcheck.bundling.sources import StrPath
 from claimcheck.cdk.function import LambdaOptions, log_group
+from claimcheck.cdk.grantees import NEEDS_PARAMETERS, Account, Grantee, RoleWithOwner
 from claimcheck.cdk.parameters import describe
 from claimcheck.cdk.permissions import (
     ANY_PARAMETER,
@@ -26,7 +27,9 @@ from claimcheck.cdk.permissions import (
     allow,
     attach,
     give,
+    is_immutable,
     is_upstream,
+    owners_policy,
     parameter_arns,
     unique_name,
     use_key,
@@ -39,14 +42,12 @@ from claimcheck.cdk.settings import (
 )
 from claimcheck.cdk.storage import StageResources, private_bucket
 from claimcheck.cdk.validation import one_of, require
-from claimcheck.ledger.codec import SMALL
+from claimcheck.ledger.codec import SMALL, WAKER_READS, WAKER_WRITES
 from claimcheck.model.config import CLAIM_DEAD, CLAIM_DONE, EVENT_SOURCE, describe_upstreams
 from claimcheck.model.errors import SettingsError
 from claimcheck.model.names import intake_prefix
 
 _READ = "s3:GetObject s3:GetObjectVersion s3:GetObjectAttributes s3:GetObjectVersionAttributes"
-# All that `Ledger.wake` names: IAM counts the key and the condition's attributes too.
-_WAKE_ATTRIBUTES = "key version_id state reruns revision answer answers wakes"
 
 
 @jsii.implements(iam.IGrantable)
@@ -66,12 +67,15 @@ class Consumer(Pipeline):
         role: iam.IRole | None,
         access_logs: s3.IBucket | None,
     ) -> None:
+        if role and (given := Grantee.of(role, scope)).account == Account.ANOTHER:
+            raise given.refusal("role", "a consumer runs as a role of the stage's own account")
         super().__init__(scope, stage=stage, options=options)
         self.rule, self.role = self._subscribe(), role
         further = (x for each in upstreams for x in each._earlier)
         self._earlier: list[Construct] = list(dict.fromkeys([*stage.earlier, *upstreams, *further]))
         self._workers: list[Any] = []  # what holds the statements of each `grant_work`
         self.users: list[iam.IIdentity] = []  # and groups, that were given `grant_work`
+        self.runs_as: list[iam.IIdentity] = []  # its function's role, and its workers'
         self._allow_reading(stage.bucket, options.prefix)
         coverage = self._cover(upstreams)
         if options.versions != "unordered":
@@ -109,7 +113,10 @@ class Consumer(Pipeline):
                     layered=bool(function.layers),
                     tracing=function.traced,
                 )
+            if role:
+                given.require_ours(self, "role", "Lambda takes no other account's role")
             self._add_function(built, function)
+            self.runs_as.append(cast(iam.IRole, self.role))
             # New code must not read the date of the old coverage.
             resource = cast(Construct, self.function).node.default_child
             cast(Construct, resource).node.add_dependency(coverage)
@@ -126,9 +133,11 @@ class Consumer(Pipeline):
 
     def grant_work(self, grantee: iam.IGrantable) -> None:
         """Gives a container's or a machine's role what `claimcheck work` and `dev` need."""
-        identity = cast(iam.IIdentity, grantee.grant_principal)
+        worker = self._ours(grantee, "grant_work", NEEDS_PARAMETERS)
+        if identity := worker.identity:
+            self.runs_as.append(identity)
         holder: Any
-        if hasattr(identity, "user_name") or hasattr(identity, "group_name"):
+        if identity and not hasattr(identity, "role_name"):
             # A user's inline policies may total only 2,048 characters.
             made = self.node.try_find_child("Work")
             holder = made or iam.ManagedPolicy(self, "Work")
@@ -137,7 +146,7 @@ class Consumer(Pipeline):
             if made:
                 return
         else:
-            holder = self._holder_for(grantee)
+            holder = self._holder_for(worker)
         self._workers.append(holder)
         parameters = parameter_arns(self, self._settings)
         statements = [
@@ -148,35 +157,37 @@ class Consumer(Pipeline):
         if self.function:
             statements.append(allow("lambda:GetFunctionConfiguration", self.function.function_arn))
         _add_copies(holder, statements)
-        if Construct.is_construct(holder):
+        if hasattr(holder, "node"):
             self._acknowledge(holder)
             acknowledge_wildcards(holder, parameters[1:], ANY_PARAMETER)
 
     def grant_wake(self, grantee: iam.IGrantable) -> None:
         """Gives whatever receives a callback what `Stage.wake` needs for this consumer."""
-        holder = self._holder_for(grantee)
-        only = {
-            "ForAllValues:StringEquals": {"dynamodb:Attributes": _WAKE_ATTRIBUTES.split()},
+        holder = self._holder_for(self._ours(grantee, "grant_wake", NEEDS_PARAMETERS))
+        writing = {
+            "ForAllValues:StringEquals": {"dynamodb:Attributes": WAKER_WRITES},
             "StringEqualsIfExists": {"dynamodb:ReturnValues": "NONE"},
         }
         parameters = parameter_arns(self, self._settings)
         statements = [
             allow(READ_PARAMETERS, *parameters),
-            allow("dynamodb:UpdateItem", self.ledger.table_arn, conditions=only),
+            _reading_only(WAKER_READS, self.ledger.table_arn),
+            allow("dynamodb:UpdateItem", self.ledger.table_arn, conditions=writing),
             allow("sqs:SendMessage", self.queue.queue_arn),
             *use_key(self._stage.key),
         ]
         _add_copies(holder, statements)
-        if Construct.is_construct(holder):
+        if hasattr(holder, "node"):
             acknowledge_wildcards(holder, parameters[1:], ANY_PARAMETER)
 
     def grant_logging(self, grantee: iam.IGrantable) -> None:
         """Lets whatever ships a worker's output, such as ECS's execution role, write its log."""
-        self.log_group.grant_write(grantee)
+        shipper = self._ours(grantee, "grant_logging", "a worker's log is written from the account")
+        statements = [allow("logs:CreateLogStream logs:PutLogEvents", self.log_group.log_group_arn)]
         if key := self._stage.key:
             for_logs = {"StringEquals": {"kms:ViaService": f"logs.{Aws.REGION}.amazonaws.com"}}
-            statement = allow(f"{USE_KEY} kms:Encrypt", key.key_arn, conditions=for_logs)
-            grantee.grant_principal.add_to_principal_policy(statement)
+            statements.append(allow(f"{USE_KEY} kms:Encrypt", key.key_arn, conditions=for_logs))
+        _add_copies(self._holder_for(shipper), statements)
 
     @property
     def grant_principal(self) -> iam.IPrincipal:
@@ -185,6 +196,8 @@ class Consumer(Pipeline):
                 f"the worker {self.options.name} has no role of its own: pass role=, or grant "
                 "this to the role that you give to grant_work"
             )
+        if is_immutable(self.role):
+            return RoleWithOwner(self.role, owners_policy(self, self.role, self._settings))
         return self.role.grant_principal
 
     def add_environment(self, name: str, value: str) -> Self:
@@ -206,12 +219,7 @@ class Consumer(Pipeline):
             if each.output_bucket:
                 self._allow_reading(each.output_bucket)
         if earlier := [each.ledger.table_arn for each in self._ancestors if each not in upstreams]:
-            without_results = {
-                "ForAllValues:StringEquals": {"dynamodb:Attributes": SMALL},
-                "StringEqualsIfExists": {"dynamodb:Select": "SPECIFIC_ATTRIBUTES"},
-            }
-            reading = allow("dynamodb:BatchGetItem", *earlier, conditions=without_results)
-            self._statements.append(reading)
+            self._statements.append(_reading_only(SMALL, *earlier))
 
     def _cover(self, upstreams: Sequence["Consumer"]) -> Construct:
         """Returns the parameter that dates what it covers."""
@@ -271,12 +279,18 @@ class Consumer(Pipeline):
         settings = self._settings
         return {"app": [settings.name], "stage": [settings.stage], "consumer": list(names)}
 
-    def _holder_for(self, grantee: iam.IGrantable) -> Any:
-        """Its principal, or a policy in this stack if its own stack cannot refer to this one."""
-        identity = cast(iam.IIdentity, grantee.grant_principal)
-        is_identity = any(hasattr(identity, f"{kind}_name") for kind in ("role", "user", "group"))
-        if not (is_identity and is_upstream(identity, self, self._earlier)):
-            return identity
+    def _ours(self, grantable: iam.IGrantable, method: str, why: str) -> Grantee:
+        (grantee := Grantee.of(grantable, self)).require_ours(self, method, why)
+        return grantee
+
+    def _holder_for(self, grantee: Grantee) -> Any:
+        """Its principal, or a policy in this stack: one for an immutable role's owner, or one that
+        is attached from here because the identity's own stack cannot refer to this one."""
+        identity = grantee.identity
+        if identity and grantee.is_immutable:
+            return owners_policy(self, identity, self._settings)
+        if not (identity and is_upstream(identity, self, self._earlier)):
+            return grantee.principal
         id = f"Work{identity.node.addr[:8]}"
         policy = cast(iam.Policy | None, self.node.try_find_child(id))
         if policy is None:
@@ -309,7 +323,9 @@ class Consumer(Pipeline):
         ours = {"ForAllValues:StringEquals": {"events:source": EVENT_SOURCE}}
         statements = [allow("events:PutEvents", bus, conditions=ours)]
         self._statements += statements
-        if self.function and self.role:
+        if self.function and self.role and is_immutable(self.role):
+            _add_copies(owners_policy(self, self.role, self._settings), statements)
+        elif self.function and self.role:
             iam.Policy(
                 self,
                 "Announcing",
@@ -331,6 +347,15 @@ class Consumer(Pipeline):
         return private_bucket(
             self, "Output", self._settings, key=self._stage.key, logs=logs, rules=rules
         )
+
+
+def _reading_only(attributes: Sequence[str], *ledger_arns: str) -> iam.PolicyStatement:
+    """A read with no projection names only the key, so `Select` has to rule that out."""
+    conditions = {
+        "ForAllValues:StringEquals": {"dynamodb:Attributes": attributes},
+        "StringEqualsIfExists": {"dynamodb:Select": "SPECIFIC_ATTRIBUTES"},
+    }
+    return allow("dynamodb:BatchGetItem", *ledger_arns, conditions=conditions)
 
 
 def _add_copies(holder: Any, statements: Sequence[iam.PolicyStatement]) -> None:

@@ -17,6 +17,8 @@ from claimcheck.cdk.permissions import (
     acknowledge,
     acknowledge_wildcards,
     allow,
+    is_immutable,
+    owners_policy,
     role_for,
     unique_name,
     use_key,
@@ -130,7 +132,11 @@ class Function(Construct):
         statements = [*statements, write_logs, *use_key(*stage.keys)]
         self.role: iam.IRole
         self.access: Construct  # what holds the statements
-        if role:
+        if role and is_immutable(role):
+            self.role = role
+            self.access = policy = owners_policy(scope, role, settings)
+            policy.add_statements(*statements)
+        elif role:
             self.role = role
             self.access = iam.Policy(
                 self,
@@ -216,8 +222,13 @@ class Function(Construct):
 
     def _policy_on_everything(
         self, id: str, suffix: str, statement: iam.PolicyStatement, reason: str
-    ) -> iam.Policy:
-        name = f"{unique_name(self, self._settings)}-{suffix}"
-        policy = iam.Policy(self, id, policy_name=name, statements=[statement], roles=[self.role])
+    ) -> Construct:
+        policy: iam.Policy | iam.ManagedPolicy
+        if is_immutable(self.role):
+            policy = owners_policy(self, self.role, self._settings)
+        else:
+            name = f"{unique_name(self, self._settings)}-{suffix}"
+            policy = iam.Policy(self, id, policy_name=name, roles=[self.role])
+        policy.add_statements(statement)
         acknowledge_wildcards(policy, ["*"], reason)
         return policy

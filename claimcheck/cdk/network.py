@@ -50,6 +50,7 @@ class Network(Construct):
         require(vpc or not existing, "existing_endpoints", existing, "left out, or given with vpc")
         require(vpc or not subnets, "vpc_subnets", subnets, "left out, or given with vpc")
         self.vpc = vpc or self._new_vpc()
+        self.made_vpc = vpc is None
         self._settings = settings
         self._subnets = subnets or ec2.SubnetSelection()
         self.endpoints = Construct(self, "Endpoints")

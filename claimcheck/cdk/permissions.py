@@ -7,10 +7,20 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 import jsii
-from aws_cdk import Acknowledgment, Aspects, IAspect, Resource, Stack, Token, Validations
+from aws_cdk import (
+    Acknowledgment,
+    Annotations,
+    Aspects,
+    CfnOutput,
+    IAspect,
+    Resource,
+    Stack,
+    Token,
+    Validations,
+)
 from aws_cdk import aws_iam as iam
 from aws_cdk import aws_kms as kms
-from constructs import Construct, IConstruct, IValidation
+from constructs import Construct, Dependable, IConstruct, IValidation
 
 from claimcheck.cdk.settings import StageSettings
 from claimcheck.model.config import parameter_path
@@ -146,10 +156,17 @@ def acknowledge_wildcards(construct: Construct, arns: Sequence[str], reason: str
 
     def spell_out() -> None:
         for arn in arns:
-            spelled = _as_nag_spells_it(Stack.of(construct).resolve(arn))
-            acknowledge(construct, f"AwsSolutions-IAM5[Resource::{spelled}]", reason)
+            finding = f"AwsSolutions-IAM5[Resource::{spelled(construct, arn)}]"
+            acknowledge(construct, finding, reason)
 
     at_synthesis(construct, spell_out)
+
+
+def spelled(scope: IConstruct, value: Any) -> str:
+    """As text, in which each reference is a name in angle brackets."""
+    if isinstance(value, str) and "${Token[" in value:
+        value = Stack.of(scope).resolve(value)
+    return _as_nag_spells_it(value)
 
 
 def _as_nag_spells_it(value: Any) -> str:
@@ -246,13 +263,56 @@ def attach(policy: iam.ManagedPolicy | iam.Policy, identity: iam.IIdentity) -> N
 
 
 def give(policy: iam.ManagedPolicy, identity: iam.IIdentity, earlier: Sequence[Construct]) -> None:
-    # CDK cannot add a policy to an imported user or group. For an imported role, it minds
-    # `mutable=False`.
+    # CDK cannot add a policy to an imported user or group.
     takes_policies = hasattr(identity, "role_name") or Resource.is_owned_resource(identity)
     if takes_policies and not is_upstream(identity, policy, earlier):
         identity.add_managed_policy(policy)
     else:
         attach(policy, identity)
+
+
+def is_immutable(identity: iam.IIdentity) -> bool:
+    """Whether it is a role with `mutable=False` or `without_policy_updates()`.
+
+    A policy's `roles=` and `attach_to_role` ignore that. CDK shows it only by wrapping the role,
+    which it also does to gather statements for `Role.customize_roles`.
+    """
+    if identity.node.try_get_context("@aws-cdk/iam:customizeRoles"):
+        return False
+    roots = Dependable.of(identity).dependency_roots
+    return [each.node.path for each in roots] != [identity.node.path]
+
+
+def owners_policy(
+    scope: Construct, role: iam.IIdentity, settings: StageSettings
+) -> iam.ManagedPolicy:
+    """The scope's one policy for an immutable role. It is attached to nothing."""
+    id = f"ForOwner{role.node.addr[:8]}"
+    if made := scope.node.try_find_child(id):
+        return cast(iam.ManagedPolicy, made)
+    policy = iam.ManagedPolicy(scope, id, description="For the owner of a role to attach")
+    hand_over(policy, role, settings)
+    return policy
+
+
+def hand_over(policy: iam.ManagedPolicy, role: iam.IIdentity, settings: StageSettings) -> None:
+    """Names the policy in an output, and says that an immutable role's owner must attach it."""
+    if is_handed_over(policy, role):
+        return
+    Construct(policy, f"For{role.node.addr}")
+    if not (output := cast(CfnOutput | None, policy.node.try_find_child("Arn"))):
+        output = CfnOutput(policy, "Arn", value=policy.managed_policy_arn)
+        keep_with_data(policy, settings)
+    Annotations.of(policy).add_warning_v2(
+        "claimcheck:immutable-role",
+        f"The role {role.node.path} is immutable, so it is given nothing. Its owner must attach "
+        f"the policy in the stack's output {spelled(policy, output.logical_id)}, or copy its "
+        "statements.",
+    )
+
+
+def is_handed_over(policy: Construct, role: iam.IIdentity) -> bool:
+    return policy.node.try_find_child(f"For{role.node.addr}") is not None
 
 
 def is_upstream(identity: iam.IIdentity, scope: Construct, earlier: Sequence[Construct]) -> bool:

@@ -22,12 +22,15 @@ from claimcheck.cdk.permissions import (
     acknowledge,
     acknowledge_wildcards,
     allow,
+    is_immutable,
     once_at_synthesis,
 )
 from claimcheck.cdk.settings import ConsumerOptions, StageSettings
 from claimcheck.cdk.storage import StageResources
 from claimcheck.model.config import CONFIG_VARIABLE, HANDLER_VARIABLE, TROUBLE_INDEX
 from claimcheck.model.letters import OTHER_CONSOLES, USUAL_CONSOLE, console_host
+
+_POLLING = "sqs:ReceiveMessage sqs:DeleteMessage sqs:GetQueueAttributes"
 
 
 def console_url(scope: Construct, service_path: str, fragment: str) -> str:
@@ -84,9 +87,8 @@ class Pipeline(Construct):
         self._handler: str | None = None
         self._environment = dict(options.environment)
         self._wildcards: list[str] = []
-        polling = "sqs:ReceiveMessage sqs:DeleteMessage sqs:GetQueueAttributes"
         self._statements = [
-            allow(f"{polling} sqs:ChangeMessageVisibility", self.queue.queue_arn),
+            allow(f"{_POLLING} sqs:ChangeMessageVisibility", self.queue.queue_arn),
             allow("sqs:SendMessage", self.dead_letter_queue.queue_arn),
             allow("dynamodb:UpdateItem dynamodb:BatchGetItem", self.ledger.table_arn),
             *options.grants,
@@ -148,6 +150,12 @@ class Pipeline(Construct):
             report_batch_item_failures=True,
         )
         self.poller.node.add_dependency(made.access)  # later grants too, before the first check
+        if is_immutable(made.role):
+            # Lambda refuses a poller whose role cannot read the queue, and the role's owner can
+            # attach nothing until the deploy has ended.
+            polling = allow(_POLLING, self.queue.queue_arn, principals=[made.role])
+            self.queue.add_to_resource_policy(polling)
+            self.poller.node.add_dependency(self.queue.node.find_child("Policy"))
         self._handler = built.handler if built else None
         self.function, self.role, self.log_group = made.function, made.role, made.log_group
         self._acknowledge(made.access)

@@ -8,6 +8,7 @@ from aws_cdk import aws_iam as iam
 from aws_cdk import aws_s3 as s3
 from constructs import Construct
 
+from claimcheck.cdk.grantees import NEEDS_PARAMETERS, Grantee
 from claimcheck.cdk.parameters import ROLE_POLICIES, USER_POLICIES
 from claimcheck.cdk.permissions import (
     ANY_KEY,
@@ -25,6 +26,8 @@ from claimcheck.cdk.permissions import (
     Permission,
     SplitPolicy,
     give,
+    hand_over,
+    is_immutable,
     keep_with_data,
     longest_arn,
     parameter_arns,
@@ -32,13 +35,18 @@ from claimcheck.cdk.permissions import (
 from claimcheck.cdk.pipeline import Pipeline
 from claimcheck.cdk.storage import StageResources
 from claimcheck.cdk.sweep import Sweep
-from claimcheck.cdk.validation import require
 from claimcheck.model.config import SMOKE_MARK, parameter_path
 
 _NAME_CHARS = 80  # the longest name of a state machine
+_FUNCTION_ARN_CHARS = ARN_PREFIX_CHARS + len("function:") + 64
 _KEY_ARN_CHARS = ARN_PREFIX_CHARS + 36  # a key is named by a UUID
 _READ_ROWS = "dynamodb:Query dynamodb:BatchGetItem"
 _ANY_RUN = "Each run of the sweep has a generated name."
+_WITH_ITS_INDEX = "A ledger's name ends in a random suffix, so this adds only the ledger's index."
+# Each action fits only a poller or only a function, and one statement takes less room than two.
+_ON_LAMBDA = (
+    "lambda:GetEventSourceMapping lambda:UpdateEventSourceMapping lambda:GetFunctionConfiguration"
+)
 _READ_LOG = "logs:FilterLogEvents logs:StartQuery logs:GetQueryResults"
 _READ_BUCKET_SETTINGS = (
     "s3:GetBucketVersioning s3:GetBucketNotification s3:GetLifecycleConfiguration"
@@ -53,13 +61,14 @@ class Staff(SplitPolicy):
         self._title = title
         self._holders: list[iam.IIdentity] = []
 
-    def grant(self, grantee: iam.IGrantable) -> None:
-        identity = cast(iam.IIdentity, grantee.grant_principal)
-        wanted = "a role, user or group, since it is given managed policies"
-        require(hasattr(identity, "add_managed_policy"), "the grantee", identity, wanted)
+    def grant(self, scope: Construct, grantable: iam.IGrantable, method: str) -> None:
+        grantee = Grantee.of(grantable, scope)
+        grantee.require_ours(scope, method, NEEDS_PARAMETERS)
+        if not (identity := grantee.identity):
+            raise grantee.refusal(method, "only a role, user or group can hold managed policies")
         self._holders.append(identity)
         for policy in self.policies:
-            give(policy, identity, self._stage.earlier)
+            self._give(policy, identity)
 
     @property
     def quota(self) -> int:
@@ -69,6 +78,12 @@ class Staff(SplitPolicy):
     def _hand_out(self, policy: iam.ManagedPolicy) -> None:
         self._publish(policy)
         for identity in self._holders:
+            self._give(policy, identity)
+
+    def _give(self, policy: iam.ManagedPolicy, identity: iam.IIdentity) -> None:
+        if is_immutable(identity):
+            hand_over(policy, identity, self._stage.settings)
+        else:
             give(policy, identity, self._stage.earlier)
 
     def _publish(self, policy: iam.ManagedPolicy) -> None:
@@ -106,7 +121,7 @@ class StatusReaders(Staff):
         return Permission("s3:ListBucketVersions", bucket.bucket_arn, BUCKET_ARN_CHARS, None, under)
 
     def _publish(self, policy: iam.ManagedPolicy) -> None:
-        """Nobody attaches these by hand."""
+        """Only an immutable role's owner attaches these by hand, and is told of them."""
 
 
 def operator_on_stage(
@@ -155,6 +170,7 @@ def using_keys(stage: StageResources) -> list[Permission]:
 
 
 def operator_on_consumer(consumer: Pipeline) -> list[Permission]:
+    """If this takes more room, an upgrade can move a consumer into a policy that nobody holds."""
     named = longest_arn(consumer)
     queue = min(named, QUEUE_ARN_CHARS)
     permissions = [
@@ -162,20 +178,18 @@ def operator_on_consumer(consumer: Pipeline) -> list[Permission]:
         Permission(TAKE_LETTERS, consumer.dead_letter_queue.queue_arn, queue),
         Permission(
             "dynamodb:Query dynamodb:Scan dynamodb:BatchGetItem dynamodb:UpdateItem",
-            consumer.ledger.table_arn,
+            f"{consumer.ledger.table_arn}*",
             named,
+            _WITH_ITS_INDEX,
         ),
-        Permission("dynamodb:Query", consumer.index_arn, named),
         Permission(_READ_LOG, consumer.log_group.log_group_arn, named),
     ]
     if consumer.poller:
-        permissions.append(
-            Permission(
-                "lambda:GetEventSourceMapping lambda:UpdateEventSourceMapping",
-                consumer.poller.event_source_mapping_arn,
-                POLLER_ARN_CHARS,
-            ),
-        )
+        poller = consumer.poller.event_source_mapping_arn
+        permissions.append(Permission(_ON_LAMBDA, poller, POLLER_ARN_CHARS))
+    if consumer.function and not consumer.config.intake:  # `run --claim` takes its environment
+        arn, chars = consumer.function.function_arn, min(named, _FUNCTION_ARN_CHARS)
+        permissions.append(Permission(_ON_LAMBDA, arn, chars))
     if output := consumer.output_bucket:
         permissions += [
             Permission("s3:ListBucketVersions", output.bucket_arn, BUCKET_ARN_CHARS),

@@ -1,13 +1,14 @@
 """`ClaimCheck` in stacks that are not ours."""
 
 import json
+import re
 from types import SimpleNamespace
 
 import pytest
 
 from claimcheck.model import letters
 from claimcheck.model.config import CONFIG_VARIABLE, HANDLER_VARIABLE
-from tests.support.docs import block, write_block
+from tests.support.docs import ROOT, block, write_block
 from tests.support.projects import HANDLER, write
 
 pytestmark = pytest.mark.usefixtures("synth")  # loading the CDK once is enough
@@ -217,6 +218,17 @@ def test_a_full_stack_names_the_way_out(host):
         host.synth()
 
 
+@pytest.mark.scale
+def test_a_stack_holds_as_many_consumers_as_the_manual_says(host):
+    manual = (ROOT / "docs/construct.md").read_text()
+    (count,) = re.findall(r"500 resources hold about (\d+) consumers", manual)
+    claims = host.add()
+    for number in range(int(count)):
+        claims.add_consumer(f"c{number}", code=CODE)
+    (template,) = host.synth()
+    assert len(template.resources) > 500 - 19  # so there is no room for one more
+
+
 def as_deployed(value, template, stack):
     """With each reference as long as CloudFormation's generated names can make it."""
     match value:
@@ -295,7 +307,7 @@ def test_a_function_starts_in_the_library_and_is_told_its_handler_and_options(ho
     config = json.loads("".join(part for part in parts if isinstance(part, str)))
     assert (config["log_exception_text"], config["dlq_retention_days"]) == (True, 9)
     own = [id for id in template.resources if id.startswith("ClaimsRead")]
-    assert len(own) == 17  # and two more with an output: "about 18" in the docs
+    assert len(own) == 18  # and two more with an output: "about 19" in the docs
 
 
 @pytest.mark.parametrize(

@@ -224,6 +224,7 @@ def test_every_alarm_can_reach_the_topic_and_names_a_command(synth):
         "RuleFailing": "FailedInvocations",
         "Crashing": "Errors Throttles",
         "LedgerUnreachable": "Error",
+        "Stalled": "Stalled",
     }
 
     def watched(alarm):

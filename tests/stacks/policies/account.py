@@ -1,5 +1,7 @@
 """A template as CloudFormation would deploy it: each resource's ARN, and the policies on it."""
 
+import json
+
 ACCOUNT, REGION = "123456789012", "us-east-1"
 _HERE = f"{REGION}:{ACCOUNT}"
 _ARNS = {
@@ -25,7 +27,10 @@ _PSEUDO = {
 
 
 class Account:
-    """Each resource's name is its logical id. `names` are the ARNs that cases refer to."""
+    """Each resource's name is its logical id. `names` are the ARNs that cases refer to.
+
+    A role that the template only imports exists if `names` has it, and starts with no policy.
+    """
 
     def __init__(self, template, names, settings):
         self._template, self.settings = template, settings
@@ -39,6 +44,7 @@ class Account:
                 if {"Ref": id} in each.get("Roles", []):
                     own.append(each["PolicyDocument"])
             self.identity_policies[self._arn(id)] = self._resolve(own)
+        self._attach_to_imported_roles()
         attached = [(id, each["KeyPolicy"]) for id, each in self._all("KMS::Key")]
         for _, each in self._all("S3::BucketPolicy"):
             attached.append((each["Bucket"]["Ref"], each["PolicyDocument"]))
@@ -52,12 +58,37 @@ class Account:
             vpc = self._resolve(each["VpcId"])
             self.endpoints[service] = {"aws:SourceVpce": id, "aws:SourceVpc": vpc}
 
+    def _attach_to_imported_roles(self):
+        for arn in self.names.values():
+            if ":role/" in arn:
+                self.identity_policies.setdefault(arn, [])
+        for _, each in [*self._all("IAM::Policy"), *self._all("IAM::ManagedPolicy")]:
+            for name in (x for x in each.get("Roles", []) if isinstance(x, str)):
+                own = self.identity_policies.setdefault(f"arn:aws:iam::{ACCOUNT}:role/{name}", [])
+                own.append(self._resolve(each["PolicyDocument"]))
+
+    def policy_in(self, output):
+        """The document that a stack's output holds, or whose ARN it holds."""
+        match self._template.json["Outputs"][output]["Value"]:
+            case {"Ref": id}:
+                return self._resolve(self._template.resources[id]["Properties"]["PolicyDocument"])
+            case text:
+                return json.loads(self._resolve(text))
+
     def owner_of(self, resource):
         """The resource whose policy applies: for an object, its bucket."""
         return resource.partition("/")[0] if resource.startswith("arn:aws:s3:") else resource
 
     def _all(self, type):
-        return [(id, each["Properties"]) for id, each in self._template.of_type(type).items()]
+        found = self._template.of_type(type).items()
+        return [(id, each["Properties"]) for id, each in found if self._is_made(each)]
+
+    def _is_made(self, resource):
+        if "Condition" not in resource:
+            return True
+        condition = self._template.json["Conditions"][resource["Condition"]]
+        left, right = self._resolve(condition["Fn::Equals"])
+        return left == right
 
     def _kind(self, id):
         return self._template.resources[id]["Type"].removeprefix("AWS::")

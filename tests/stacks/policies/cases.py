@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from claimcheck.ledger import events
 from claimcheck.ledger.codec import SMALL
 from claimcheck.model.config import EVENT_SOURCE, SMOKE_MARK, TROUBLE_INDEX
-from tests.stacks.policies.ledger_writes import DONE, NO_ROW, RUNNING, applying, writes
+from tests.stacks.policies.ledger_writes import DONE, NO_ROW, RUNNING, applying, waking
 from tests.stacks.policies.simulator import calls
 
 
@@ -194,6 +194,8 @@ OPERATOR = Rights(
         *calls(TAKE, DLQS),
         *calls("dynamodb:Query Scan BatchGetItem UpdateItem", LEDGERS),
         *calls("dynamodb:Query", INDEXES),
+        *waking(2, "{}", "{plain_ledger}"),
+        *calls("lambda:GetFunctionConfiguration", every("function", "plain first")),  # run --claim
         *calls("sns:GetTopicAttributes", "{alarm_topic}"),
         *calls("lambda:GetEventSourceMapping UpdateEventSourceMapping", "{plain_poller}"),
         *calls("logs:FilterLogEvents StartQuery GetQueryResults", every("log") + " {sweep_log}"),
@@ -206,6 +208,7 @@ OPERATOR = Rights(
         *calls(WRITE, f"{ELSEWHERE} {OUTPUTS}"),
         *calls("sqs:ReceiveMessage DeleteMessage", QUEUES),
         *calls("lambda:InvokeFunction UpdateFunctionCode", "{plain_function} {sweep_function}"),
+        *calls("lambda:GetFunctionConfiguration", "{intake_function} {sweep_function}"),
         *calls("states:UpdateStateMachine", "{machine}"),
         *calls("sns:Subscribe SetTopicAttributes", "{alarm_topic}"),
     ],
@@ -229,16 +232,18 @@ ERASER = Rights(
 WAKER = Rights(
     can=[
         *FIND_STAGE,
-        *writes(lambda ledger: ledger.wake(RUNNING, 1, None), "{plain_ledger}"),
-        *writes(lambda ledger: ledger.wake(RUNNING, 2, "{}"), "{plain_ledger}"),
+        *waking(1, None, "{plain_ledger}"),
+        *waking(2, "{}", "{plain_ledger}"),
         *calls("sqs:SendMessage", "{plain_queue}"),
     ],
     cannot=[
         *calls(f"{READ} PutObject", f"{EU} {OUTPUTS}"),
         *calls(LIST, BUCKETS),
-        *calls(READ_ROWS, "{plain_ledger}"),
+        *calls(READ_ROWS, "{plain_ledger}", {"dynamodb:Select": "ALL_ATTRIBUTES"}),
         *applying(RUNNING, events.Succeed("t", "{}"), "{plain_ledger}"),
-        *writes(lambda ledger: ledger.wake(RUNNING, 1, "{}"), "{first_ledger}"),
+        *applying(RUNNING, events.Discard("why", RUNNING), "{plain_ledger}"),
+        *applying(DONE, events.Restart(events.Cause.REPLAY, DONE), "{plain_ledger}"),
+        *waking(1, "{}", "{first_ledger}"),
         *calls(TAKE, "{plain_queue} {plain_dlq}"),
         *calls("sqs:SendMessage", "{plain_dlq}"),
         *meddling("first"),

@@ -1,4 +1,4 @@
-"""The attributes that the ledger's own writes name, which IAM sees as `dynamodb:Attributes`."""
+"""The attributes that the ledger's own requests name, which IAM sees as `dynamodb:Attributes`."""
 
 import re
 from types import SimpleNamespace
@@ -28,23 +28,36 @@ def applying(row, event, tables):
     return writes(lambda ledger: ledger.apply(row, event), tables)
 
 
-def writes(act, tables):
+def waking(run, answer, tables):
+    """The read and the write of a wake, for a row that is in that run."""
+    item = primary_key(NO_ROW.identity) | {"state": {"S": "running"}, "reruns": {"N": f"{run - 1}"}}
+    read, write = writes(lambda ledger: ledger.wake(RUNNING, run, answer), tables, [item])
+    return read, write
+
+
+def writes(act, tables, items=()):
     """A call on each table for each request that `act` makes of a ledger."""
     named = []
 
     def update_item(**request):
         text = f"{request['UpdateExpression']} {request.get('ConditionExpression', '')}"
-        # Leaves out values, keywords and functions.
-        words = re.findall(r"(?<![:\w])[a-z_]+\b(?!\()", text)
-        named.append(
-            {
-                "dynamodb:Attributes": sorted({*request["Key"], *words}),
-                "dynamodb:ReturnValues": request["ReturnValues"],
-            }
-        )
+        note("UpdateItem", request["Key"], text, ReturnValues=request["ReturnValues"])
         return {"Attributes": request["Key"]}
 
+    def batch_get_item(RequestItems):
+        ((table, request),) = RequestItems.items()
+        text = request.get("ProjectionExpression", "")
+        select = "SPECIFIC_ATTRIBUTES" if text else "ALL_ATTRIBUTES"
+        note("BatchGetItem", request["Keys"][0], text, Select=select)
+        return {"Responses": {table: items}}
+
+    def note(action, key, text, **more):
+        # Leaves out values, keywords and functions.
+        words = re.findall(r"(?<![:\w])[a-z_]+\b(?!\()", text)
+        context = {"Attributes": sorted({*key, *words}), **more}
+        named.append((f"dynamodb:{action}", {f"dynamodb:{k}": x for k, x in context.items()}))
+
     config = ConsumerConfig(known_types=[], **_UNUSED)
-    act(Ledger(SimpleNamespace(update_item=update_item), config))
+    act(Ledger(SimpleNamespace(update_item=update_item, batch_get_item=batch_get_item), config))
     assert named
-    return [Call("dynamodb:UpdateItem", table, each) for each in named for table in tables.split()]
+    return [Call(action, table, each) for action, each in named for table in tables.split()]

@@ -33,7 +33,10 @@ class Simulator:
         self._process = process
 
     def allows(self, account, who, call, *, inside=True):
-        """`who` is a role's name or a service. `inside` calls through the service's endpoint."""
+        """`who` is a role's name or a service. `inside` calls through the service's endpoint.
+
+        A role of another account needs both its own policies and the resource's to allow it.
+        """
         is_service = who.endswith(".amazonaws.com")
         principal = who if is_service else account.names[who]
         resource = call.resource.format_map(account.names)
@@ -43,7 +46,8 @@ class Simulator:
         if is_service:
             context |= {"aws:PrincipalServiceName": who}
         else:
-            context |= {"aws:PrincipalArn": principal, "aws:PrincipalAccount": ACCOUNT}
+            own_account = principal.split(":")[4]
+            context |= {"aws:PrincipalArn": principal, "aws:PrincipalAccount": own_account}
         if inside and not is_service:
             context |= account.endpoints.get(call.action.partition(":")[0], {})
         for key, value in call.context.items():

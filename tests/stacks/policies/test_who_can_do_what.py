@@ -10,7 +10,7 @@ from tests.stacks.conftest import ROOT
 from tests.stacks.policies import stage
 from tests.stacks.policies.account import ACCOUNT
 from tests.stacks.policies.cases import DELETE, EU, NOBODY, PAYLOADS, RIGHTS, ROWS
-from tests.stacks.policies.ledger_writes import RUNNING, writes
+from tests.stacks.policies.ledger_writes import waking
 from tests.stacks.policies.simulator import Call, calls
 
 USE_KEY = calls("kms:Decrypt GenerateDataKey DescribeKey", "{key}")
@@ -96,17 +96,23 @@ def test_a_step_can_name_no_private_attribute_of_an_earlier_ancestor(allows, dep
     assert denied == {"result", "outputs", "note", "answer", "written"}
 
 
-def test_a_waker_can_name_only_what_a_wake_does_and_gets_no_row_back(allows, deployed):
-    (wake,) = writes(lambda ledger: ledger.wake(RUNNING, 2, "{}"), "{plain_ledger}")
+def test_a_waker_can_answer_and_can_neither_decide_a_run_nor_read_what_is_private(allows, deployed):
+    read, write = waking(2, "{}", "{plain_ledger}")
 
-    def allowed(key, value):
-        context = wake.context | {f"dynamodb:{key}": value}
-        return allows(deployed(), "waker", replace(wake, context=context))
+    def allowed(call, key, value):
+        context = call.context | {f"dynamodb:{key}": value}
+        return allows(deployed(), "waker", replace(call, context=context))
 
-    named = {name for name in [*SMALL, *LARGE] if allowed("Attributes", ["key", name])}
-    assert named == set(wake.context["dynamodb:Attributes"])
+    def names(call):
+        return {name for name in [*SMALL, *LARGE] if allowed(call, "Attributes", ["key", name])}
+
+    assert names(write) == set(write.context["dynamodb:Attributes"])
+    assert names(write).isdisjoint({"state", "reruns", "revision", "result", "note", "outputs"})
+    assert names(read) == set(read.context["dynamodb:Attributes"])
+    assert names(read).isdisjoint({"result", "note", "answer", "outputs", "detail"})
+    assert not allowed(read, "Select", "ALL_ATTRIBUTES")
     kinds = ("NONE", "ALL_OLD", "ALL_NEW", "UPDATED_OLD", "UPDATED_NEW")
-    assert [kind for kind in kinds if allowed("ReturnValues", kind)] == ["NONE"]
+    assert [kind for kind in kinds if allowed(write, "ReturnValues", kind)] == ["NONE"]
 
 
 def test_no_resources_policy_lets_a_stranger_in(allows, account):

@@ -1,0 +1,127 @@
+"""Warning of a consumer that may write keys whose upload would start it again.
+
+Lambda's recursion guard is off for consumers, so nothing else would stop such a loop.
+"""
+
+import glob
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from aws_cdk import Annotations, Stack
+from aws_cdk import aws_s3 as s3
+
+from claimcheck.cdk.consumer import Consumer
+from claimcheck.cdk.held_policies import Held, HeldPolicies, Statement, listed, seen_from
+from claimcheck.cdk.permissions import spelled
+from claimcheck.model.globs import TooIntricate, find_key
+
+
+@dataclass(frozen=True)
+class _Writing:
+    """A statement about writing to the stage's bucket, with its patterns for keys."""
+
+    stack: Stack
+    allows: bool
+    is_conditional: bool
+    keys: list[str]
+    not_keys: list[str]
+
+
+def warn_of_loops(consumers: Mapping[str, Consumer], buckets: Sequence[s3.IBucket]) -> None:
+    """`buckets` are the stage's one bucket, as its storage and its consumers refer to it."""
+    if not consumers:
+        return
+    policies = HeldPolicies(next(iter(consumers.values())))
+    writes: dict[str, dict[str, str]] = {}  # by writer, then by reader: a key that shows it
+    for name, writer in consumers.items():
+        writing = list(_writing((x for each in writer.runs_as for x in policies.of(each)), buckets))
+        writes[name] = {k: key for k, each in consumers.items() if (key := _key_for(each, writing))}
+    starts = {
+        name: {*writes[name], *(k for k, x in consumers.items() if name in x.options.after)}
+        for name in consumers
+    }
+    for name, written in writes.items():
+        if readers := [each for each in written if name in _reached(each, starts)]:
+            reader = name if name in readers else readers[0]
+            covers = "it covers" if reader == name else f"start {reader}, and so itself"
+            Annotations.of(consumers[name]).add_warning_v2(
+                "claimcheck:writes-where-it-reads",
+                f"The consumer {name} may write keys that {covers}, such as {written[reader]!r}. "
+                "Each is a new claim, so it could run for ever, and Lambda's loop guard is off. "
+                "Use output=True and claim.write_output, or keep what its role may write apart "
+                f"from what the prefix, match and ignore of {reader} let through.",
+            )
+
+
+def _reached(first: str, starts: Mapping[str, set[str]]) -> set[str]:
+    reached, new = set[str](), {first}
+    while new:
+        reached |= new
+        new = {x for each in new for x in starts[each]} - reached
+    return reached
+
+
+def _key_for(reader: Consumer, writing: Sequence[_Writing]) -> str | None:
+    """A key that may be written, and whose upload would start the reader.
+
+    A condition may always hold or never, so an `Allow` with one counts and a `Deny` does not.
+    """
+    config = reader.config
+    allowing = [each for each in writing if each.allows]
+    if config.after or not allowing:  # no upload starts a step
+        return None
+    prefix = spelled(reader, config.prefix)
+
+    def globs(stack: Stack, patterns: Sequence[str]) -> list[str]:
+        ends = _after(patterns, spelled(stack, config.prefix))
+        return [glob.escape(prefix) + each.replace("[", "[[]") for each in ends]
+
+    denials = [x for x in writing if not (x.allows or x.is_conditional)]
+    ignored = [*config.ignore, *(x for each in denials for x in globs(each.stack, each.keys))]
+    for each in allowing:
+        allowed, spared = globs(each.stack, each.keys), globs(each.stack, each.not_keys)
+        try:
+            if key := find_key(prefix, [allowed, *config.match], [*ignored, *spared]):
+                return key
+        except TooIntricate:
+            return prefix + "..."
+    return None
+
+
+def _writing(held: Iterable[Held], buckets: Sequence[s3.IBucket]) -> Iterator[_Writing]:
+    for stack, statement in (each for each in held if _is_about_writing(each[1])):
+        allows = statement["Effect"] == "Allow"
+        if keys := _keys_among(statement.get("Resource", ["*"] * allows), stack, buckets):
+            not_keys = _keys_among(statement.get("NotResource"), stack, buckets)
+            yield _Writing(stack, allows, "Condition" in statement, keys, not_keys)
+
+
+def _keys_among(resources: Any, stack: Stack, buckets: Sequence[s3.IBucket]) -> list[str]:
+    # A stack that never names the bucket can still reach it by a wildcard.
+    arns = {seen_from(stack, x, x.bucket_arn) or "arn:aws:s3:::<unnamed>" for x in buckets}
+    patterns = [_from_service(spelled(stack, each)) for each in listed(resources)]
+    return [x for arn in sorted(arns) for x in _after(patterns, f"{_from_service(arn)}/")]
+
+
+def _after(patterns: Sequence[str], start: str) -> list[str]:
+    """What IAM's patterns still ask of a name that has this start. IAM minds the letter case."""
+    ends = []
+    for pattern in patterns:
+        for cut in range(len(pattern) + 1):
+            used, rest = pattern[:cut], pattern[cut:]
+            if fnmatchcase(start, used.replace("[", "[[]")):
+                ends.append(f"*{rest}" if used.endswith("*") else rest)
+    return list(dict.fromkeys(ends))
+
+
+def _from_service(arn: str) -> str:
+    """Without its partition, which one policy writes out and another refers to."""
+    return arn.replace("<AWS::Partition>", "aws").split(":", 2)[-1]
+
+
+def _is_about_writing(statement: Statement) -> bool:
+    actions = listed(statement.get("Action", statement.get("NotAction")))
+    is_named = any(fnmatchcase("s3:putobject", str(each).lower()) for each in actions)
+    return is_named != ("NotAction" in statement)
