@@ -77,6 +77,8 @@ def _describe(judged: Judged) -> dict[str, Any]:
         "format": photo.format,
         "width": photo.width or None,
         "height": photo.height or None,
+        "picture_width": photo.picture_size[0] or None,
+        "picture_height": photo.picture_size[1] or None,
         "sharpness": measures and round(measures.sharpness, 1),
         "brightness": measures and round(measures.brightness, 1),
         "contrast": measures and round(measures.contrast, 1),

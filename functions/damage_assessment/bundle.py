@@ -19,6 +19,7 @@ from functions.damage_assessment.formats import (
     HEAD_BYTES,
     PHOTO_SUFFIXES,
     archive_format,
+    is_zip_as_text,
     unread_picture_format,
 )
 from functions.damage_assessment.formats import photo_format as photo_format
@@ -34,6 +35,12 @@ DAMAGED = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError)
 # zipfile cannot bound what one read of bzip2 or LZMA unpacks, so those are refused too.
 _READABLE = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 _METHODS = {9: "Deflate64", zipfile.ZIP_BZIP2: "bzip2", zipfile.ZIP_LZMA: "LZMA"}
+_ENTRY, _DIRECTORY, _END = b"PK\3\4", b"PK\1\2", b"PK\5\6"
+_ZIP64_END_BYTES = 76
+_ALTERED = (
+    "the zip is damaged: its bytes have changed since it was made, as they do when a gateway or a "
+    "transfer reads it as text. Send the original again, as binary"
+)
 
 
 @dataclass(frozen=True)
@@ -66,6 +73,10 @@ def open_bundle(file: IO[bytes]) -> Bundle:
         return Bundle(zipped=False, photos=[Member("photo", len(data), partial(io.BytesIO, data))])
     if archive := archive_format(head):
         raise Reject(f"the upload is in {archive} format, not zip: unpack it, and send a plain zip")
+    if head.startswith(b"UEsDB"):
+        raise Reject("the upload is a zip in base64: decode it, and send the zip as binary")
+    if is_zip_as_text(head):
+        raise Reject(_ALTERED)
     bundle = _sort(_members(_open_zip(file, head), file))
     if len(bundle.photos) > MAX_PHOTOS:
         raise Reject(f"the zip holds {len(bundle.photos)} photos; the limit is {MAX_PHOTOS}")
@@ -81,28 +92,47 @@ def _open_zip(file: IO[bytes], head: bytes) -> zipfile.ZipFile:
         if not end:
             if picture := unread_picture_format(head):
                 raise Reject(f"the upload is not a zip but a {picture} picture, which is not read")
+            file.seek(max(0, file.seek(0, io.SEEK_END) - 22))
+            if _END in file.read() and head.startswith(b"PK"):  # it has lost bytes, or its end
+                raise Reject("the zip is damaged or truncated: its last record is incomplete")
             raise Reject(
                 "the zip is truncated: its directory, at the end, is missing"
                 if head.startswith(b"PK")
                 else "the upload is neither a zip nor a photo"
             )
-        entries, directory_bytes = end[4:6]
+        entries, directory_bytes, directory_end = end[4], end[5], end[-1]
+        # In an altered zip these numbers are noise, so believe them only if they find a directory.
+        starts = (directory_end - directory_bytes - gap for gap in (0, _ZIP64_END_BYTES))
+        is_empty = not entries and not directory_bytes and not head.startswith(_ENTRY)
+        if not is_empty and not any(_holds(file, at, _DIRECTORY) for at in starts):
+            raise Reject(_ALTERED)
         if entries > MAX_ENTRIES or directory_bytes > _MAX_DIRECTORY_BYTES:
             raise Reject(f"the zip holds more than the limit of {MAX_ENTRIES} entries")
         return zipfile.ZipFile(file)
     except UnicodeDecodeError:
         raise Reject("the zip marks a file's name as UTF-8, and it is not: zip it again") from None
     except (*DAMAGED, NotImplementedError):
-        raise Reject("the zip is truncated or corrupt: its directory cannot be read") from None
+        raise Reject("the zip is damaged or truncated: its directory cannot be read") from None
+
+
+def _holds(file: IO[bytes], at: int, signature: bytes) -> bool:
+    if not 0 <= at < file.seek(0, io.SEEK_END):
+        return False
+    file.seek(at)
+    return file.read(len(signature)) == signature
 
 
 def _members(archive: zipfile.ZipFile, file: IO[bytes]) -> list[Member]:
     named = visible_files(archive.infolist())
     if not named:
         raise Reject("the zip is empty: it holds no files, or only hidden ones")
+    if any(entry.header_offset < 0 for _, entry in named):
+        begins = _holds(file, 0, _ENTRY)  # then the bytes were lost further on
+        raise Reject(_ALTERED if begins else "the zip is truncated: its beginning is missing")
+    # One broken entry is a finding. Most of them out of place means that bytes were added or lost.
+    if sum(not _holds(file, e.header_offset, _ENTRY) for _, e in named) > len(named) / 2:
+        raise Reject(_ALTERED)
     for _, entry in named:
-        if entry.header_offset < 0:
-            raise Reject("the zip is truncated: its beginning is missing")
         if entry.flag_bits & 0x41:
             raise Reject("the zip is encrypted: send it without a password")
         if entry.compress_type not in _READABLE:

@@ -21,6 +21,7 @@ _FRAMES = {0xC0, 0xC1, 0xC2, 0xC3, 0xC9, 0xCA, 0xCB}
 _PROGRESSIVE = {0xC2, 0xCA}
 _COLOUR_HINTS = {(0xE0, b"JFIF\0"), (0xEE, b"Adobe")}
 _XMP = b"http://ns.adobe.com/xap/1.0/\0"
+_TRANSPARENCY_BYTES = {b"\0": (2,), b"\2": (6,), b"\3": range(1, 257)}  # grey, RGB and palette
 
 
 @dataclass
@@ -110,7 +111,7 @@ def _split_png(data: bytes) -> Parts:
         if kind == b"IEND" or not kind.isalpha():
             break
         body = view[at + 8 : at + 8 + length]
-        if kind in (b"IHDR", b"PLTE", b"IDAT"):
+        if kind in (b"IHDR", b"PLTE", b"IDAT") or (kind == b"tRNS" and _is_sound(data, at)):
             kept.append(view[at : at + 12 + length])
         elif kind == b"eXIf":
             parts.exif = bytes(body[:_MAX_TEXT_BYTES])
@@ -131,6 +132,14 @@ def _split_png(data: bytes) -> Parts:
         parts.exif = parts.exif or bytes.fromhex(profile.split(b"\n", 3)[-1].decode())
     parts.pixels = b"".join(kept)
     return parts
+
+
+def _is_sound(png: bytes, at: int) -> bool:
+    """Whether the transparency chunk there is valid. Viewers ignore one that is not."""
+    length, colour_type = int.from_bytes(png[at : at + 4]), png[25:26]
+    end = at + 8 + length
+    fits = length in _TRANSPARENCY_BYTES.get(colour_type, ())
+    return fits and zlib.crc32(png[at + 4 : end]).to_bytes(4) == png[end : end + 4]
 
 
 def _text(kind: bytes, rest: bytes) -> bytes:

@@ -9,6 +9,7 @@ import pillow_heif
 from PIL import Image, ImageChops, ImageFile
 
 from functions.damage_assessment.bundle import Member, photo_format
+from functions.damage_assessment.canvas import CLOSE_PIXELS, Canvas, from_bands
 from functions.damage_assessment.containers import Parts, split
 from functions.damage_assessment.measures import WORKING_PIXELS
 from functions.damage_assessment.metadata import read_metadata
@@ -40,9 +41,11 @@ class TooLarge(Exception):
 
 @dataclass(frozen=True)
 class Decoded:
-    image: Image.Image
+    image: Image.Image  # all of it, upright
     width: int  # of the original, upright
     height: int
+    picture: Canvas  # without its margins, and not turned
+    picture_size: tuple[int, int]  # in the original's pixels, upright
     taken_at: datetime | None
     modified_at: datetime | None
 
@@ -72,7 +75,8 @@ def memory_to_decode(parts: Parts) -> int:
             f"It has {pixels / 1e6:.1f} megapixels; "
             f"the limit for such a file is {int(limit / 1e6)}."
         )
-    return fixed + int(pixels * cost)
+    close_look = 8 * min(pixels, (2 * CLOSE_PIXELS) ** 2)  # two copies, if it has margins
+    return fixed + max(int(pixels * cost), close_look)
 
 
 def _bytes_a_pixel(parts: Parts, image: Image.Image) -> float:
@@ -97,25 +101,45 @@ def _open(parts: Parts, ending: bytes = b"") -> ImageFile.ImageFile:
 
 
 def decode(parts: Parts, mode: str) -> Decoded:
-    with _open(parts, _ending(parts) if parts.open_ended else b"") as image:
+    ending = _ending(parts) if parts.open_ended else b""
+    with _open(parts, ending) as image:
         width, height = image.size
         exif, xmp = image.info.get("exif") or parts.exif, image.info.get("xmp") or parts.xmp
-        if parts.format == "HEIF":
-            small = _reduced_heif(parts.pixels, mode)
-        else:
-            # Asking for a little less lets a 4,000 px JPEG decode at a quarter, not a half.
-            scale = min(1, 0.9 * WORKING_PIXELS / max(width, height))
-            image.draft(mode, (math.ceil(width * scale), math.ceil(height * scale)))
-            image.load()  # verify() would pass a truncated JPEG; this does not
-            small = _converted(image, mode)
-    small.thumbnail((WORKING_PIXELS, WORKING_PIXELS), Image.Resampling.LANCZOS, reducing_gap=2)
+        # Asking for a little less lets a 4,000 px JPEG decode at a quarter, not a half.
+        canvas = _canvas(parts, image, mode, 0.9 * WORKING_PIXELS)
+    picture = whole = canvas.at_working_size()
+    picture_size = width, height
+    if whole.picture_box():
+        if parts.format == "JPEG" and canvas.image.width < width:  # it was shrunk as it was read
+            with _open(parts, ending) as image:
+                canvas = _canvas(parts, image, mode, CLOSE_PIXELS)
+        if box := canvas.picture_box():
+            picture = canvas.inside(box).at_working_size()
+            picture_size = (
+                round(box.size[0] * width / canvas.image.width),
+                round(box.size[1] * height / canvas.image.height),
+            )
+    small = whole.image
     orientation, taken_at, modified_at = read_metadata(exif, xmp, parts.file_dates)
     if orientation in _UPRIGHT and parts.format != "HEIF":  # libheif has turned it already
         small = small.transpose(_UPRIGHT[orientation])
         if orientation >= 5:
-            width, height = height, width
+            width, height, picture_size = height, width, picture_size[::-1]
     small.info.clear()  # no EXIF, and so no position, travels any further
-    return Decoded(small, width, height, taken_at, modified_at)
+    return Decoded(small, width, height, picture, picture_size, taken_at, modified_at)
+
+
+def _canvas(parts: Parts, image: ImageFile.ImageFile, mode: str, long_side: float) -> Canvas:
+    """A JPEG is read at the least size that gives `long_side`. Other formats are read whole."""
+    if parts.format == "HEIF":
+        return _heif_canvas(parts.pixels, mode)
+    width, height = image.size
+    scale = min(1, long_side / max(width, height))
+    image.draft(mode, (math.ceil(width * scale), math.ceil(height * scale)))
+    image.load()  # verify() would pass a truncated JPEG; this does not
+    if parts.format == "JPEG":
+        return Canvas(image.convert(mode))
+    return from_bands(image.size, mode, lambda top, bottom: image.crop((0, top, width, bottom)))
 
 
 def _ending(parts: Parts) -> bytes:
@@ -140,21 +164,12 @@ def _at_a_quarter(parts: Parts, ending: bytes) -> Image.Image:
         return image.copy()
 
 
-def _reduced_heif(data: bytes, mode: str) -> Image.Image:
-    """Shrunk band by band, since a whole copy for Pillow would double the memory."""
+def _heif_canvas(data: bytes, mode: str) -> Canvas:
     heif = pillow_heif.open_heif(io.BytesIO(data), remove_stride=False)
     pixels = memoryview(heif.data)
-    width, height = heif.size
-    factor = max(1, max(width, height) // (2 * WORKING_PIXELS))
-    small = Image.new(mode, (math.ceil(width / factor), math.ceil(height / factor)))
-    for top in range(0, height, 64 * factor):
-        size, rows = (width, min(64 * factor, height - top)), pixels[top * heif.stride :]
-        band = Image.frombytes(heif.mode, size, rows, "raw", heif.mode, heif.stride)
-        small.paste(_converted(band, mode).reduce(factor), (0, top // factor))
-    return small
 
+    def band(top: int, bottom: int) -> Image.Image:
+        size, rows = (heif.size[0], bottom - top), pixels[top * heif.stride :]
+        return Image.frombytes(heif.mode, size, rows, "raw", heif.mode, heif.stride)
 
-def _converted(image: Image.Image, mode: str) -> Image.Image:
-    if image.mode == "I;16":  # convert() would clip these levels rather than scale them
-        image = image.point(lambda level: level / 257)
-    return image.convert(mode)
+    return from_bands(heif.size, mode, band)

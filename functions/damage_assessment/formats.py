@@ -34,6 +34,7 @@ _ARCHIVES = {
     "cab": rb"MSCF\x00",
     "tar": rb"(?!PK\x03\x04).{257}ustar",
 }
+_ZIP_AS_TEXT = rb"(\xff\xfe|\xfe\xff)?\x00?P\x00K\x00\x03|(\"|b')?PK\\(u00|x)03"
 
 
 def photo_format(head: bytes) -> str | None:
@@ -56,6 +57,11 @@ def unread_picture_format(head: bytes, name: str = "") -> str | None:
 def archive_format(head: bytes) -> str | None:
     """An archive or compressed file that is not a zip."""
     return _announced(head, _ARCHIVES)
+
+
+def is_zip_as_text(head: bytes) -> bool:
+    """Whether a zip's first bytes have been written out again in UTF-16, or escaped as in JSON."""
+    return bool(re.match(_ZIP_AS_TEXT, head))
 
 
 def _announced(head: bytes, signatures: dict[str, bytes]) -> str | None:

@@ -26,6 +26,7 @@ class Photo:
     format: str | None = None
     width: int = 0
     height: int = 0
+    picture_size: tuple[int, int] = (0, 0)  # without margins
     taken_at: datetime | None = None
     modified_at: datetime | None = None
     measures: Measures | None = None
@@ -88,8 +89,9 @@ def _examine(member: Member, parts: Parts, with_preview: bool) -> Photo:
         format=parts.format,
         width=decoded.width,
         height=decoded.height,
+        picture_size=decoded.picture_size,
         taken_at=decoded.taken_at,
         modified_at=decoded.modified_at,
-        measures=measure(decoded.image.convert("L")),
+        measures=measure(decoded.picture.image.convert("L"), decoded.picture.opacity),
         preview=preview.getvalue() or None,
     )

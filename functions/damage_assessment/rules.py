@@ -1,10 +1,12 @@
 """What makes a photo usable as evidence."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 
 from functions.damage_assessment.findings import Finding
+from functions.damage_assessment.likeness import Fingerprint
 from functions.damage_assessment.photos import Photo
 
 MIN_USABLE_PHOTOS = 3
@@ -13,7 +15,6 @@ MIN_SHARPNESS = 50
 MIN_BRIGHTNESS = 30
 MAX_BRIGHTNESS = 235
 MIN_CONTRAST = 3
-DUPLICATE_BITS = 6
 LATE_DAYS = 90
 
 
@@ -32,17 +33,13 @@ class Judged:
 def judge(photos: Sequence[Photo]) -> list[Judged]:
     judged = [Judged(photo, _quality(photo), list(_faults(photo))) for photo in photos]
     # Of near-duplicates the best stays. Unusable ones take no part: all blank frames look alike.
-    kept: list[tuple[str, int]] = []
-    for each in sorted(judged, key=lambda x: (-x.quality, -x.photo.width * x.photo.height)):
+    kept: list[tuple[str, Fingerprint]] = []
+    for each in sorted(judged, key=lambda x: (-x.quality, -math.prod(x.photo.picture_size))):
         if each.photo.measures and each.usable:
-            own = each.photo.measures.fingerprints
-            twins = (
-                name
-                for name, other in kept
-                if any((view ^ other).bit_count() <= DUPLICATE_BITS for view in own)
-            )
+            own = each.photo.measures.fingerprint
+            twins = (name for name, other in kept if own.matches(other))
             if (twin := next(twins, None)) is None:
-                kept.append((each.photo.name, own[0]))
+                kept.append((each.photo.name, own))
             else:
                 each.duplicate_of = twin
                 message = f"It is nearly the same as {twin}."
@@ -75,8 +72,10 @@ def _faults(photo: Photo) -> Iterator[Finding]:
         yield photo.failure
     if (measures := photo.measures) is None:
         return
-    if min(photo.width, photo.height) < MIN_SHORT_SIDE:
-        message = f"It is {photo.width}x{photo.height}; the short side needs {MIN_SHORT_SIDE} px."
+    width, height = photo.picture_size
+    if min(width, height) < MIN_SHORT_SIDE:
+        subject = "It" if (width, height) == (photo.width, photo.height) else "Without margins, it"
+        message = f"{subject} is {width}x{height}; the short side needs {MIN_SHORT_SIDE} px."
         yield Finding("photo_low_resolution", message, photo.name)
     level = f"Its mean brightness is {measures.brightness:.0f} of 255"
     if measures.brightness < MIN_BRIGHTNESS:
@@ -96,7 +95,7 @@ def _quality(photo: Photo) -> int:
         return 0
     return int(
         min(
-            _score(min(photo.width, photo.height), MIN_SHORT_SIDE, 1080),
+            _score(min(photo.picture_size), MIN_SHORT_SIDE, 1080),
             _score(measures.sharpness, MIN_SHARPNESS, 400),
             _score(measures.brightness, MIN_BRIGHTNESS, 80),
             _score(255 - measures.brightness, 255 - MAX_BRIGHTNESS, 65),

@@ -54,7 +54,9 @@ def _fits(finding: Json, photo: Json) -> bool:
     if photo["duplicate_of"]:
         return bool(code == "photo_duplicate")
     if code == "photo_low_resolution":
-        return bool(min(photo["width"], photo["height"]) < rules.MIN_SHORT_SIDE)
+        # A stored assessment may lack the picture's own size, and then it judged the file's.
+        judged = "picture_" if "picture_width" in photo else ""
+        return bool(min(photo[f"{judged}width"], photo[f"{judged}height"]) < rules.MIN_SHORT_SIDE)
     failed = {  # only the first is reported; the figures are rounded, so a tie counts
         "photo_too_dark": photo["brightness"] <= rules.MIN_BRIGHTNESS,
         "photo_too_bright": photo["brightness"] >= rules.MAX_BRIGHTNESS,

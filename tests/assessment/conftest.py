@@ -12,8 +12,10 @@ from tests.support.claims import zipped
 _MEASURED = {}
 
 
-def measured_once(grey):
+def measured_once(grey, opacity):
     """Most claims hold the same three photos, and their measures depend on the pixels alone."""
+    if opacity:
+        return measure(grey, opacity)
     pixels = grey.size, hashlib.sha1(grey.tobytes()).digest()
     if pixels not in _MEASURED:
         _MEASURED[pixels] = measure(grey)

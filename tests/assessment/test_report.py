@@ -13,6 +13,7 @@ from PIL import ExifTags, Image, ImageFilter
 from claimcheck.testing import Handled, run
 from functions.damage_assessment.sample import FORM, draw_photo
 from functions.report.handler import handler
+from tests.assessment.pictures import centred
 from tests.support.claims import clean_files, form, photo, saved, zipped
 
 RELEASED = Path(__file__).parents[1] / "released"
@@ -187,3 +188,10 @@ def test_twelve_noisy_photos_and_a_full_form_stay_under_a_megabyte(report):
 def test_a_hundred_photos(report):
     page = report({f"{n}.jpg": saved(draw_photo(n, (640, 480))) for n in range(100)})
     assert (len(page.cards), len(page.pictures), page.size < 3 * 10**6) == (100, 100, True)
+
+
+def test_among_namesakes_the_picture_that_is_small_inside_its_margins_gets_the_note(report):
+    small = saved(centred(draw_photo(8).resize((600, 450)), (800, 1400), "black"))
+    payload = zipped(clean_files() | {"a.jpg": small, "b.jpg": photo(7)})
+    page = report(payload.replace(b"b.jpg", b"a.jpg"))
+    assert page.text.count("Without margins, it is 600x450") == 1

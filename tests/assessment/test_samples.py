@@ -4,6 +4,7 @@ import pytest
 from PIL import Image, ImageFilter
 
 from claimcheck import Reject
+from tests.assessment.pictures import MARGINS, night
 from tests.support.claims import SAMPLES, codes, saved
 
 pytestmark = pytest.mark.skipif(not SAMPLES.exists(), reason="needs the sample files")
@@ -35,6 +36,25 @@ def test_a_blurred_or_blacked_out_car_is_not_usable(assess, path):
         dark = image.point(lambda level: level * 0.15)
     assert "photo_blurred" in codes(assess({"a.jpg": saved(blurred, quality=90)}))
     assert "photo_too_dark" in codes(assess({"a.jpg": saved(dark)}))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", CARS, ids=lambda path: path.name)
+def test_a_car_is_the_same_photo_in_any_margin_or_copy(assess, path):
+    with Image.open(path) as image:
+        copies = {name: saved(frame(image)) for name, frame in MARGINS.items()}
+        copies["re-saved"] = saved(image, quality=20)
+        copies["resized"] = saved(image.resize((750, 750 * image.height // image.width)))
+    found = codes(assess(copies | {"original": path.read_bytes()}))
+    assert found == ["form_missing", *["photo_duplicate"] * len(copies), "too_few_photos"]
+
+
+@pytest.mark.parametrize("path", CARS, ids=lambda path: path.name)
+def test_a_car_in_the_beam_of_a_torch_is_too_dark(assess, path):
+    with Image.open(path) as image:
+        beam = [share * side for share in (0.3, 0.7) for side in image.size]
+        lit = night(image, "ellipse", beam, noise=0, glow=10)
+    assert "photo_too_dark" in codes(assess({"a.jpg": saved(lit)}))
 
 
 @pytest.mark.parametrize("path", sorted(SAMPLES.glob("zips/*")), ids=lambda path: path.name)
