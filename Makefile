@@ -4,11 +4,12 @@ BIN := $(CURDIR)/.venv/bin
 CDK := PATH="$(BIN):$$PATH" npx cdk
 NEED_NPM := command -v npm >/dev/null || { echo "Node.js is missing: install it from https://nodejs.org"; exit 1; }
 SIMULATOR := tests/stacks/policies
+DYNALITE := tests/dynalite
 # Passed through the environment, so that no character in the path means anything to make or sh.
 unexport CLAIM
 export DEMO_CLAIM := $(value CLAIM)
 
-.PHONY: demo quick test test-all simulator lint deploy simulate chaos bench
+.PHONY: demo quick test test-all simulator dynalite lint deploy simulate chaos bench
 
 demo: .venv/.app
 	@.venv/bin/claimcheck demo $${DEMO_CLAIM:+--claim "$$DEMO_CLAIM"}
@@ -19,10 +20,12 @@ quick: .venv/.dev
 test: .venv/.dev simulator
 	.venv/bin/python -m pytest -n 4 --dist=loadgroup -m "not scale"
 
-test-all: .venv/.dev simulator
+test-all: .venv/.dev simulator dynalite
 	.venv/bin/python -m pytest -n 4 --dist=loadgroup
 
 simulator: $(SIMULATOR)/node_modules
+
+dynalite: $(DYNALITE)/node_modules
 
 lint: .venv/.dev
 	.venv/bin/ruff check .
@@ -63,7 +66,7 @@ node_modules: package.json
 	npm install --no-package-lock --no-audit --no-fund
 	@touch $@
 
-$(SIMULATOR)/node_modules: $(SIMULATOR)/package-lock.json
+$(SIMULATOR)/node_modules $(DYNALITE)/node_modules: %/node_modules: %/package-lock.json
 	@$(NEED_NPM)
-	cd $(SIMULATOR) && npm ci --ignore-scripts --no-audit --no-fund
+	cd $* && npm ci --ignore-scripts --no-audit --no-fund
 	@touch $@
