@@ -79,7 +79,7 @@ def printing_as_text() -> Iterator[None]:
         undo.callback(os.close, writing)
         shown = sys.stderr
         if shown is sys.__stderr__:
-            shown = undo.enter_context(_text_to(os.dup(2), closefd=True))
+            shown = undo.enter_context(_text_to(os.dup(2), shown.encoding, closefd=True))
         relay = threading.Thread(target=_relay, args=(reading, end, shown), daemon=True)
         relay.start()
         undo.callback(relay.join)
@@ -89,14 +89,14 @@ def printing_as_text() -> Iterator[None]:
             undo.callback(os.dup2, saved, number)
             os.dup2(writing, number)
         undo.callback(sys.stdout.flush)
-        piped = _text_to(2, closefd=False)  # left open, since a handler's logger keeps it
+        piped = _text_to(2, "utf-8", closefd=False)  # left open, since a handler's logger keeps it
         undo.callback(lambda: piped.closed or piped.flush())
         with redirect_stdout(piped), redirect_stderr(piped):
             yield
 
 
-def _text_to(number: int, *, closefd: bool) -> TextIO:
-    return open(number, "w", 1, "utf-8", "backslashreplace", closefd=closefd)
+def _text_to(number: int, encoding: str, *, closefd: bool) -> TextIO:
+    return open(number, "w", 1, encoding, "backslashreplace", closefd=closefd)
 
 
 def _relay(reading: int, end: bytes, shown: TextIO) -> None:
