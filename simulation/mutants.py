@@ -43,10 +43,13 @@ _WRITES = {
         "in encode(after).items() if",
         "in (dict.fromkeys(was.keys() - {'key', 'version_id'}) | encode(after)).items() if",
     ),
-    # `wake` raises the revision, although it writes blindly. Otherwise a commit that was under way
+    # A new phase is written only if no wake has come since. Otherwise a commit that was under way
     # would not see the answer, and would leave it in the finished row.
-    "wake-is-a-change": Mutant(
-        "answer-beside-a-commit", CODEC, '"revision": 1, "wakes"', '"wakes"'
+    "wake-is-a-change": Mutant("answer-beside-a-commit", CODEC, "if not is_a_note and", "if 0 and"),
+    # A wake's write is refused once its run has ended. Otherwise an answer could land in a row that
+    # was finished or erased after the waker read it.
+    "wake-is-fenced": Mutant(
+        "answer-beside-a-commit", CODEC, "run.number if row.final else run.number - 1", "0"
     ),
 }
 
@@ -81,7 +84,7 @@ _LEASES = {
         "failing-handler", OUTCOMES, "held_until = until if", "held_until = 0 if"
     ),
     # Waiting for a tag is not an attempt. Otherwise a slow tag would exhaust the retries.
-    "waiting-is-free": Mutant("late-tag", MACHINE, "(event.reason == Reason.FAILED)", "1"),
+    "waiting-is-free": Mutant("late-tag", MACHINE, "if event.reason == Reason.FAILED:", "if True:"),
     # A retry changes the message's visibility, and never sends it again. Otherwise the redrive
     # policy's count would restart.
     "never-resend": Mutant(
@@ -378,8 +381,8 @@ _OUT_OF_TURN = {
     "mark-in-passing": Mutant(
         "late-upload-deep-in-a-key",
         ORDER,
-        "self._ledger.apply(ahead.row, events.Follow(follower))\n                return R",
-        "return R",
+        "self._ledger.apply(ahead.row, events.Follow(follower))\n                self._take",
+        "self._take",
     ),
     # A version ran in turn only if the one before it names no other follower. Otherwise a late
     # upload's effects would stay last.
@@ -657,8 +660,11 @@ _WAITS = {
     ),
     # A handler's throttled call is a wait. Otherwise a busy service would dead-letter healthy
     # claims.
-    "throttling-is-a-wait": Mutant(
-        "throttled-handler", ATTEMPT, "not is_throttling(error):", "True:"
+    "throttling-is-a-wait": Mutant("throttled-handler", ATTEMPT, " or is_throttling(decided)", ""),
+    # The time since which a key has been failing passes to its next version. Otherwise overwrites
+    # would hide a stall.
+    "stall-outlasts-overwrite": Mutant(
+        "stall-through-overwrites", MACHINE, "failing_since=event.failing_since", "failing_since=0"
     ),
     # Each wait counts toward `max_wait_days`. Otherwise a claim could wait for ever.
     "wait-expires": Mutant("endless-wait", MACHINE, "max(0, event.until - now)", "0"),
@@ -698,16 +704,15 @@ _WAITS = {
     "answer-once": Mutant("answer-ends-one-wait", MACHINE, "pause.answers_seen", "0"),
     # `wake` refuses a row that has ended. Otherwise the sender would not learn that it came too
     # late.
-    "late-answer": Mutant("answer-for-a-dead-run", TABLE, "unless=ENDED", "unless=[State.ERASED]"),
+    "late-answer": Mutant("answer-for-a-dead-run", TABLE, "if state == State.DEAD", "if False"),
     # It still stores the answer on a dead row. Otherwise the redriven claim would wait for an
     # answer that had been and gone.
-    "answer-for-redrive": Mutant("answer-for-a-dead-run", TABLE, "unless=FINAL", "unless=ENDED"),
+    "answer-for-redrive": Mutant(
+        "answer-for-a-dead-run", TABLE, "state in FINAL", "state in (*FINAL, State.DEAD)"
+    ),
     # It refuses the token of an earlier run. Otherwise a replay would get an old run's answer.
     "token-names-run": Mutant(
-        "replay-during-a-wait",
-        CODEC,
-        " AND {same_run}",
-        " AND ({same_run} OR attribute_exists(#state))",
+        "replay-during-a-wait", RESEND, "token.run,", "consumer.ledger.row(check).run.number,"
     ),
     # A new run starts with no note or answer. Otherwise a replay would resume the old run's job.
     "replay-forgets-wait": Mutant(

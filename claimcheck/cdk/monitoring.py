@@ -15,9 +15,11 @@ from claimcheck.cdk.parameters import late
 from claimcheck.cdk.permissions import allow, change_at_synthesis, once_at_synthesis
 from claimcheck.cdk.pipeline import Pipeline, console_url
 from claimcheck.cdk.storage import StageResources
+from claimcheck.ledger.judge import STALLED_SECONDS
 from claimcheck.model.config import LATENCY_METRIC, METRIC_NAMESPACE, command
 
 PERIOD = Duration.minutes(5)
+QUARTER_HOUR = Duration.minutes(15)
 HOUR = Duration.hours(1)
 _OUTCOMES = ("Done", "Skipped", "Duplicate", "Waiting", "Deferred", "Retry", "Error", "Dead")
 
@@ -139,6 +141,7 @@ class Alarms(Construct):
             self._watch_function(consumer, consumer.function)
         else:
             self._watch_workers(consumer)
+        self._watch_stalls(consumer)
         # Nothing else shows these: with no ledger, no attempt is counted.
         self.add(
             consumer,
@@ -147,6 +150,22 @@ class Alarms(Construct):
             threshold=5,
             trouble=f"{name} cannot reach its ledger, DLQ or event bus. Its log says why.",
             run=f"reconcile --older-than 0 --consumer {name}",
+        )
+
+    def _watch_stalls(self, consumer: Pipeline) -> None:
+        """A throttled claim has no letter and no old message, so nothing else shows it."""
+        name, config = consumer.options.name, consumer.config
+        # Each attempt that fails reports it, and must hold the alarm until the next one does.
+        gap = 1.2 * config.retry_max_seconds + config.timeout_seconds
+        self.add(
+            consumer,
+            "Stalled",
+            own_metric(config.service, "Stalled").with_(period=QUARTER_HOUR),
+            evaluation_periods=math.ceil(gap / QUARTER_HOUR.to_seconds()) + 1,
+            datapoints_to_alarm=1,
+            trouble=f"{name} has been failing or throttled on a key for "
+            f"{STALLED_SECONDS // 3600} hours.",
+            run=f"reconcile --consumer {name}",
         )
 
     def _watch_function(self, consumer: Pipeline, function: lambda_.IFunction) -> None:
@@ -193,7 +212,7 @@ class Alarms(Construct):
                     "held": queue.metric_approximate_number_of_messages_not_visible(),
                 },
                 label="No worker",
-                period=Duration.minutes(15),
+                period=QUARTER_HOUR,
             ),
             trouble=f"Checks wait for {consumer.options.name}, and no worker has polled its queue "
             "for 15 minutes.",

@@ -65,7 +65,9 @@ def show_statuses(found: list[statuses.Status]) -> None:
         for each in own:
             result = None if each.result is None else json.dumps(each.result, ensure_ascii=False)
             label = "Result" if each.state == State.DONE else "Last committed result"
-            notes = {label: result, "Why": each.detail}
+            waits_with = None if each.note is None else json.dumps(each.note, ensure_ascii=False)
+            notes = {label: result, "Why": each.detail, "Note": waits_with}
+            notes["Failing since"] = each.failing_since and local(each.failing_since)
             if each.next_step or any(notes.values()):
                 say()
                 say(f"{each.consumer or 'No consumer'}, version {each.version_id}")

@@ -79,7 +79,7 @@ def printing_as_text() -> Iterator[None]:
         undo.callback(os.close, writing)
         shown = sys.stderr
         if shown is sys.__stderr__:
-            shown = undo.enter_context(_text_to(os.dup(2), shown.encoding, closefd=True))
+            shown = undo.enter_context(_text_to(os.dup(2), sys.stderr.encoding, closefd=True))
         relay = threading.Thread(target=_relay, args=(reading, end, shown), daemon=True)
         relay.start()
         undo.callback(relay.join)

@@ -28,7 +28,8 @@ from claimcheck.stage.status import Status
 def list_rows(
     deployment: Deployment,
     state: Annotated[
-        list[str] | None, typer.Option(help="Only this state. Repeat it, or use commas.")
+        list[str] | None,
+        typer.Option(help="Only this state, or `throttled`. Repeat it, or use commas."),
     ] = None,
     consumer: OneConsumer = None,
     since: Since = None,

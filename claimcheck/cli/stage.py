@@ -31,6 +31,7 @@ from claimcheck.cli.output import (
 from claimcheck.model.config import SWEEP_SECONDS
 from claimcheck.model.errors import ClaimCheckError
 from claimcheck.model.names import requested_type
+from claimcheck.model.states import Reason
 from claimcheck.model.text import age_in_seconds, local
 from claimcheck.ops.overview import overview_of
 from claimcheck.ops.reconcile import Reconciliation, Unfinished
@@ -174,7 +175,7 @@ def reconcile(
         stream_items(map(_as_item, found.run()), queues=depths)
     else:
         for x in found.run():
-            state = ("behind" if x.behind else x.state) + (", sent" if x.sent else "")
+            state = _state_of(x) + (", sent" if x.sent else "")
             name = x.consumer.ljust(max(map(len, depths)))
             when = f"uploaded {local(x.uploaded_at)}"
             when += f", updated {local(x.updated_at)}" if x.updated_at else ""
@@ -198,6 +199,12 @@ def reconcile(
         raise typer.Exit(1)
 
 
+def _state_of(each: Unfinished) -> str:
+    if each.behind or each.stalled:
+        return "behind" if each.behind else "stalled"
+    return Reason.THROTTLED if each.reason == Reason.THROTTLED else each.state
+
+
 def _as_item(each: Unfinished) -> dict[str, Any]:
     return {name: value for name, value in asdict(each).items() if name != "behind"}
 
@@ -207,7 +214,11 @@ def _advice(deployment: Deployment, total: Counter[str], older_than: int, fix: b
     if not total["unfinished"]:
         age = f" older than {older_than:,} s" if older_than else ""
         either = " or a dead letter" if letters else ""
-        return f"Every version{age} has a final state{either}.{letters}"
+        waits = f", except for {total['waiting']:,} waiting" if total["waiting"] else ""
+        return f"Every version{age} has a final state{either}{waits}.{letters}"
+    if total["stalled"]:
+        why = deployment.command("list --state retrying,throttled")
+        letters = f" For what those that are stalled have met: {why}{letters and '.'}{letters}"
     if fix:
         return f"Sent {counted(total['sent'], 'check')}.{letters}"
     return f"A backlog looks the same, so compare the queues. --fix sends the checks.{letters}"

@@ -22,7 +22,10 @@ from claimcheck.cli.handlers import aws_variables, locate, upstreams_of
 from claimcheck.cli.installing import HandlerPackages, importing_first
 from claimcheck.local.environment import NOWHERE
 from claimcheck.model.errors import ClaimCheckError, Later, Reject, Skip, Unprocessable, UsageError
+from claimcheck.model.labels import MESSAGE_METADATA
+from claimcheck.model.signals import deciding
 from claimcheck.model.states import State
+from claimcheck.model.throttling import is_throttling
 from claimcheck.runtime.claim import Claim, Upstream, run_handler
 from claimcheck.runtime.entry import handler_in, load
 from claimcheck.runtime.results import storable
@@ -139,6 +142,7 @@ class DeployedTrial(Trial):
         self, deployment: "Deployment", name: str, claim: str, version_id: str | None, scratch: Path
     ) -> None:
         # These load botocore, which a run on a file does without.
+        from claimcheck.runtime.intakes import Intakes
         from claimcheck.runtime.outputs import committed_outputs
         from claimcheck.s3.downloads import Payload
         from claimcheck.stage.status import stored_check
@@ -171,6 +175,10 @@ class DeployedTrial(Trial):
         stored = Payload(s3, check)
         file, tags = copied(stored), stored.read_tags()
         super().__init__(LocalPayload(check, file, None, tags, {}, stored.headers()), scratch)
+        if packed := stored.headers()["Metadata"].get(MESSAGE_METADATA):
+            ledgers = {x.name: x.ledger for x in deployment.consumers if x.config.intake}
+            intakes = Intakes(s3, ledgers, ledgers.__getitem__)
+            self.payload.from_intake = intakes.stored(check, packed)
         self.variables = deployment.environment_of(deployed) | aws_variables(deployment.region)
 
     def _locate(self, name: str, code: Path | None) -> tuple[Path, str]:
@@ -219,7 +227,7 @@ class _Upstreams(Mapping[str, Upstream]):
 def _ending(error: BaseException, aws: bool) -> Ending:
     if isinstance(error, UpstreamFailed):
         return error.ending
-    note, trace = "", None
+    error, note, trace = deciding(error), "", None
     if isinstance(error, Later) and error.note is not None:
         try:
             note = f", with the note {storable(error.note)}"
@@ -227,6 +235,8 @@ def _ending(error: BaseException, aws: bool) -> Ending:
             error = refusal
     if isinstance(error, Later):
         outcome, text = "deferred", f"{error}{note}"
+    elif is_throttling(error):
+        outcome, text = "deferred", f"a service throttled it. {type(error).__name__}: {error}"
     elif isinstance(error, Skip):
         outcome, text = "skipped", str(error)
     elif isinstance(error, Reject | Unprocessable):

@@ -153,6 +153,9 @@ class Sweep:
             if row.final and row.expires_at and row.expires_at < time.time() + _WEEK:
                 outlasting = expiry(consumer.config, time.time())  # since its version lives on
                 consumer.ledger.apply(row, events.SetExpiry(outlasting, row))
+            if row.is_unreadable:
+                self._note(cursor.unfinished, "row cannot be read", consumer.name, row)
+                continue
             if not each.open or each.state == State.DEAD:  # which its letter speaks for
                 continue
             if judge.is_far_back_in_line(view):
@@ -161,6 +164,8 @@ class Sweep:
                 continue
             is_held_for_now = isinstance(need, Held) and not need.by
             if is_held_for_now or not is_older(each.changed_at, self._older_than):
+                if each.stalled:
+                    self._note(cursor.unfinished, "stalled version", consumer.name, row)
                 continue
             if judge.needs_a_check(view, need) and not self._holds_back(consumer):
                 sending.append(each)
@@ -216,14 +221,17 @@ class Sweep:
         rows, following = consumer.ledger.page_of_loose_ends(marker)
         rows = [row for row in rows if row.exists]
         # A dead row stays as it is, unless it is a step's and an upstream has been withdrawn.
-        in_doubt = [row for row in rows if row.state != State.DEAD or config.after]
-        keys = [] if config.intake else list({row.key for row in in_doubt})
+        in_doubt = [x for x in rows if x.state != State.DEAD or config.after or x.is_unreadable]
+        keys = list({row.key for row in in_doubt if row.state == State.DONE or not config.intake})
         unfinished = {row.identity: row for row in rows if not row.final}
         lineage = {config.name: unfinished, **consumer.ledger.rows_of_ancestors(list(unfinished))}
         with ThreadPoolExecutor(_THREADS) as pool:
             listed = pool.map(lambda key: versions_of(self._s3, bucket, key), keys)
             stored = {each.check.identity: each.check for own in listed for each in own}
+        stored_keys = {key for key, _ in stored}
         for row in rows:
+            if config.intake and row.key in stored_keys:  # it is the proof of that claim's message
+                continue
             check = stored.get(row.identity)
             if check and self._erased_long_ago(row) and self._is_first_to_find(consumer, row):
                 self._left_behind("erased claim still has its payload", check)
@@ -244,7 +252,10 @@ class Sweep:
     def _mind(self, consumer: DeployedConsumer, view: View) -> None:
         """Keeps and reports a row that is not final, unless the walk of the bucket has."""
         row, need = view.row, judge.need(view)
-        if need == NeedsOperator(Trouble.DEAD):
+        if row.is_unreadable:
+            if not (view.stored and view.covered):
+                self._note(self.cursor.unfinished, "row cannot be read", consumer.name, row)
+        elif need == NeedsOperator(Trouble.DEAD):
             if row.expires_at:  # as an earlier release wrote it
                 consumer.ledger.apply(row, events.Keep())
         elif view.covered if view.stored else judge.was_let_go(row):

@@ -1,4 +1,4 @@
-"""How a row is stored. Only the IAM policies of the sweep and of a waker also name attributes.
+"""How a row is stored. Only the sweep's IAM policy also names attributes.
 
 An attribute that is absent has its default, so a zero, a false or an empty value is left out,
 unless it means something other than what its absence does.
@@ -63,8 +63,9 @@ def primary_key(identity: Identity) -> Item:
 
 
 def plain_values(item: Item) -> dict[str, Any]:
+    """A value of a kind that is never written here stays as DynamoDB spells it."""
     return {
-        name: _number(value) if kind == "N" else value
+        name: _number(value) if kind == "N" else value if kind in ("S", "BOOL") else typed
         for name, typed in item.items()
         for kind, value in typed.items()
     }
@@ -78,10 +79,44 @@ def _number(text: str) -> float:
 
 
 def decode(item: Item, *, whole: bool = True) -> Row:
-    """Unless the item is `whole`, it was read with only its `SMALL` attributes."""
+    """Unless the item is `whole`, it was read with only its `SMALL` attributes.
+
+    It raises nothing, so that one spoilt item stops no sweep, command or neighbour.
+    """
     stored = plain_values(item)
     if not whole:
         stored.update(dict.fromkeys(LARGE, UNREAD))
+    try:
+        return _row(_well_typed(stored), stored)
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        detail = "its item in the ledger holds a value that claimcheck does not write"
+        changed_at = stored.get("updated_at")
+        return Row(
+            stored["key"],
+            stored["version_id"],
+            Dead(Reason.UNREADABLE_ROW, detail),
+            updated_at=changed_at if isinstance(changed_at, int) and changed_at < 2**33 else 1,
+            item=stored,
+        )
+
+
+def _well_typed(stored: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A waker can write anything under its own attributes, and that must spoil nothing else."""
+    wrong = [k for k, value in stored.items() if k in _TYPES and not _fits(k, value)]
+    if not set(wrong).issubset(WAKER_WRITES):
+        raise TypeError(wrong)
+    for name in ("outputs", "written"):  # which deletion and erasure go by
+        if stored.get(name, UNREAD) != UNREAD and not isinstance(json.loads(stored[name]), dict):
+            raise TypeError(name)
+    return {k: value for k, value in stored.items() if k not in wrong} if wrong else stored
+
+
+def _fits(name: str, value: object) -> bool:
+    """To Python a bool is an int too, and to DynamoDB it is not."""
+    return isinstance(value, _TYPES[name]) and isinstance(value, bool) == (name in _SWITCHES)
+
+
+def _row(stored: Mapping[str, Any], item: Mapping[str, Any]) -> Row:
     phase, get = _phase(stored), stored.get
     leased = phase.state == State.RUNNING
     has_own_time = isinstance(phase, Running | Backoff | Deferred | Dying)
@@ -95,6 +130,7 @@ def decode(item: Item, *, whole: bool = True) -> Row:
         recorded_by=None if leased else get("lease_token"),
         fenced_until=0 if has_own_time else get("lease_until", 0),
         deaths=get("deaths", 0),
+        failing_since=get("failing_since", 0),
         reopened_at=get("reopened_at") or int(get("reopened", False)),
         stamp=get("stamp"),
         uploaded=get("uploaded"),
@@ -106,7 +142,7 @@ def decode(item: Item, *, whole: bool = True) -> Row:
         updated_at=get("updated_at"),
         expires_at=get("expires_at"),
         format=get("format", FORMAT),
-        item=stored,
+        item=item,
     )
 
 
@@ -140,7 +176,7 @@ def _phase(stored: Mapping[str, Any]) -> Phase:
 # These fields of a run are stored under their own names.
 _OF_A_RUN = (
     *("attempts", "failures", "open_leases", "even_if_deleted", "paused", "note", "written"),
-    *("answer", "wakes", "answers", "wakes_seen", "answers_seen", "waited", "hop"),
+    *("answer", "wakes", "answers", "wakes_seen", "answers_seen", "waited", "hop", "throttles"),
 )
 
 
@@ -199,7 +235,7 @@ def encode(row: Row) -> dict[str, Value]:
     listed = [*named, *[None] * place.unnamed_followers]
     turn_at = run.turn and run.turn.at
     values = {
-        "state": row.updated_at and (State.RETRYING if isinstance(phase, Deferred) else row.state),
+        "state": row.updated_at and _as_stored(row.state),
         "reason": row.reason,
         "detail": row.detail,
         "lease_token": row.lease.token if row.lease else row.recorded_by,
@@ -207,6 +243,8 @@ def encode(row: Row) -> dict[str, Value]:
         "letter_failures": isinstance(phase, Dying) and phase.tries,
         "due_at": phase.due_at if isinstance(phase, Deferred) else turn_at,
         "reruns": run.number - 1,
+        # Only a wake's condition looks at this, so nothing is lost if a waker spoils it.
+        "runs_ended": run.number if row.final else run.number - 1,
         "began_on": _inputs_text(run.inputs),
         "died_on": isinstance(phase, Dead) and _inputs_text(run.inputs),
         "rate": run.turn and run.turn.rate,
@@ -222,6 +260,7 @@ def encode(row: Row) -> dict[str, Value]:
         "followers": listed and json.dumps(listed),
         "in_turn": place.in_turn,
         "deaths": row.deaths,
+        "failing_since": row.failing_since,
         "reopened": bool(row.reopened_at),
         "reopened_at": row.reopened_at,
         "stamp": row.stamp,
@@ -237,6 +276,10 @@ def encode(row: Row) -> dict[str, Value]:
     return {name: value or None for name, value in values.items()} | even_if_empty
 
 
+def _as_stored(state: State) -> State:
+    return State.RETRYING if state == State.DEFERRED else state
+
+
 def _inputs_text(inputs: Inputs) -> JsonText:
     counts = {name: each.commits for name, each in inputs.items()}
     dates = {f"{name}@": each.first_at for name, each in inputs.items() if each.first_at}
@@ -245,6 +288,21 @@ def _inputs_text(inputs: Inputs) -> JsonText:
 
 LARGE = ("result", "outputs", "note", "answer", "written")  # and private
 SMALL = ["key", "version_id", "revision", *(x for x in encode(Row("", "")) if x not in LARGE)]
+# IAM cannot tell an attribute in a condition from one that is set, and lets a waker set both.
+# So its write names nothing that decides what runs, and it may only read the rest.
+WAKER_READS = ["key", "version_id", "state", "reruns"]
+WAKER_WRITES = ["key", "version_id", "answer", "answers", "wakes", "runs_ended"]
+_TEXTS = (
+    *("key", "version_id", "state", "reason", "detail", "lease_token", "began_on", "died_on"),
+    *("rate", "basis", "integrity", "followers", "stamp", "uploaded", "ahead", *LARGE),
+)
+_SWITCHES = ("even_if_deleted", "paused", "followed", "in_turn", "reopened", "owed")
+_TYPES: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys(SMALL, (int, float)),
+    **dict.fromkeys(("revision", "reruns", "wakes", "answers"), (int,)),
+    **dict.fromkeys(_TEXTS, (str,)),
+    **dict.fromkeys(_SWITCHES, (bool,)),
+}
 
 
 def swap(before: Row, after: Row) -> Update | None:
@@ -255,34 +313,45 @@ def swap(before: Row, after: Row) -> Update | None:
     stored = before.item
     # A new phase also clears what an earlier release left behind. A note leaves that alone,
     # because the sweep is allowed to write only a few attributes.
-    is_a_note = (before.phase, before.updated_at) == (after.phase, after.updated_at)
+    is_a_note = _progress(before) == _progress(after)
     was = encode(before) if is_a_note else stored or {}
     if not (values := {k: v for k, v in encode(after).items() if v != was.get(k)}):
         return None
     if stored is None:
-        unchanged = Condition("attribute_not_exists(#key)")
-    elif "revision" in stored:
-        unchanged = Condition("#revision = :revision", {"revision": stored["revision"]})
-    else:
+        return Update(Condition("attribute_not_exists(#key)"), values | {"revision": 1})
+    revision, wakes = stored.get("revision", 0), stored.get("wakes", 0)
+    if "revision" not in stored:
         unchanged = Condition("attribute_exists(#key) AND attribute_not_exists(#revision)")
-    return Update(unchanged, values | {"revision": (stored or {}).get("revision", 0) + 1})
+    elif _fits("revision", revision):
+        unchanged = Condition("#revision = :revision", {"revision": revision})
+    else:  # an unreadable row, which this write mends
+        unchanged, revision = Condition("attribute_exists(#key)"), 0
+    # A waker may not raise the revision, so its own count shows that it has written.
+    if not is_a_note and _fits("wakes", wakes):
+        unwoken = f"{unchanged.text} AND NOT #wakes > :wakes"
+        unchanged = Condition(unwoken, {**unchanged.operands, "wakes": wakes})
+    return Update(unchanged, values | {"revision": revision + 1})
 
 
-def waking(run: int, answer: JsonText, unless: Sequence[State]) -> Update:
-    """The one write that does not go through `machine.step`, since a waker may read no row.
+def _progress(row: Row) -> tuple[object, ...]:
+    return row.phase, row.run.number, row.updated_at
 
-    It changes no phase. It raises the revision, so a swap that is under way sees the answer.
+
+def state_of_run(item: Item, run: int) -> State | None:
+    """For an item with only what a waker reads. None if that is not its present run."""
+    row = decode(item)
+    return row.state if "state" in item and row.run.number == run else None
+
+
+def waking(run: int, answer: JsonText) -> Update:
+    """The one write that does not go through `machine.step`, since a waker may change no phase.
+
+    Its condition holds unless the run has ended since the waker read the row's state.
     """
-    open_row = state_not_among(unless)
-    same_run = "#reruns = :reruns" if run > 1 else "attribute_not_exists(#reruns)"
-    condition = Condition(
-        f"attribute_exists(#state) AND {open_row.text} AND {same_run}",
-        {**open_row.operands, **({"reruns": run - 1} if run > 1 else {})},
-    )
-    counts = {"revision": 1, "wakes": 1}
+    goes_on = Condition("attribute_exists(#key) AND NOT #runs_ended >= :run", {"run": run})
     if answer is None:
-        return Update(condition, {}, counts)
-    return Update(condition, {"answer": answer}, counts | {"answers": 1})
+        return Update(goes_on, {}, {"wakes": 1})
+    return Update(goes_on, {"answer": answer}, {"wakes": 1, "answers": 1})
 
 
 # Choosing rows.
@@ -297,8 +366,8 @@ def with_reason(reason: Reason) -> Condition:
 
 
 def state_among(states: Sequence[State]) -> Condition:
-    listed = ", ".join(f":{state}" for state in states)
-    return Condition(f"#state IN ({listed})", {state: state for state in states})
+    stored: dict[str, Value] = {name: name for name in map(_as_stored, states)}
+    return Condition(f"#state IN ({', '.join(f':{name}' for name in stored)})", stored)
 
 
 def state_not_among(states: Sequence[State]) -> Condition:

@@ -19,6 +19,7 @@ class Lease:
     has_its_turn: bool = False  # every older version has ended
     uploaded: str | None = None
     stamp: str | None = None
+    failing_since: int = 0  # what the version before it leaves to its first lease
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ class Retry(Verdict):
     detail: str | None
     until: float
     called: bool  # the handler was
+    turn: RateSlot | None = None
 
 
 @dataclass(frozen=True)

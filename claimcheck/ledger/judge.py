@@ -29,6 +29,7 @@ from claimcheck.model.config import ConsumerConfig
 from claimcheck.model.states import FINAL, Reason, State
 
 MAX_SKEW_SECONDS = 300  # AWS refuses requests from a clock that is much further off
+STALLED_SECONDS = 2 * 3600  # longer than the default attempts, so that one bad file is no stall
 Obstacles = Mapping[str, State]  # the consumers at the root of why a step cannot run
 
 
@@ -231,6 +232,8 @@ class _Chain:
 
     def restart_cause(self, name: str) -> Cause | None:
         row = self._rows[name]
+        if row.is_unreadable:  # it may be done, so only a person may run it again
+            return None
         if _is_for_other_bytes(row, self._check):
             return Cause.OTHER_BYTES
         if row.was_passed_over and self._current and self._modes[name] == "latest":
@@ -348,6 +351,14 @@ def _may_replace(newer: View) -> bool:
     if is_ready(newer) or newer.row.commit:
         return is_owed(newer) and newer.has_taken_type()
     return isinstance(_own_need(newer), Blocked) and is_owed(newer)
+
+
+def trouble_left_by(older: Row, uploaded: float) -> int:
+    """The `failing_since` that a version takes over, so that overwrites do not hide a stall.
+
+    A version that had ended before this one was uploaded is old news.
+    """
+    return 0 if older.ended and (older.updated_at or 0) < uploaded else older.failing_since
 
 
 def has_begun(row: Row) -> bool:
@@ -471,8 +482,17 @@ def is_reported(view: View, need: Need, obsolete: Obsolete | None) -> bool:
         case Held(Hold.TURN | Hold.CORRECTION):
             return False
         case Held(Hold.WAIT):
-            return is_far_back_in_line(view)
+            return view.row.is_throttled or is_far_back_in_line(view)
     return is_open(view, need)
+
+
+_SETBACKS = (Reason.FAILED, Reason.THROTTLED, Reason.RETRIES_EXHAUSTED, Reason.CRASHED)
+
+
+def is_stalled(row: Row, now: float) -> bool:
+    """Whether its last attempt failed or was throttled, as its key's have been for too long."""
+    is_set_back = row.reason in _SETBACKS and not row.final
+    return is_set_back and 0 < row.failing_since <= now - STALLED_SECONDS
 
 
 def is_far_back_in_line(view: View) -> bool:

@@ -113,6 +113,15 @@ def _fenced(row: Row, phase: Phase) -> Row:
     return replace(row, phase=phase, recorded_by=None, fenced_until=row.handler_until)
 
 
+def _failing(row: Row, now: float) -> Row:
+    """Only a commit, a skip or a `Later` clears this time, and no new run does."""
+    return replace(row, failing_since=row.failing_since or int(now))
+
+
+def _not_failing(row: Row) -> Row:
+    return replace(_with_run(row, throttles=0), failing_since=0)
+
+
 # The lease.
 
 
@@ -136,6 +145,10 @@ def _lease(row: Row, event: events.Lease, config: ConsumerConfig, now: float) ->
             phase = replace(row.phase, token=event.token, until=event.until)
         case Deferred(reason=Reason.LATER, due_at=due_at):  # a wake gives back what it cut off
             waited = max(0, waited - max(0, due_at - now))
+    if row.updated_at is None:
+        row = replace(row, failing_since=event.failing_since)
+    elif isinstance(row.phase, Running):  # the last attempt crashed
+        row = _failing(row, now)
     row = _with_run(row, inputs=event.inputs, open_leases=row.run.open_leases + 1, waited=waited)
     ahead = NOBODY if event.has_its_turn else None
     return replace(
@@ -170,7 +183,7 @@ def _give_back(
         return replace(row, phase=Pending())
     # It spends an attempt, or a handler whose outcome can never be written would run for ever.
     failures = row.run.failures + 1
-    row = _with_run(row, failures=failures, attempts=failures + row.run.open_leases)
+    row = _with_run(_failing(row, now), failures=failures, attempts=failures + row.run.open_leases)
     if failures < config.max_attempts:
         return replace(row, phase=Backoff(0, Reason.FAILED, LOST_LEASE))
     detail = f"failed {failures} times, last because {LOST_LEASE}"
@@ -212,7 +225,7 @@ def _succeed(row: Row, event: events.Succeed, config: ConsumerConfig, now: float
     commit = Commit(
         row.commits + 1, first_at, row.run.inputs, event.result, event.integrity, event.outputs
     )
-    row = _in_order(_without_wait(_counted(row)), in_turn=event.in_turn)
+    row = _in_order(_without_wait(_counted(_not_failing(row))), in_turn=event.in_turn)
     return replace(_recorded(row, event, Done()), commit=commit)
 
 
@@ -220,7 +233,7 @@ def _succeed(row: Row, event: events.Succeed, config: ConsumerConfig, now: float
 def _decline(row: Row, event: events.Decline, config: ConsumerConfig, now: float) -> Row | Refused:
     if not isinstance(row.phase, Running):
         return Refused.MOVED_ON
-    row = _in_order(_without_wait(_counted(row)), in_turn=event.in_turn)
+    row = _in_order(_without_wait(_counted(_not_failing(row))), in_turn=event.in_turn)
     return _recorded(row, event, Skipped(event.reason, event.detail))
 
 
@@ -229,9 +242,11 @@ def _retry(row: Row, event: events.Retry, config: ConsumerConfig, now: float) ->
     if not isinstance(row.phase, Running):
         return Refused.MOVED_ON
     row = _counted(row, was_an_attempt=event.reason != Reason.UNTAGGED)
-    row = _with_run(row, failures=row.run.failures + (event.reason == Reason.FAILED))
+    if event.reason == Reason.FAILED:
+        row = _with_run(_failing(row, now), failures=row.run.failures + 1)
     row = row if event.called else _uncalled(row)
-    return _recorded(row, event, Backoff(event.until, event.reason, event.detail))
+    row = _recorded(row, event, Backoff(event.until, event.reason, event.detail))
+    return _with_run(row, turn=event.turn)
 
 
 @_rule(events.Defer)
@@ -243,10 +258,15 @@ def _defer(row: Row, event: events.Defer, config: ConsumerConfig, now: float) ->
         event.until, event.turn.at if event.turn else event.until, event.reason, event.detail
     )
     row = _counted(row if event.called else _uncalled(row), was_an_attempt=False)
-    row = _recorded(row, event, phase)
-    if event.turn:  # the crashes still count, or a busy rate would let a claim crash for ever
-        return _with_run(row, turn=event.turn, open_leases=crashes)
+    row = _with_run(_recorded(row, event, phase), turn=event.turn)
+    # The crashes still count, or a busy rate would let a claim crash for ever.
+    if event.reason == Reason.RATE_LIMITED:
+        return _with_run(row, open_leases=crashes)
     row = _with_run(row, waited=row.run.waited + max(0, event.until - now))
+    if event.reason == Reason.THROTTLED:
+        row = _with_run(_failing(row, now), throttles=row.run.throttles + 1)
+    else:
+        row = _not_failing(row)
     if pause := event.pause:
         return _with_run(
             row,
@@ -266,6 +286,8 @@ def _doom(row: Row, event: events.Doom, config: ConsumerConfig, now: float) -> R
     row = _in_order(row, in_turn=event.in_turn)
     if isinstance(row.phase, Dying):
         return _with_run(row, open_leases=0)
+    if event.reason == Reason.RETRIES_EXHAUSTED:
+        row = _failing(row, now)
     row = _counted(row, was_an_attempt=event.reason not in (Reason.CRASHED, Reason.WAIT_EXPIRED))
     return replace(row, phase=Dying(event.reason, event.detail, 1, event.token, row.handler_until))
 
@@ -352,6 +374,7 @@ def _resumed(row: Row, event: events.Restart) -> Run:
         row.run,
         attempts=0,
         failures=0,
+        throttles=0,
         open_leases=0,
         waited=0,
         turn=None,
@@ -374,6 +397,7 @@ def _for_other_bytes(row: Row, event: events.Restart, now: float) -> Row | Refus
         run=Run(row.run.number + 1),
         commit=row.commit and Commit(row.commits, row.commit.first_at, outputs="{}"),
         deaths=row.deaths,
+        failing_since=0 if row.ended else row.failing_since,
         reopened_at=now,
         stamp=event.stamp,
         format=FORMAT if row.ended else row.format,
@@ -419,6 +443,7 @@ def _erase(row: Row, event: events.Erase, config: ConsumerConfig, now: float) ->
         _with_place(_fenced(row, Erased()), followers=tuple(later_uploads)),
         run=Run(row.run.number),
         commit=row.commit and Commit(row.commits, row.commit.first_at),
+        failing_since=0,
         stamp=None,
         stranded=event.stranded,
         updated_at=max(row.updated_at or 0, event.at),  # dates the `null` upload that it is for

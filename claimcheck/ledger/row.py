@@ -146,6 +146,7 @@ class Run:
     inputs: Inputs = field(default_factory=dict)
     attempts: int = 0  # as `status` shows them
     failures: int = 0  # spent of `max_attempts`
+    throttles: int = 0  # since its last `Later`. Each doubles the next one's wait
     open_leases: int = 0  # taken since the last outcome. All but the present one were crashes
     even_if_deleted: bool = False  # a person asked for it, knowing that its key is deleted
     paused: bool = False  # its handler has raised `Later`
@@ -209,6 +210,7 @@ class Row:
     recorded_by: str | None = None  # the lease that wrote this phase, so that it knows its write
     fenced_until: float = 0  # a handler that has lost its lease may still be running until then
     deaths: int = 0
+    failing_since: int = 0  # when its key began to fail or be throttled, if it has not got on since
     reopened_at: float = 0  # when it was last started again
     stamp: str | None = None  # which upload the row of a `null` version is for
     uploaded: str | None = None  # the payload's `Check.order`
@@ -247,6 +249,15 @@ class Row:
     @property
     def ended(self) -> bool:
         return self.state in ENDED
+
+    @property
+    def is_throttled(self) -> bool:
+        return isinstance(self.phase, Deferred) and self.phase.reason == Reason.THROTTLED
+
+    @property
+    def is_unreadable(self) -> bool:
+        """Its item is not one that any release wrote. It counts as dead, and has no letter."""
+        return isinstance(self.phase, Dead) and self.phase.reason == Reason.UNREADABLE_ROW
 
     @property
     def on_record(self) -> bool:
@@ -375,7 +386,11 @@ class Row:
 
 
 def _parsed(text: JsonText) -> Any:
-    return None if text is None or text == UNREAD else json.loads(text)
+    """What is not JSON was written by someone else, and is given as the text that it is."""
+    try:
+        return None if text is None or text == UNREAD else json.loads(text)
+    except ValueError:
+        return text
 
 
 def _is_too_deep(result: object) -> bool:

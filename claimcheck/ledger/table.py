@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,12 +16,15 @@ from claimcheck.ledger.row import JsonText, Row
 from claimcheck.model.checks import Check, Identity
 from claimcheck.model.config import TROUBLE_INDEX, Client, ConsumerConfig
 from claimcheck.model.errors import DENIED, ClaimCheckError, aws_code
-from claimcheck.model.states import ENDED, FINAL, WAITS, Reason, State
+from claimcheck.model.states import FINAL, WAITS, Reason, State
 
 MAX_BATCH = 100
-_SMALL = ", ".join(f"#{name}" for name in codec.SMALL)
+_MAX_FRUITLESS_READS = 10
+_CONSISTENT = {"ConsistentRead": True}
+_SMALL = Condition(", ".join(f"#{name}" for name in codec.SMALL))
+_FOR_A_WAKER = Condition(", ".join(f"#{name}" for name in codec.WAKER_READS))
 _NO_TROUBLE = {Reason.SUPERSEDED, Reason.DELETED, Reason.BY_HANDLER, Reason.UNFINISHED, *WAITS}
-_NO_TROUBLE.add(Reason.OBSOLETE)  # which only a letter gives
+_NO_TROUBLE |= {Reason.OBSOLETE, Reason.UNREADABLE_ROW}  # which are never stored
 Marker = dict[str, Any] | None
 Rows = Mapping[str, Mapping[Identity, Row]]  # by consumer
 
@@ -72,14 +75,15 @@ class Ledger:
 
     def wake(self, check: Check, run: int, answer: JsonText) -> State | None:
         """`deferred` if the run goes on, `dead` if only a redrive would, and otherwise None."""
-
-        def store(unless: Sequence[State]) -> bool:
-            return self.update(check.identity, codec.waking(run, answer, unless), blind=True)[0]
-
-        if store(unless=ENDED):
-            return State.DEFERRED
-        # A redrive resumes a dead run, whose handler will not ask again.
-        return State.DEAD if store(unless=FINAL) else None
+        key = codec.primary_key(check.identity)
+        found = self._read_batch([key], _expressions(Projection=_FOR_A_WAKER) | _CONSISTENT)
+        state = next((codec.state_of_run(item, run) for item in found), None)
+        if state is None or state in FINAL:
+            return None
+        # A redrive resumes a dead run, whose handler will not ask again, so that keeps it too.
+        if not self.update(check.identity, codec.waking(run, answer), blind=True)[0]:
+            return None
+        return State.DEAD if state == State.DEAD else State.DEFERRED
 
     def update(
         self, identity: Identity, update: Update, *, blind: bool = False
@@ -118,7 +122,8 @@ class Ledger:
         found = {identity: Row(*identity) for identity in identities}
         keys = list(map(codec.primary_key, found))
         for start in range(0, len(keys), MAX_BATCH):
-            for row in self._read_batch(keys[start : start + MAX_BATCH]):
+            items = self._read_batch(keys[start : start + MAX_BATCH], self._request())
+            for row in self._decoded(items):
                 found[row.identity] = row
         return found
 
@@ -139,16 +144,23 @@ class Ledger:
     def outputs_of(self, row: Row) -> dict[str, str] | None:
         return Ledger(self._dynamodb, self._config).row(row).outputs
 
-    def _read_batch(self, keys: list[Item]) -> Iterator[Row]:
-        request = {self._table: {"Keys": keys, **self._request()}}
-        # A throttled batch answers 200 and hands back the keys that it skipped.
-        for attempt in range(10):
-            response = self._dynamodb.batch_get_item(RequestItems=request)
-            yield from self._decoded(response["Responses"].get(self._table, []))
-            if not (request := response.get("UnprocessedKeys", {})):
-                return
-            time.sleep(0.05 * 2**attempt)
-        raise ClaimCheckError(f"DynamoDB keeps throttling reads of {self._table}; try again")
+    def _read_batch(self, keys: list[Item], how: Mapping[str, Any]) -> Iterator[Item]:
+        """A batch answers 200 and hands back the keys that it skipped. It does so at every 1 MB
+        of one partition, which is no throttling, so only an answer with no progress is waited for.
+        """
+        fruitless = 0
+        while keys:
+            reply = self._dynamodb.batch_get_item(RequestItems={self._table: {"Keys": keys, **how}})
+            yield from reply["Responses"].get(self._table, [])
+            skipped = reply.get("UnprocessedKeys", {}).get(self._table, {}).get("Keys", [])
+            fruitless = fruitless + 1 if len(skipped) == len(keys) else 0
+            if fruitless == _MAX_FRUITLESS_READS:
+                raise ClaimCheckError(
+                    f"DynamoDB keeps throttling reads of {self._table}; try again"
+                )
+            if fruitless:
+                time.sleep(0.025 * 2**fruitless)
+            keys = skipped
 
     # Finding rows.
 
@@ -162,9 +174,15 @@ class Ledger:
     def rows_for_key(self, key: str) -> Iterator[Row]:
         return self._read("query", KeyCondition=codec.with_key(key))
 
-    def in_trouble(self, states: Sequence[State]) -> Iterator[Row]:
-        """The rows that are dead or retrying. They all have a reason, which an index goes by."""
-        among = codec.state_among(states)
+    def in_trouble(self, states: Sequence[State], *, throttled: bool = False) -> Iterator[Row]:
+        """The rows that are dead or retrying, and perhaps those that are throttled. They all have a
+        reason, which an index goes by."""
+        reasons = [reason for reason in Reason if reason not in _NO_TROUBLE] if states else []
+        reasons += [Reason.THROTTLED] * throttled
+        among = codec.state_among([*states, *[State.DEFERRED] * throttled])
+
+        def is_wanted(row: Row) -> bool:
+            return row.state in states or (throttled and row.is_throttled)
 
         def indexed(reason: Reason) -> list[Identity]:
             request = _expressions(KeyCondition=codec.with_reason(reason), Filter=among)
@@ -174,16 +192,16 @@ class Ledger:
             return [row.identity for page in pages for row in self._decoded(page["Items"])]
 
         try:
-            found = [x for reason in Reason if reason not in _NO_TROUBLE for x in indexed(reason)]
+            found = [x for reason in reasons for x in indexed(reason)]
         except ClientError as error:
             # The index is still being built, or the stage is from before there was one.
             if aws_code(error) not in ("ValidationException", "ResourceNotFoundException", *DENIED):
                 raise
-            yield from (row for row in self._read("scan", Filter=among) if row.state in states)
+            yield from filter(is_wanted, self._read("scan", Filter=among))
             return
         for start in range(0, len(found), MAX_BATCH):  # the index lags, so ask the table
             rows = self.rows(found[start : start + MAX_BATCH]).values()
-            yield from (row for row in rows if row.state in states)
+            yield from filter(is_wanted, rows)
 
     def page_of_loose_ends(self, marker: Marker) -> tuple[list[Row], Marker]:
         """Rows that are unfinished, erased or past their usual life, and the next marker."""
@@ -200,10 +218,10 @@ class Ledger:
 
     def _request(self, **conditions: Condition) -> dict[str, Any]:
         if not self._results:
-            conditions["Projection"] = Condition(_SMALL)
-        return _expressions(**conditions) | {"ConsistentRead": True}
+            conditions["Projection"] = _SMALL
+        return _expressions(**conditions) | _CONSISTENT
 
-    def _decoded(self, items: list[Item]) -> Iterator[Row]:
+    def _decoded(self, items: Iterable[Item]) -> Iterator[Row]:
         rows = (codec.decode(item, whole=self._results) for item in items)
         return (row for row in rows if row.version_id != codec.RATE_ROW)
 

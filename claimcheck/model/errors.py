@@ -3,33 +3,51 @@
 import errno
 import math
 import os
+import re
 import traceback
 from datetime import timedelta
+from http import HTTPStatus
 from pathlib import PurePath
+from typing import Any
 
 from claimcheck.model.states import Reason
 
 DENIED = {"AccessDenied", "AccessDeniedException", "403"}  # AWS's codes for a missing permission
 
-_THROTTLED = {"SlowDown", "RequestLimitExceeded", "ProvisionedThroughputExceededException"}
-_THROTTLED |= {"TooManyRequestsException"}
+
+class _Portable(Exception):
+    """Survives being sent between processes, as from a `ProcessPoolExecutor`.
+
+    Unpickling would call the class with its text, which is not what these classes take.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuilt, (type(self), self.args), vars(self)
 
 
-class Reject(Exception):
+def _rebuilt(kind: type[Exception], args: tuple[object, ...]) -> Exception:
+    return kind.__new__(kind, *args)
+
+
+class Signal(_Portable):
+    """What a handler raises to say how its claim is to go on."""
+
+
+class Reject(Signal):
     """Raise in a handler to dead-letter the claim at once.
 
     The text goes into the letter and the logs, so keep the payload's contents out of it.
     """
 
 
-class Skip(Exception):
+class Skip(Signal):
     """Raise in a handler to end the claim as `skipped`: no retry, no letter and no later step.
 
     The text goes into the ledger and the logs, so keep the payload's contents out of it.
     """
 
 
-class Later(Exception):
+class Later(Signal):
     """Raise in a handler to be called again after that long, or when the claim is woken.
 
     No attempt is spent. `note` comes back as `claim.note`, and without one the last note stays.
@@ -43,7 +61,7 @@ class Later(Exception):
         super().__init__(f"the handler asks to be called again in {self.seconds:,.0f} s")
 
 
-class ClaimCheckError(Exception):
+class ClaimCheckError(_Portable):
     """A request that could not be met. Its text is one line for the person who made it."""
 
 
@@ -72,7 +90,7 @@ class StepFailed(ClaimCheckError):
         self.add_note("\n".join(lines))
 
 
-class Unprocessable(Exception):
+class Unprocessable(_Portable):
     """A failure that no retry can cure, under the reason its dead letter will give."""
 
     def __init__(self, reason: Reason, detail: str) -> None:
@@ -105,11 +123,6 @@ def aws_code(error: BaseException) -> str | None:
     return None
 
 
-def is_throttling(error: BaseException) -> bool:
-    code = aws_code(error) or (error.__cause__ and aws_code(error.__cause__)) or ""
-    return code in _THROTTLED or "throttl" in code.lower()
-
-
 def describe(error: BaseException) -> str:
     """What failed, and where. An exception's text and the source lines may quote a payload."""
     chain = [error]
@@ -136,6 +149,8 @@ def _named(error: BaseException) -> str:
     match error:
         case FetchInterrupted() | CannotStart() | NotAnnounced():
             known = str(error)
+        case ClaimCheckError() if _was_raised_by_us(error):
+            known = str(error)
         case OSError(errno=int(number)) if number in errno.errorcode:
             known = f"{errno.errorcode[number]}: {os.strerror(number)}"
         case ImportError(name=str(name)) | NameError(name=str(name)):
@@ -146,15 +161,28 @@ def _named(error: BaseException) -> str:
             known = ", ".join(dict.fromkeys(map(_named, inner[:5])))
         case _ if code := aws_code(error):
             known = f"{code} on {getattr(error, 'operation_name', 'a call')}"
-        case _ if status := _http_status(error):
+        case _ if status := http_status(error):
             known = f"HTTP {status}"
     return type(error).__name__ + (f" ({known})" if known else "")
 
 
-def _http_status(error: BaseException) -> int | None:
-    """urllib and aiohttp put it on the error, and requests and httpx on the error's response."""
-    for holder in (error, getattr(error, "response", None)):
-        for name in ("status", "status_code"):
-            if isinstance(status := getattr(holder, name, None), int) and 100 <= status <= 599:
-                return int(status)
-    return None
+def _was_raised_by_us(error: BaseException) -> bool:
+    """Our own texts quote no payload. A handler can raise the same classes with any text."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return bool(frames) and frames[-1].f_globals.get("__name__", "").startswith("claimcheck.")
+
+
+def http_status(error: BaseException) -> int | None:
+    """Of the reply that an error holds. Each client has its own place for it."""
+    response = getattr(error, "response", None)
+    # urllib and aiohttp put it on the error, and requests and httpx on the error's response.
+    names = ("status", "status_code", "http_status")
+    found = [getattr(holder, name, None) for holder in (error, response) for name in names]
+    if isinstance(response, dict):  # botocore's. The reply to a HEAD has no code but its status
+        found.append(response.get("ResponseMetadata", {}).get("HTTPStatusCode"))
+        found.append(int(code) if (code := aws_code(error) or "").isdecimal() else None)
+    if isinstance(number := getattr(error, "code", None), HTTPStatus):  # Google's clients
+        found.append(number)
+    if type(error).__module__ == "urllib3.exceptions":  # whose own retries keep only this text
+        found += map(int, re.findall(r"too many (\d{3}) error responses", str(error)))
+    return next((int(each) for each in found if isinstance(each, int) and 100 <= each <= 599), None)

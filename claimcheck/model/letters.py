@@ -56,6 +56,8 @@ _REMEDIES: dict[str, str] = {
     Reason.WAIT_EXPIRED: "Find out why its wait did not end, or raise max_wait_days, then:\n"
     "{redrive}",
     Reason.OBSOLETE: "To run it all the same:\n{redrive} --obsolete\nTo give it up:\n{discard}",
+    Reason.UNREADABLE_ROW: "Something else has written to its row in the ledger. Mend that item, "
+    "or replace it by running the claim again:\n{replay}\nTo give it up:\n{discard}",
     Reason.UNDELIVERABLE: "Repair the queue's policy or its key, then:\n{redrive}",
     Reason.RECEIVES_EXHAUSTED: "See that it starts and reaches its ledger, then:\n{redrive}",
 }
@@ -82,6 +84,7 @@ def remedy(
         redrive=run(
             f"{'dlq redrive' if has_letter else 'replay'} {target} --consumer {config.name}"
         ),
+        replay=run(f"replay {target} --consumer {config.name}"),
         discard=run(f"dlq discard {target} --consumer {config.name}"),
         tag=run(f"tag {target if check else 'CLAIM'} --type TYPE"),
     )

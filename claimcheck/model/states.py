@@ -39,6 +39,7 @@ class Reason(StrEnum):
     UNDELIVERABLE = "undeliverable"
     RECEIVES_EXHAUSTED = "receives_exhausted"
     # Only a row gives these.
+    UNREADABLE_ROW = "unreadable_row"
     FAILED = "failed"
     UNFINISHED = "unfinished"
     OVERTAKEN = "overtaken"

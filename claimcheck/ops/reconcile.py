@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import repeat
 
+from claimcheck.ledger.judge import Held
 from claimcheck.model.states import State
 from claimcheck.model.text import Notify, iso
 from claimcheck.ops.resend import Fixer
@@ -24,6 +25,8 @@ class Unfinished:
     uploaded_at: str
     updated_at: str | None
     behind: bool  # an upstream has committed since this step last ran
+    reason: str | None = None
+    stalled: bool = False  # its key has been failing or throttled for two hours
 
 
 class Reconciliation:
@@ -56,7 +59,8 @@ class Reconciliation:
             }
             for each in self._consumers
         }
-        # By consumer: unfinished, dead, sent and old. They are whole once `run` has ended.
+        # By consumer: unfinished, dead, sent, old, stalled and waiting.
+        # They are whole once `run` has ended.
         self.counts = {name: Counter[str]() for name in self.depths}
 
     @property
@@ -71,6 +75,8 @@ class Reconciliation:
                 if sent or each.reported:
                     self._count(each, sent)
                     yield _unfinished(each, sent)
+                elif isinstance(each.need, Held):
+                    self.counts[each.consumer.name]["waiting"] += 1
         if self._fixer:
             self._fixer.say_what_was_left()
         for name, count in self.counts.items():
@@ -79,7 +85,9 @@ class Reconciliation:
 
     def _count(self, each: Standing, sent: bool) -> None:
         count = self.counts[each.consumer.name]
-        count["dead" if each.state == State.DEAD and not sent else "unfinished"] += 1
+        has_a_letter = each.state == State.DEAD and not (sent or each.row.is_unreadable)
+        count["dead" if has_a_letter else "unfinished"] += 1
+        count["stalled"] += each.stalled
         count["sent"] += sent
         count["old"] += each.row_may_have_expired and not sent
 
@@ -94,4 +102,6 @@ def _unfinished(each: Standing, sent: bool) -> Unfinished:
         uploaded_at=iso(each.check.time.timestamp()),
         updated_at=iso(each.row.updated_at) if each.row.updated_at else None,
         behind=each.position.behind,
+        reason=each.row.reason if each.state == each.row.state else None,
+        stalled=each.stalled,
     )

@@ -81,7 +81,8 @@ class Fixer:
     def _lacks_a_check(self, item: Standing) -> bool:
         match item.need:
             case NeedsOperator(why):
-                return why == Trouble.DEAD and item.view.covered and self._lost_its_letter(item)
+                died = why == Trouble.DEAD and not item.row.is_unreadable  # which may be done
+                return died and item.view.covered and self._lost_its_letter(item)
             case NotOurs():
                 return item.open and (self._include_old or not item.row_may_have_expired)
             case Held(Hold.LEASE | Hold.RETRY):  # a person may know better, and a spare is harmless
@@ -286,11 +287,13 @@ def wake(deployment: Deployment, token: Token, answer: object) -> None:
         stored = None if answer is None else storable_as("answer", answer)
     except Unprocessable as refusal:
         raise UsageError(refusal.detail) from None
-    if (found := consumer.ledger.wake(check, token.run, stored)) != State.DEFERRED:
+    # Even a dead one gets a check, since it may have been redriven after its state was read.
+    if found := consumer.ledger.wake(check, token.run, stored):
+        entry = {"MessageBody": check.to_body(), "MessageAttributes": hop_attributes(0)}
+        send_entries(deployment.client("sqs"), consumer, [entry])
+    if found != State.DEFERRED:
         kept = ". It is dead, and keeps the answer for a redrive" if found else ""
         raise RunEnded(f"{consumer.name} is no longer waiting for that run of {check.key}{kept}")
-    entry = {"MessageBody": check.to_body(), "MessageAttributes": hop_attributes(0)}
-    send_entries(deployment.client("sqs"), consumer, [entry])
 
 
 def leaving(deployment: Deployment, consumer: DeployedConsumer, check: Check) -> Leaving:

@@ -4,16 +4,19 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Self
 
-from claimcheck.ledger.row import Row
+from claimcheck.ledger.row import RateSlot, Row
 from claimcheck.ledger.table import Ledger
 from claimcheck.model.config import ConsumerConfig
-from claimcheck.model.errors import Later, Reject, Skip, Unprocessable, is_throttling
+from claimcheck.model.errors import Later, Reject, Skip, Unprocessable
 from claimcheck.model.names import listed_type
+from claimcheck.model.signals import deciding, leaves
 from claimcheck.model.states import Reason
+from claimcheck.model.throttling import is_throttling
 from claimcheck.runtime.claim import Claim, Handler, Upstream, run_handler
+from claimcheck.runtime.intakes import Intakes
 from claimcheck.runtime.outcomes import (
     Ending,
     Outcome,
@@ -44,6 +47,7 @@ class Setup:
     clock: Callable[[], float] = time.time
     sleep: Callable[[float], None] = time.sleep
     covered_since: Callable[[], float] = lambda: math.inf
+    intakes: Intakes | None = None
 
     @classmethod
     def on_aws(
@@ -53,7 +57,12 @@ class Setup:
         clients = Clients.for_function(config.timeout_seconds, announce=config.announce)
         date = partial(Clients.date_of, config.coverage_parameter, config.timeout_seconds)
         return cls(
-            handler, config, clients, telemetry or Telemetry(config), covered_since=cache(date)
+            handler,
+            config,
+            clients,
+            telemetry or Telemetry(config),
+            covered_since=cache(date),
+            intakes=Intakes.on_aws(config, clients),
         )
 
 
@@ -70,26 +79,56 @@ class Attempt:
     _started: bool = False
 
     def run(self) -> Outcome:
-        outcome = outcome_of(self._unless_throttled, self.setup.config, self.row)
-        return replace(outcome, started=self._started)
+        outcome = outcome_of(self._unless_it_waits, self.setup.config, self.row)
+        return replace(self._with_its_turn(outcome), started=self._started)
 
-    def _unless_throttled(self) -> Outcome:
+    @cached_property
+    def _outputs(self) -> Outputs:
+        bucket, check = self.setup.config.output_bucket, self.payload.check
+        outputs = Outputs(self.setup.clients.s3, bucket, check, self.row.uploaded or "")
+        outputs.written |= self.row.written
+        return outputs
+
+    @property
+    def _turn(self) -> float:
+        config = self.setup.config
+        return self.row.turn_under(config) or (self.superseded or self.row).turn_under(config)
+
+    def _with_its_turn(self, outcome: Outcome) -> Outcome:
+        """A claim that is set back before its start has not missed its turn, so the turn waits."""
+        if self._started or outcome.turn or outcome.retry_after is None or not self._turn:
+            return outcome
+        comes_back = self.setup.clock() + outcome.retry_after
+        return replace(outcome, turn=RateSlot(max(self._turn, comes_back), self.setup.config.rate))
+
+    def _unless_it_waits(self) -> Outcome:
         """Our own calls for the claim can be throttled as well as the handler's."""
         try:
             return self._process(self.read_tags())
         except Exception as error:
-            if isinstance(error, Reject | Skip | Unprocessable) or not is_throttling(error):
+            decided = deciding(error)
+            if not (isinstance(decided, Later) or is_throttling(decided)):
                 raise
-            wait = after_throttling(self.setup.config, self.row, error)
+            wait = self._longest_wait(error, decided if isinstance(decided, Later) else None)
             if wait.ending == Ending.DEAD and not self._started:  # the handler is owed a last look
                 raise
             return wait
 
+    def _longest_wait(self, error: Exception, later: Later | None) -> Outcome:
+        config, row = self.setup.config, self.row
+        waits = [after_throttling(config, row, x) for x in leaves(error) if is_throttling(x)]
+        if later:
+            why = "its handler asked to wait"
+            waits.append(deferral(config, row, later.seconds, Reason.LATER, why))
+        wait = max(waits, key=lambda each: each.retry_after or 0)
+        if not later:
+            return wait
+        note = None if later.note is None else storable_as("note", later.note)
+        return replace(wait, paused=True, note=note, outputs=self._outputs.written)
+
     def _process(self, tags: dict[str, str]) -> Outcome:
         config, check, s3 = self.setup.config, self.payload.check, self.setup.clients.s3
-        outputs = Outputs(s3, config.output_bucket, check, self.row.uploaded or "")
-        outputs.written |= self.row.written
-        scope = self.row.idempotency_scope(config, check)
+        outputs, scope = self._outputs, self.row.idempotency_scope(config, check)
         claim = Claim(self.payload, outputs, tags, self.row.run.number, scope)
         for name, row in self.upstreams.items():
             written = committed_outputs(
@@ -106,17 +145,13 @@ class Attempt:
             self.payload.require_within_limit()
         claim.note, claim.answer = self.row.note, self.row.unseen_answer
         claim._consumer = config.name
+        if intakes := self.setup.intakes:
+            claim._is_from_intake = partial(intakes.stored, check, sleep=self.setup.sleep)
         if wait := self._wait_for_rate():
             return wait
         self.setup.telemetry.note("handler started", check)
         self._started = True
-        try:
-            result, integrity = run_handler(self.setup.handler, claim)
-        except Later as later:
-            note = None if later.note is None else storable_as("note", later.note)
-            why = "its handler asked to wait"
-            wait = deferral(config, self.row, later.seconds, Reason.LATER, why)
-            return replace(wait, note=note, outputs=outputs.written)
+        result, integrity = run_handler(self.setup.handler, claim)
         return Outcome(
             Ending.DONE,
             result=result,
@@ -128,21 +163,21 @@ class Attempt:
         setup, config, row = self.setup, self.setup.config, self.row
         if not config.rate_per_second:
             return None
-        turn = row.turn_under(config) or (self.superseded or row).turn_under(config)
         rate = Rate(config, self.ledger, config.tenant(row.key), setup.clock, setup.sleep)
-        return rate.wait(turn)
+        return rate.wait(self._turn)
 
 
 def outcome_of(work: Callable[[], Outcome], config: ConsumerConfig, row: Row) -> Outcome:
     try:
         return work()
-    except Unprocessable as failure:
-        return replace(dead(failure.reason, failure.detail), error=failure)
-    except Reject as rejection:
-        return replace(dead(Reason.REJECTED, str(rejection)), error=rejection)
-    except Skip as skip:
-        return Outcome(Ending.SKIPPED, Reason.BY_HANDLER, readable(str(skip)))
-    except KeyboardInterrupt:  # the process is being stopped, which is not the handler's failure
-        raise
-    except BaseException as error:
-        return after_failure(config, row.run.failures + 1, error)
+    except BaseException as raised:
+        match deciding(raised):
+            case Unprocessable() as failure:
+                return replace(dead(failure.reason, failure.detail), error=failure)
+            case Reject() as rejection:
+                return replace(dead(Reason.REJECTED, str(rejection)), error=rejection)
+            case Skip() as skip:
+                return Outcome(Ending.SKIPPED, Reason.BY_HANDLER, readable(str(skip)))
+            case KeyboardInterrupt() as stop:  # of the process, which is not the handler's failure
+                raise stop from None
+        return after_failure(config, row.run.failures + 1, raised)

@@ -56,8 +56,10 @@ class Upstream:
     def open(self, name: str) -> IO[bytes]:
         """Downloads and verifies one output, and returns it as a seekable file."""
         if name not in self._sources:
-            written = ", ".join(self.outputs) or "nothing"
-            raise NoSuchOutput(f"the upstream has no output {name!r}; it wrote: {written}")
+            missing = NoSuchOutput(f"the upstream has no output {name!r}")
+            # Not in its text, which goes into a letter: a zip's members may have given the names.
+            missing.add_note(f"It wrote: {', '.join(self.outputs) or 'nothing'}")
+            raise missing
         return self._open(self._sources[name])
 
 

@@ -82,7 +82,7 @@ class Delivery:
         # Guessing that the version has no row saves a first delivery a read.
         self._is_guessing = False
         self._may_hold_lease = False
-        self._timing: dict[str, float] = {}
+        self._timing: dict[str, float] = {}  # for its log line and its metrics
 
     def run(self) -> bool:
         """Whether the check may be acknowledged."""
@@ -214,6 +214,7 @@ class Delivery:
             case _ if self._is_guessing:
                 return self._ledger.row(view.check)
             case Held(Hold.WAIT, until):
+                self._time_stall(view.row)  # or a long Retry-After would keep the alarm quiet
                 self._leaving.tell(view.row)  # since a deploy, its followers may not have to wait
                 return self._keep_waiting(view.row, until)
             case Held(until=until):
@@ -283,7 +284,13 @@ class Delivery:
             until = self._clock() + self._config.lease_seconds
         self._uploaded = self._leaving.order.dated(self._uploaded)
         lease = events.Lease(
-            self._token, until, view.inputs, has_its_turn, self._uploaded, view.check.stamp
+            self._token,
+            until,
+            view.inputs,
+            has_its_turn,
+            self._uploaded,
+            view.check.stamp,
+            self._leaving.order.failing_since,
         )
         self._may_hold_lease = True
         try:
@@ -351,6 +358,7 @@ class Delivery:
         """Giving up on an outcome would cost the handler's run, so it is tried to the end."""
         left = self._time.call(partial(self._ledger.apply, row, event), to_the_end=True)
         self._may_hold_lease = not left.refused and left.row.is_leased_to(self._token)
+        self._time_stall(left.row)
         return left
 
     def _tell_of_death(
@@ -441,7 +449,7 @@ class Delivery:
                 self._ledger.apply(row, events.NoteHop(hop, row))
         return replace(outcome, retry_after=None)
 
-    # The letter, and the metric.
+    # The letter, and the metrics.
 
     def _send_letter(self, outcome: Outcome) -> None:
         reason, detail = str(outcome.reason), str(outcome.detail)
@@ -459,7 +467,11 @@ class Delivery:
             with suppress(*AWS_ERRORS):
                 timed = float(at) + 1 > self._setup.covered_since()
         if timed:
-            self._timing = {"upload_to_commit": max(0.0, round(self._clock() - float(at), 3))}
+            self._timing["upload_to_commit"] = max(0.0, round(self._clock() - float(at), 3))
+
+    def _time_stall(self, row: Row) -> None:
+        if judge.is_stalled(row, now := self._clock()):
+            self._timing["stalled_for"] = round(now - row.failing_since)
 
 
 def _is_dead(view: View) -> bool:

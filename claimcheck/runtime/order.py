@@ -45,6 +45,7 @@ class Order:
         clock: Callable[[], float],
     ) -> None:
         self.superseded: Row | None = None  # the newest version that this one ended while it waited
+        self.failing_since = 0  # what the versions before it leave to this one
         self._config, self._sqs, self._check, self._clock = config, clients.sqs, check, clock
         self._ledger = Ledger(clients.dynamodb, config, clock, results=False)
         self._list_again = partial(Neighbours, config, clients, check, covered_since, clock)
@@ -98,6 +99,7 @@ class Order:
             if not judge.is_due(ahead):
                 # Its id there shows a version that turns up in between that this one went past.
                 self._ledger.apply(ahead.row, events.Follow(follower))
+                self._take_trouble_from(ahead)
                 return Runnable()
             if (ahead := self._queue_behind(ahead, view, follower)) is None:
                 return None
@@ -109,7 +111,7 @@ class Order:
 
     def _make_way(self, view: View, follower: Follower, older: Iterator[View]) -> Need | None:
         """Ends each older version that has not ended, unless a handler may be running it."""
-        for each in judge.in_the_way(self._with_shortcuts(older)):
+        for each in judge.in_the_way(map(self._take_trouble_from, self._with_shortcuts(older))):
             row = each.row
             while not row.final:
                 waited = row if isinstance(row.phase, Deferred) else None
@@ -124,6 +126,11 @@ class Order:
                 elif not refused:
                     self.superseded = self.superseded or waited
         return Runnable()
+
+    def _take_trouble_from(self, older: View) -> View:
+        left = judge.trouble_left_by(older.row, self._uploaded.timestamp())
+        self.failing_since = self.failing_since or left
+        return older
 
     def _with_shortcuts(self, older: Iterator[View]) -> Iterator[View]:
         """A version that queued had ended all between itself and the one that it waited for."""

@@ -12,6 +12,7 @@ from claimcheck.model.errors import describe
 from claimcheck.model.letters import MAX_DETAIL_CHARS
 from claimcheck.model.states import Reason
 from claimcheck.model.text import plain
+from claimcheck.model.throttling import retry_after
 
 MAX_CRASHES = 3
 _MAX_OUTPUT_LIST_BYTES = 100_000  # a row holds 400 KB; past this, later steps list the bucket
@@ -48,8 +49,9 @@ class Outcome:
     result: str | None = None
     integrity: str | None = None
     outputs: dict[str, str] | None = None
+    paused: bool = False  # the handler raised `Later`, if only beside a longer wait
     note: str | None = None
-    turn: RateSlot | None = None  # of a wait for the rate
+    turn: RateSlot | None = None  # of a claim that has yet to get its start from the rate
     started: bool = False  # the handler was called
     retry_after: float | None = None  # None acknowledges the check
     error: BaseException | None = None  # its text is for the log alone, and only on request
@@ -83,14 +85,13 @@ def deferral(
 ) -> Outcome:
     """The last wait is cut to what is left, so the handler has one more look before the end."""
     if (left := config.max_wait_days * 86_400 - row.run.waited) < 1:
-        return dead(Reason.WAIT_EXPIRED, f"it waited for {config.max_wait_days} days: {detail}")
+        return dead(Reason.WAIT_EXPIRED, f"it waited for {config.max_wait_days:g} days: {detail}")
     return Outcome(Ending.DEFERRED, reason, detail, retry_after=min(seconds, left))
 
 
 def after_throttling(config: ConsumerConfig, row: Row, error: BaseException) -> Outcome:
-    """Waiting as long again as it has so far doubles each wait, with no count to keep."""
-    wait = min(config.retry_max_seconds, config.retry_base_seconds + row.run.waited)
-    wait *= random.uniform(1, 1.2)
+    """It backs off as for a failure, unless the service has asked for longer."""
+    wait = max(backoff(config, row.run.throttles + 1), retry_after(error))
     return replace(deferral(config, row, wait, Reason.THROTTLED, describe(error)), error=error)
 
 
@@ -143,13 +144,15 @@ def event_for(
         return events.Doom(token, outcome.reason, outcome.detail, in_turn)
     until = now + (outcome.retry_after or 0)
     if outcome.ending == Ending.DEFERRED:
-        pause = _pause(outcome, leased) if outcome.reason == Reason.LATER else None
+        pause = _pause(outcome, leased) if outcome.paused else None
         return events.Defer(
             token, outcome.reason, outcome.detail, until, outcome.started, pause, outcome.turn
         )
     # A failure holds the row until it is due, so that duplicates cannot spend the attempts.
     held_until = until if outcome.ending == Ending.FAILED else 0
-    return events.Retry(token, outcome.reason, outcome.detail, held_until, outcome.started)
+    return events.Retry(
+        token, outcome.reason, outcome.detail, held_until, outcome.started, outcome.turn
+    )
 
 
 def _pause(outcome: Outcome, leased: Row) -> events.Pause:

@@ -76,7 +76,8 @@ class Telemetry:
         ending = Ending.ERROR if unsent else outcome.ending
         latency = more.get("upload_to_commit")
         seconds = latency if isinstance(latency, float) else None
-        count(self._config.service, seconds, **{ending.title(): 1})
+        stalled = {"Stalled": 1} if "stalled_for" in more else {}
+        count(self._config.service, seconds, **{ending.title(): 1}, **stalled)
 
 
 class Span:

@@ -11,35 +11,38 @@ from datetime import datetime
 from itertools import groupby
 
 from claimcheck.model.errors import ClaimCheckError, UsageError
-from claimcheck.model.states import State
+from claimcheck.model.states import Reason, State
 from claimcheck.s3.versions import versions_of
 from claimcheck.stage.deployment import DeployedConsumer, Deployment
 from claimcheck.stage.standings import all_versions
 from claimcheck.stage.status import Status, StatusReader, status_of_key
 
+THROTTLED = Reason.THROTTLED  # can be asked for as a state: the deferred that did not mean to be
 _MAX_KEYS_LOOKED_UP = 500
 _BUCKET = ""  # a source that is no consumer's name
 
 
 @dataclass(frozen=True)
 class Wanted:
-    states: Collection[State] = tuple(State)
+    states: Collection[str] = tuple(State)
     since: float = 0
     until: float = math.inf
 
     def matches(self, status: Status) -> bool:
         at = datetime.fromisoformat(status.updated_at or "").timestamp()
-        return status.state in self.states and int(self.since) <= at <= self.until
+        is_throttled = (status.state, status.reason) == (State.DEFERRED, THROTTLED)
+        is_chosen = status.state in self.states or (is_throttled and THROTTLED in self.states)
+        return is_chosen and int(self.since) <= at <= self.until
 
 
-def states_named(given: str | Sequence[str] | None) -> list[State]:
+def states_named(given: str | Sequence[str] | None) -> list[str]:
     text = given if isinstance(given, str) else " ".join(given or State)
     names = text.replace(",", " ").lower().split()
     for name in names or [""]:
-        if name not in list(State):
-            hint = ". What has failed is dead or retrying" if name == "failed" else ""
-            raise UsageError(f"the state {name!r} is not one of: {', '.join(State)}{hint}")
-    return list(map(State, names))
+        if name not in (choices := [*State, THROTTLED]):
+            hint = ". What has failed is dead, retrying or throttled" if name == "failed" else ""
+            raise UsageError(f"the state {name!r} is not one of: {', '.join(choices)}{hint}")
+    return names
 
 
 class Listing:
@@ -86,13 +89,14 @@ def _facts(
 
 
 def _in_trouble(
-    deployment: Deployment, consumers: Sequence[DeployedConsumer], states: Collection[State]
+    deployment: Deployment, consumers: Sequence[DeployedConsumer], states: Collection[str]
 ) -> Iterator[Status] | None:
     """From the ledgers' indexes. None for other states, or where a scan would be fewer calls."""
-    if not set(states) <= {State.DEAD, State.RETRYING}:
+    if not set(states) <= {State.DEAD, State.RETRYING, THROTTLED}:
         return None
     keys: set[str] = set()
-    for row in (x for each in consumers for x in each.ledger.in_trouble(list(states))):
+    own, throttled = [State(each) for each in states if each != THROTTLED], THROTTLED in states
+    for row in (x for each in consumers for x in each.ledger.in_trouble(own, throttled=throttled)):
         keys.add(row.key)
         if len(keys) > _MAX_KEYS_LOOKED_UP:
             return None

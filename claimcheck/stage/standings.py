@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import groupby
 
 from claimcheck.ledger import judge
-from claimcheck.ledger.judge import Need, Obsolete, Position, View
+from claimcheck.ledger.judge import Held, Need, Obsolete, Position, Runnable, View
 from claimcheck.ledger.row import Row, Skipped
 from claimcheck.ledger.table import Rows
 from claimcheck.model.checks import Check, Identity
@@ -61,6 +61,12 @@ class Standing:
     @property
     def reported(self) -> bool:
         return judge.is_reported(self.view, self.need, self.obsolete)
+
+    @property
+    def stalled(self) -> bool:
+        """A dead version is not, since its letter speaks for it."""
+        goes_on = isinstance(self.need, Held | Runnable) and not self.row.ended
+        return goes_on and judge.is_stalled(self.row, self.view.now)
 
     @property
     def holds(self) -> bool:
@@ -164,13 +170,16 @@ def all_versions(deployment: Deployment) -> Iterator[Version]:
 def all_standings(
     deployment: Deployment, consumers: Sequence[DeployedConsumer], older_than: float
 ) -> Iterator[list[Standing]]:
-    """A list for each page and consumer, even if it is empty. No key is split between two."""
+    """A list for each page and consumer, even if it is empty. No key is split between two.
+
+    A stalled version is there however young, since its key's trouble is older than it is.
+    """
     for keys in whole_keys(all_versions(deployment)):
         checks = [each.check for listed in keys for each in listed]
         rows = read_rows(deployment.with_upstreams(consumers), checks)
         for consumer in consumers:
             found = (x for listed in keys for x in of_key(deployment, consumer, listed, rows))
-            yield [each for each in found if is_older(each.check.time.timestamp(), older_than)]
+            yield [x for x in found if x.stalled or is_older(x.check.time.timestamp(), older_than)]
 
 
 def is_older(moment: float, seconds: float) -> bool:

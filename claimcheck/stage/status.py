@@ -48,6 +48,9 @@ class Status:
     deleted_at: str | None = None  # when its key was deleted, if it still is
     deferred_until: str | None = None
     needs_operator: bool = False  # it is dead, or was begun and can no longer run
+    note: Any = None  # from the `Later` that its run goes on from
+    failing_since: str | None = None  # when its key began to fail or be throttled
+    stalled: bool = False  # that was two hours ago or more, and it is still being tried
 
 
 class StatusReader:
@@ -115,6 +118,9 @@ class StatusReader:
             waiting_for_version=where.waits_for.check.version_id if where.waits_for else None,
             deferred_until=iso(due_at) if due_at else None,
             needs_operator=isinstance(each.need, NeedsOperator),
+            note=row.note if row.run.paused and not row.final else None,
+            failing_since=iso(row.failing_since) if row.failing_since and not row.final else None,
+            stalled=each.stalled,
             **facts,
         )
 
@@ -194,7 +200,7 @@ def wait_for(
             if all(each.settled for each in own) or time.monotonic() >= deadline:
                 break
             # Retries can outlast the timeout, so say why the wait goes on.
-            retrying = (each for each in own if each.state == State.RETRYING)
+            retrying = (x for x in own if x.state == State.RETRYING or x.reason == Reason.THROTTLED)
             for news in {f"{x.consumer} will try {key} again: {x.detail}" for x in retrying} - told:
                 told.add(news)
                 notify(news)
@@ -234,6 +240,8 @@ def _next_step(
 
     name = consumer.name
     match each.need:
+        case NeedsOperator() if row.is_unreadable:
+            return remedy(consumer.config, check, Reason.UNREADABLE_ROW)
         case Blocked(by):
             return f"It runs by itself after {' and '.join(by)}."
         case _ if not each.open:

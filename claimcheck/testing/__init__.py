@@ -91,9 +91,11 @@ def _result_of(handler: Callable[..., Any], claim: Claim) -> str:
     try:
         return run_handler(handler_in(handler), claim)[0]
     except Exception as error:
-        if isinstance(later := deciding(error), Later):
-            storable_as("note", later.note)  # refuses what a stage would
-        raise
+        if isinstance(decided := deciding(error), Later):
+            storable_as("note", decided.note)  # refuses what a stage would
+        if decided is error:
+            raise
+        raise decided from None  # the leaf of a group that a stage would go by
 
 
 @dataclass

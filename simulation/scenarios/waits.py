@@ -58,6 +58,20 @@ def throttled_handler(stage):
 
 
 @scenario
+def stall_through_overwrites(stage):
+    """The version that takes over has been failing for as long as the one that it replaced."""
+    stage.deploy("a", versions="latest")
+    v1 = stage.upload()
+    stage.handler("a", v1, then=THROTTLED)
+    stage.settle(100)
+    since = stage.row("a", v1)["failing_since"]
+    v2 = stage.upload()
+    stage.handler("a", v2, then=THROTTLED)
+    stage.settle(100)
+    assert stage.row("a", v2)["failing_since"] == since
+
+
+@scenario
 def long_poll_with_errors(stage):
     """Failures with a `Later` between them do not add up."""
     stage.deploy("a")

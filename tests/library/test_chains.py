@@ -249,7 +249,7 @@ def test_the_testing_helper_takes_upstreams():
 
     upstream = {"a": Handled({"n": 1}, {"out": b"text"})}
     assert run(handler, b"out", upstream=upstream).result == [{"n": 1}, ["out"], "text"]
-    with pytest.raises(LookupError, match="no output 'other'; it wrote: out"):
+    with pytest.raises(LookupError, match="no output 'other'\nIt wrote: out"):
         run(handler, b"other", upstream=upstream)
 
 

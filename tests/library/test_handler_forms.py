@@ -59,9 +59,14 @@ def test_a_leftover_task_cannot_write_and_its_failure_is_not_quoted(caplog):
         await go.wait()
         claim.write_output("late", b"")
 
+    async def careless():
+        await go.wait()
+        raise ValueError("private")
+
     @consumer
     async def first(claim):
         asyncio.create_task(late(claim))  # noqa: RUF006
+        asyncio.create_task(careless())  # noqa: RUF006
 
     @consumer
     async def second(claim):
@@ -72,8 +77,8 @@ def test_a_leftover_task_cannot_write_and_its_failure_is_not_quoted(caplog):
     run(second, b"")
     gc.collect()
     assert not handled.outputs
-    assert "UsageError" in caplog.text
-    assert "has ended" not in caplog.text
+    assert "UsageError (this claim's handler has ended" in caplog.text
+    assert "private" not in caplog.text
 
 
 def test_a_result_that_json_would_change_is_refused():

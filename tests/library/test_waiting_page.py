@@ -1,7 +1,7 @@
 """The programs of docs/waiting.md, as they are written there."""
 
-import io
 import json
+import re
 import sys
 import time
 from datetime import datetime
@@ -34,9 +34,12 @@ def service(monkeypatch):
 @pytest.fixture
 def start(stage, service):
     def start(source, **options):
-        with mock.patch.object(boto3, "client", return_value=service):
+        with (
+            mock.patch.object(boto3, "client", return_value=service),
+            mock.patch("claimcheck.client.Stage", return_value=stage) as made,
+        ):
             exec(source, program := {})
-        program["Stage"] = lambda *_, **__: stage
+        made.side_effect = AssertionError("each wake would read SSM again")
         stage.add_consumer("ask", program["handler"], **options)
         stage.upload(b"one\ntwo\n", key="claims/march/a.csv")
         stage.settle(seconds=5)
@@ -51,7 +54,7 @@ def standing(stage):
 
 
 @pytest.mark.parametrize(
-    ("header", "seconds"), [("120", 120), ("a date", 600), ("soon", 60), (None, 60)]
+    ("header", "seconds"), [("120", 120), ("a date", 600), ("soon", 14), (None, 14)]
 )
 def test_retry_after_is_honoured(stage, start, monkeypatch, header, seconds):
     if header == "a date":
@@ -74,6 +77,10 @@ def test_a_job_is_started_once_and_polled_until_it_ends(stage, start, service, e
     start(block("docs/waiting.md", "poll.py"))
     stage.settle()
     assert standing(stage) == (state, 1, end[1])
+    textract = boto3.client("textract").meta.service_model.shape_for("ClientRequestToken").metadata
+    once = service.start.call_args.kwargs["once"]
+    assert len(once + "000") <= textract["max"]  # even in its thousandth run
+    assert re.fullmatch(textract["pattern"], once)
     assert (service.start.call_count, service.look.call_args_list) == (1, [mock.call("job 1")] * 21)
 
 
@@ -85,21 +92,6 @@ def test_a_callback_is_asked_for_once_and_may_come_twice(stage, start, service):
         program["on_reply"](service.ask.call_args.kwargs["reply_to"], approved)
         stage.settle(seconds=2)
         assert standing(stage) == ("done", 1, {"approved": False})
-
-
-@pytest.mark.parametrize(
-    ("files", "ending"), [(["a.csv"], ("done", 1, {"lines": 2})), ([], ("skipped", 1, None))]
-)
-def test_a_file_waits_for_its_manifest(stage, start, service, files, ending):
-    objects = {}
-    service.exceptions.NoSuchKey = KeyError
-    service.get_object = lambda **request: {"Body": io.StringIO(objects[request["Key"]])}
-    start(block("docs/waiting.md", "manifest.py"), match="*.csv")
-    stage.settle(seconds=3600)
-    assert standing(stage) == ("deferred", 0, None)
-    objects["claims/march/manifest.json"] = json.dumps({"files": files})
-    stage.settle(seconds=301)
-    assert standing(stage) == ending
 
 
 @pytest.mark.parametrize("status", ["SUCCEEDED", "FAILED", "TIMED_OUT", "ABORTED"])

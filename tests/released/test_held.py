@@ -26,6 +26,7 @@ class InMemory:
         stage._clock.now = STORED["began"]
         for name in held.CONSUMERS:
             stage.add_consumer(name, handler, **held.options_of(name, "new"))
+        stage._s3._id_length = 0  # the short ids that the stored rows name
         for each in STORED["payloads"]:
             stage._clock.now = each["time"]
             put = stage._s3.put_object("payloads", each["key"], each["body"], each["metadata"])

@@ -53,6 +53,7 @@ USED_RUN = Run(
     inputs=INPUTS,
     attempts=2,
     failures=1,
+    throttles=1,
     open_leases=1,
     even_if_deleted=True,
     paused=True,
@@ -89,6 +90,7 @@ def rows():
             commit=Commit(2, PAST, INPUTS, '"secret"', "sha256", '{"secret": "v0"}'),
             place=Place("v0", (Follower("v2", 7, PAST),), unnamed_followers=True, calls=2),
             deaths=1,
+            failing_since=PAST,
             reopened_at=PAST,
         )
 
@@ -105,6 +107,7 @@ def events_for(row):
         events.Retry("ours", Reason.FAILED, "it failed", SOON, called=True),
         events.Retry("ours", Reason.UNTAGGED, "no tag", 0, called=False),
         events.Defer("ours", Reason.LATER, "it waits", SOON, True, pause),
+        events.Defer("ours", Reason.THROTTLED, "not now", SOON, called=True),
         events.Defer(
             "ours", Reason.RATE_LIMITED, None, SOON, False, turn=RateSlot(SOON, CONFIG.rate)
         ),

@@ -14,6 +14,7 @@ from claimcheck.testing.stand_ins.services import Reply, refusal
 Value = dict[str, Any]
 Item = dict[str, Value]
 Condition = Callable[[Item, dict[str, str], Item], bool]
+_PARTITION_READ_BYTES = 2**20
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _TERM = re.compile(
     r"attribute_(?P<absent>not_)?exists\((?P<tested>#?\w+)\)"
@@ -63,12 +64,20 @@ class DynamoDB:
         return {}
 
     def batch_get_item(self, RequestItems: dict[str, Any]) -> Reply:
-        found = {}
+        """As DynamoDB does, it stops once it has read 1 MB from one partition, whatever the
+        projection, and hands back the other keys. Each table here is one partition."""
+        found, skipped = {}, {}
         for name, asked in RequestItems.items():
-            self.on_read(len(asked["Keys"]))
-            items = (self.tables[name].get(_identity(key)) for key in asked["Keys"])
-            found[name] = _shown(list(filter(None, items)), asked)
-        return {"Responses": found, "UnprocessedKeys": {}}
+            keys, items, size = list(asked["Keys"]), [], 0
+            while keys and size < _PARTITION_READ_BYTES:
+                if item := self.tables[name].get(_identity(keys.pop(0))):
+                    items.append(item)
+                    size += _size(item) if keys else 0
+            self.on_read(len(asked["Keys"]) - len(keys))
+            found[name] = _shown(items, asked)
+            if keys:
+                skipped[name] = asked | {"Keys": keys}
+        return {"Responses": found, "UnprocessedKeys": skipped}
 
     def describe_table(self, TableName: str) -> Reply:
         return {"Table": {"CreationDateTime": datetime.fromtimestamp(self.made_at[TableName], UTC)}}
@@ -106,6 +115,11 @@ class DynamoDB:
 
 def _identity(key: Item) -> tuple[str, str]:
     return key["key"]["S"], key["version_id"]["S"]
+
+
+def _size(item: Item) -> int:
+    """Roughly: what is not text counts as a few bytes."""
+    return sum(len(name) + len(value.get("S", "").encode()) + 3 for name, value in item.items())
 
 
 def _shown(items: list[Item], request: Reply) -> list[Item]:
