@@ -207,6 +207,9 @@ class ClaimCheck(Construct):
         except SettingsError as error:
             raise SettingsError(f"consumer {name!r}: {error}") from None
         self.consumers[name] = consumer
+        for each in self._added.values():
+            if isinstance(each, Intake):
+                consumer._believe(each)
         if role:
             self._given_roles.setdefault(role, []).append(consumer)
         self._operate(consumer, share)
@@ -237,6 +240,8 @@ class ClaimCheck(Construct):
         except SettingsError as error:
             raise SettingsError(f"intake {name!r}: {error}") from None
         self._operate(intake, share)
+        for consumer in self.consumers.values():
+            consumer._believe(intake)
         CfnOutput(share.scope, f"QueueUrl{chosen.construct_id}", value=intake.queue.queue_url)
         return intake
 

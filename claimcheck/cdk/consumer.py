@@ -15,6 +15,7 @@ from claimcheck.bundling.bundles import bundle, handler_of, library_bundle
 from claimcheck.bundling.sources import StrPath
 from claimcheck.cdk.function import LambdaOptions, log_group
 from claimcheck.cdk.grantees import NEEDS_PARAMETERS, Account, Grantee, RoleWithOwner
+from claimcheck.cdk.intakes import GENERATED_NAME, ledger_arn, may_cover
 from claimcheck.cdk.parameters import describe
 from claimcheck.cdk.permissions import (
     ANY_PARAMETER,
@@ -43,7 +44,13 @@ from claimcheck.cdk.settings import (
 from claimcheck.cdk.storage import StageResources, private_bucket
 from claimcheck.cdk.validation import one_of, require
 from claimcheck.ledger.codec import SMALL, WAKER_READS, WAKER_WRITES
-from claimcheck.model.config import CLAIM_DEAD, CLAIM_DONE, EVENT_SOURCE, describe_upstreams
+from claimcheck.model.config import (
+    CLAIM_DEAD,
+    CLAIM_DONE,
+    EVENT_SOURCE,
+    INTAKES_VARIABLE,
+    describe_upstreams,
+)
 from claimcheck.model.errors import SettingsError
 from claimcheck.model.names import intake_prefix
 
@@ -76,6 +83,7 @@ class Consumer(Pipeline):
         self._workers: list[Any] = []  # what holds the statements of each `grant_work`
         self.users: list[iam.IIdentity] = []  # and groups, that were given `grant_work`
         self.runs_as: list[iam.IIdentity] = []  # its function's role, and its workers'
+        self._intake_ledgers: list[str] = []  # their ARNs
         self._allow_reading(stage.bucket, options.prefix)
         coverage = self._cover(upstreams)
         if options.versions != "unordered":
@@ -206,6 +214,42 @@ class Consumer(Pipeline):
         if self.function:
             self.function.add_environment(name, value)
         return self
+
+    def _believe(self, intake: "Intake") -> None:
+        """Lets it read the intake's ledger, which is the proof of a `claim.message`."""
+        if not may_cover(self.options.prefix, intake):
+            return
+        names = [*self._environment.get(INTAKES_VARIABLE, "").split(), intake.options.name]
+        self._environment[INTAKES_VARIABLE] = " ".join(names)
+        self._intake_ledgers.append(ledger := ledger_arn(intake, self, self._earlier))
+        described = f"{parameter_arns(self, self._settings)[0]}/consumers/{intake.options.name}"
+        statements = [allow("dynamodb:BatchGetItem", ledger), allow("ssm:GetParameter", described)]
+        self._statements += statements
+        holders = list(self._workers)
+        if self.function and self.role:
+            self.function.add_environment(INTAKES_VARIABLE, " ".join(names))
+            holders.append(self._policy_for_intakes(self.role))
+        for holder in holders:
+            _add_copies(holder, statements)
+            if hasattr(holder, "node"):
+                self._acknowledge(holder)
+
+    def _policy_for_intakes(self, role: iam.IRole) -> Construct:
+        if is_immutable(role):
+            return owners_policy(self, role, self._settings)
+        if made := self.node.try_find_child("Intakes"):
+            return cast(Construct, made)
+        name = f"{unique_name(self, self._settings)}-intakes"
+        policy = iam.Policy(self, "Intakes", policy_name=name, roles=[role])
+        # New code must not look for a message before it may.
+        resource = cast(Construct, self.function).node.default_child
+        cast(Construct, resource).node.add_dependency(policy)
+        return policy
+
+    def _acknowledge(self, holder: Construct) -> None:
+        super()._acknowledge(holder)
+        patterns = [arn for arn in self._intake_ledgers if arn.endswith("*")]
+        acknowledge_wildcards(holder, patterns, GENERATED_NAME)
 
     def _come_after(self, upstreams: Sequence["Consumer"]) -> None:
         """A step reads its upstreams' commits, and only the states of the consumers before them."""

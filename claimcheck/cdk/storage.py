@@ -1,6 +1,5 @@
 """The buckets that a stage makes, their key, and the policy for those who upload."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import cast
@@ -16,24 +15,17 @@ from claimcheck.cdk.network import Network
 from claimcheck.cdk.parameters import describe, reserve_path
 from claimcheck.cdk.permissions import (
     ANY_KEY,
-    WRITE_OBJECTS,
     acknowledge,
     acknowledge_wildcards,
     allow,
     deny,
     emptier,
     keep_with_data,
-    parameter_arns,
-    use_key,
 )
 from claimcheck.cdk.settings import StageSettings
-from claimcheck.cdk.validation import require, require_prefix
+from claimcheck.cdk.uploaders import UploadGrant
+from claimcheck.cdk.validation import require
 from claimcheck.model.names import CLAIMS_PREFIX
-
-# To S3, completing an upload is a PutObject.
-_RELAY = (
-    "s3:PutObject s3:AbortMultipartUpload s3:ListMultipartUploadParts s3:GetObjectVersionTagging"
-)
 
 
 def log_by_bucket_policy(scope: Construct) -> None:
@@ -146,7 +138,7 @@ class Storage(Construct):
             self,
             "Producer",
             description=f"Upload claims to {settings.name} {settings.stage}",
-            statements=self._uploading(CLAIMS_PREFIX),
+            statements=UploadGrant(self, CLAIMS_PREFIX).statements(),
         )
         keep_with_data(self.producer_policy, settings)
         claims = self.bucket.arn_for_objects(f"{CLAIMS_PREFIX}*")
@@ -157,31 +149,10 @@ class Storage(Construct):
         CfnOutput(self, "ProducerPolicyArn", value=self.producer_policy.managed_policy_arn)
 
     def grant_upload(self, grantee: iam.IGrantable, prefix: str) -> iam.Grant:
-        require_prefix(prefix)
-        return self._grant(grantee, prefix, self._uploading(prefix))
+        return UploadGrant(self, prefix).give(grantee)
 
     def grant_relay(self, grantee: iam.IGrantable, prefix: str) -> iam.Grant:
-        require_prefix(prefix)
-        under_prefix = {"StringLike": {"s3:prefix": f"{prefix}*"}}
-        listing = allow("s3:ListBucketVersions", self.bucket.bucket_arn, conditions=under_prefix)
-        return self._grant(grantee, prefix, [*self._uploading(prefix, _RELAY), listing])
-
-    def _grant(
-        self, grantee: iam.IGrantable, prefix: str, statements: list[iam.PolicyStatement]
-    ) -> iam.Grant:
-        grants = [
-            iam.Grant.add_to_principal(
-                grantee=grantee,
-                actions=each.actions,
-                resource_arns=each.resources,
-                conditions=each.conditions,
-            )
-            for each in statements
-        ]
-        if Construct.is_construct(principal := grantee.grant_principal):
-            objects = self.bucket.arn_for_objects(f"{prefix}*")
-            acknowledge_wildcards(cast(Construct, principal), [objects], ANY_KEY)
-        return functools.reduce(iam.Grant.combine, grants)
+        return UploadGrant(self, prefix, relay=True).give(grantee)
 
     def export(self) -> tuple[str, str | None]:
         """The bucket's name and the key's ARN, for another stack. CloudFormation then refuses to
@@ -192,13 +163,6 @@ class Storage(Construct):
             CfnOutput(self, "KeyArn", value=self.key.key_arn, export_name=f"{stack}:KeyArn")
         key_arn = Fn.import_value(f"{stack}:KeyArn") if self.key else None
         return Fn.import_value(f"{stack}:BucketName"), key_arn
-
-    def _uploading(self, prefix: str, actions: str = WRITE_OBJECTS) -> list[iam.PolicyStatement]:
-        return [
-            allow(actions, self.bucket.arn_for_objects(f"{prefix}*")),
-            allow("ssm:GetParameter", f"{parameter_arns(self, self.settings)[0]}/storage"),
-            *use_key(self.key, self.bucket.encryption_key),
-        ]
 
     def _new_bucket(self, settings: StageSettings, key: kms.IKey | None) -> s3.IBucket:
         # The sweep deletes a finished version after noncurrent_days. This ends the held ones.

@@ -1,6 +1,7 @@
 """Only an intake may set `claim.message`, whatever an uploader writes, and wherever."""
 
 import json
+import time
 from contextlib import suppress
 from dataclasses import replace
 
@@ -8,12 +9,14 @@ import pytest
 
 from claimcheck import consumer
 from claimcheck.cli.trials import DeployedTrial
-from claimcheck.functions import intake
+from claimcheck.functions import intake, sweep
+from claimcheck.ledger.codec import Condition, Update
+from claimcheck.ledger.row import Row
 from claimcheck.model.config import INTAKES_VARIABLE
 from claimcheck.model.labels import MESSAGE_METADATA, Message
 from claimcheck.testing import run
 from tests.library.test_failures import Killed
-from tests.support.rig import s3_event
+from tests.support.rig import lambda_context, s3_event
 
 KEY = "claims/legacy/m"
 SENT, FORGED = Message({"from": "the sender"}), Message({"from": "an uploader"})
@@ -26,6 +29,7 @@ class Scene:
     def __init__(self, rig):
         self.rig, self._reader = rig, replace(rig.config, types=None, versions="unordered")
         own = {"name": "legacy", "table": "legacy", "intake": {"buckets": [], "type": "auto"}}
+        own["unfinished_days"] = 365
         self._intake = replace(self._reader, **own)
         for config in (self._intake, self._reader):
             self._become(config)
@@ -155,3 +159,18 @@ def test_a_test_gives_a_message_by_its_keyword_and_not_by_metadata():
     handler = consumer(lambda claim: claim.message)
     assert run(handler, b"", message=SENT).result["attributes"] == SENT.attributes
     assert run(handler, b"", metadata={MESSAGE_METADATA: FORGED.pack()}).result is None
+
+
+def test_the_proof_of_a_message_lasts_for_as_long_as_its_payload(scene, deployment):
+    event, rig = scene.send(), scene.rig
+    row = Row(KEY, "message")
+    ledger = deployment.consumer("legacy").ledger
+    ledger.update(row.identity, Update(Condition("attribute_exists(#key)"), {"updated_at": 1}))
+
+    def days_left_after_a_sweep():
+        sweep.handler({}, lambda_context(900))
+        return (ledger.row(row).expires_at - time.time()) / 86_400
+
+    assert days_left_after_a_sweep() > 400
+    rig.s3.delete_object(**rig.check(event).address)
+    assert days_left_after_a_sweep() < 2
