@@ -9,12 +9,14 @@ from datetime import UTC, date, datetime
 from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, get_args
 
 from claimcheck.cdk.validation import (
+    covers_nothing,
     holds_token,
     matches,
     one_of,
     require,
     require_int,
     require_name,
+    require_number,
     require_origins,
     require_prefix,
     require_principals,
@@ -30,14 +32,13 @@ from claimcheck.model.config import (
     StorageConfig,
 )
 from claimcheck.model.errors import SettingsError
+from claimcheck.model.unfinished import UNFINISHED_FILES
 
 if TYPE_CHECKING:
     from aws_cdk import RemovalPolicy
     from aws_cdk import aws_iam as iam
 
 Versions = Literal["ordered", "latest", "unordered"]
-# WinSCP's, Hadoop's and Spark's names for a file that is still being written.
-UNFINISHED_FILES = ("*.filepart", "*._COPYING_", "_temporary/*", "*/_temporary/*")
 EVENTBRIDGE_RETRY_DAYS = 1
 # The values that CloudWatch Logs accepts.
 LOG_RETENTION_DAYS = (
@@ -49,6 +50,10 @@ _MAX_TYPES_CHARS = 3000  # a function's environment and a parameter each hold 4 
 MIB = 2**20
 LAMBDA_BYTES_PER_SECOND = 78_000_000
 MAX_WORKER_SECONDS = 11 * 3600  # SQS hides a message for at most 12 hours from its receive
+MAX_RECEIVES = 1000  # the most that a redrive policy takes
+# Lambda runs one delivery at a time in each invocation. With a handler that does nothing, that is
+# still an invocation and four calls to AWS in a row, which cannot take much under 25 ms.
+MAX_STARTS_PER_INVOCATION = 40  # a second
 _TAKEN_NAMES = ("sweep", "shared", "default", "resource")
 _LIFECYCLE = ("retention_days", "noncurrent_days", "unfinished_days")
 # The settings that an existing bucket cannot have, and why.
@@ -256,7 +261,7 @@ class OptionKeywords(LimitKeywords, total=False):
     acknowledge: Mapping[str, str]
     retry_base_seconds: int | None
     retry_max_seconds: int | None
-    max_wait_days: int
+    max_wait_days: float
     rate_per_second: float | None
     rate_by: str | None
 
@@ -284,7 +289,7 @@ class ConsumerOptions:
     max_attempts: int = 10
     retry_base_seconds: int | None = None  # the stage's
     retry_max_seconds: int | None = None
-    max_wait_days: int = 7
+    max_wait_days: float = 7
     rate_per_second: float | None = None
     rate_by: str | None = None
     log_exception_text: bool = False
@@ -333,9 +338,14 @@ class ConsumerOptions:
 
     def max_receives(self, settings: StageSettings) -> int:
         """High, since waiting uses up receives, yet reached before the message expires."""
-        usual = min(100, 3 * 86_400 // max(self.visibility_seconds, self.retry_waits(settings)[1]))
-        # A duplicate keeps coming back for as long as a worker may hold the lease.
-        return usual + (self._longest_life(settings) // MAX_BUSY_WAIT_SECONDS if self.worker else 0)
+        return min(MAX_RECEIVES, self._usual_receives(settings) + self._busy_receives(settings))
+
+    def _usual_receives(self, settings: StageSettings) -> int:
+        return min(100, 3 * 86_400 // max(self.visibility_seconds, self.retry_waits(settings)[1]))
+
+    def _busy_receives(self, settings: StageSettings) -> int:
+        """A duplicate keeps coming back for as long as a worker may hold the lease."""
+        return self._longest_life(settings) // MAX_BUSY_WAIT_SECONDS if self.worker else 0
 
     def _longest_life(self, settings: StageSettings) -> int:
         """Of a check whose every attempt runs to the timeout. Three crashes may come instead."""
@@ -352,6 +362,7 @@ class ConsumerOptions:
                 f"earlier{choices}. That order also rules out a cycle"
             )
         if not (upstreams := [added[name] for name in self.after]):
+            self._require_some_key(added)
             return self
         prefix = max((each.prefix for each in upstreams), key=len)
         wanted = [set(each.types) for each in upstreams if each.types is not None]
@@ -360,17 +371,42 @@ class ConsumerOptions:
             raise SettingsError(
                 "its upstreams have no type or prefix in common, so it could never run"
             )
-        return replace(self, prefix=prefix, types=types)
+        step = replace(self, prefix=prefix, types=types)
+        step._require_some_key(added)
+        return step
+
+    def _require_some_key(self, added: Mapping[str, Self]) -> None:
+        lineage, names = [self], list(self.after)
+        for name in names:  # which grows as ancestors are found
+            lineage.append(added[name])
+            names += [each for each in added[name].after if each not in names]
+        match = [list(x) for x in dict.fromkeys(tuple(x.globs("match")) for x in lineage) if x]
+        ignore = sorted({glob for each in lineage for glob in each._own_ignore()})
+        # To ignore everything is no slip: it retires a consumer, and keeps its ledger and outputs.
+        if "*" in ignore or not covers_nothing(self.prefix, match, ignore):
+            return
+        needs = [f"starts with {self.prefix!r}"] if self.prefix else []
+        needs += [f"matches {' or '.join(map(repr, each))}" for each in match]
+        needs += [f"escapes ignore={ignore}"] if ignore else []
+        why = f". A step takes only keys that {' and '.join(names)} took" if names else ""
+        raise SettingsError(
+            f"no file's key {' and '.join(needs)}, so it could never run{why}. "
+            "Change match or ignore"
+        )
+
+    def _own_ignore(self) -> list[str]:
+        """The default is for files, and a step's upstreams have already chosen theirs."""
+        return [] if self.after and self.ignore is UNFINISHED_FILES else self.globs("ignore")
 
     def coverage(self, above: Sequence[ConsumerConfig]) -> dict[str, Any]:
         """A step covers only what all of its upstreams do."""
         match = [globs for each in above for globs in each.match] + [self.globs("match")]
-        # The default is for files, and a step's upstreams have already chosen theirs.
-        own = [] if above and self.ignore is UNFINISHED_FILES else self.globs("ignore")
         return {
             "prefix": self.prefix,
             "match": [list(each) for each in dict.fromkeys(map(tuple, match)) if each],
-            "ignore": sorted({*own, *(glob for each in above for glob in each.ignore)}),
+            "ignore": sorted(
+                {*self._own_ignore(), *(glob for each in above for glob in each.ignore)}
+            ),
             "since": max([self.since_seconds, *(each.since for each in above)]),
         }
 
@@ -449,10 +485,9 @@ class ConsumerOptions:
         for name, most in (("retry_base_seconds", 3600), ("retry_max_seconds", 6 * 3600)):
             if (seconds := getattr(self, name)) is not None:
                 require_int(name, seconds, 1, most)
-        require_int("max_wait_days", self.max_wait_days, 1, 365)
+        require_number("max_wait_days", self.max_wait_days, 0.001, 365)
         if (rate := self.rate_per_second) is not None:
-            valid = type(rate) in (int, float) and 0.001 <= rate <= 200
-            require(valid, "rate_per_second", rate, "a number from 0.001 to 200")
+            require_number("rate_per_second", rate, 0.001, 200)
             seconds, wanted = self.timeout_seconds, "at least 10, since a rate's start is slept for"
             require(isinstance(seconds, int) and seconds >= 10, "timeout_seconds", seconds, wanted)
         if (folders := self.rate_by) is not None:
@@ -483,6 +518,13 @@ class ConsumerOptions:
                 f"a check could need {needed} receives but the queue allows {allowed}: lower "
                 "max_attempts, timeout_seconds, tag_wait_seconds or retry_max_seconds"
             )
+        # The cap may take from the receives that are to spare, but not from those that are needed.
+        needed = min(needed, self._usual_receives(settings)) + self._busy_receives(settings)
+        if needed > MAX_RECEIVES:
+            raise SettingsError(
+                f"a check could need {needed:,} receives while a worker holds its claim, but SQS "
+                f"allows {MAX_RECEIVES:,}: lower max_attempts, timeout_seconds or retry_max_seconds"
+            )
 
     def _validate_function(self) -> None:
         require(self.lease_seconds is None, "lease_seconds", self.lease_seconds, "for a worker")
@@ -491,6 +533,13 @@ class ConsumerOptions:
         shortest = math.ceil(2 * self.max_payload_bytes / LAMBDA_BYTES_PER_SECOND)
         why = ", to fetch max_payload_bytes twice at Lambda's 78 MB/s (worker=True allows longer)"
         require_int("timeout_seconds", self.timeout_seconds, shortest, 900, why)
+        if rate := self.rate_per_second:
+            fewest = math.ceil(rate / MAX_STARTS_PER_INVOCATION)
+            wanted = (
+                f"at least {fewest} to reach rate_per_second={rate:g} with a handler that takes no "
+                "time. Allow the rate times (the handler's seconds + 2), or lower the rate"
+            )
+            require(self.max_concurrency >= fewest, "max_concurrency", self.max_concurrency, wanted)
 
     def _validate_worker(self, settings: StageSettings) -> None:
         require_int("max_payload_bytes", self.max_payload_bytes, 1, 50 * 2**40)

@@ -7,6 +7,7 @@ from dataclasses import fields
 from typing import Any, TypeVar
 
 from claimcheck.model.errors import SettingsError
+from claimcheck.model.globs import TooIntricate, find_key
 
 T = TypeVar("T")
 _NAME = r"[a-z][a-z0-9]*(-[a-z0-9]+)*"
@@ -43,6 +44,11 @@ def require_int(name: str, value: object, low: int, high: int, why: str = "") ->
     require(valid, name, value, f"a whole number from {low:,} to {high:,}{why}")
 
 
+def require_number(name: str, value: object, low: float, high: float) -> None:
+    valid = isinstance(value, int | float) and not isinstance(value, bool) and low <= value <= high
+    require(valid, name, value, f"a number from {low:,} to {high:,}")
+
+
 def require_name(name: str, value: object, longest: int) -> None:
     wanted = f"lower-case letters, digits and single hyphens, {longest} at most, first a letter"
     require(matches(_NAME, value) and len(str(value)) <= longest, name, value, wanted)
@@ -56,6 +62,16 @@ def require_prefix(prefix: object) -> None:
         "character; a consumer's match can choose the rest"
     )
     require(matches(r"[\t\n\r -\xff]*", prefix), "prefix", prefix, wanted)
+
+
+def covers_nothing(prefix: str, match: Sequence[Sequence[str]], ignore: Sequence[str]) -> bool:
+    """True only if it is certain. A token may become anything, so it rules no key out."""
+    known_match = [globs for globs in match if not any(map(holds_token, globs))]
+    known_ignore = [each for each in ignore if not holds_token(each)]
+    try:
+        return find_key(re.split(_TOKEN, prefix)[0], known_match, known_ignore) is None
+    except TooIntricate:
+        return False
 
 
 def one_of(word: object, choices: Collection[str]) -> str:

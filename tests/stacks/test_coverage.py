@@ -62,7 +62,7 @@ def test_an_unordered_consumer_has_none_of_the_permissions_that_order_needs(made
 def test_a_function_is_deployed_after_the_date_of_its_coverage(made):
     template = made.template
     function = template.resources[template.id("ClaimsOrderedFunction")]
-    assert function["DependsOn"] == [template.id("ClaimsOrderedCoverage")]
+    assert template.id("ClaimsOrderedCoverage") in function["DependsOn"]
 
 
 def test_only_the_coverage_is_in_the_parameter_that_dates_it(made):
@@ -95,6 +95,25 @@ def test_a_step_takes_only_what_all_its_upstreams_take(made, key, takers):
     assert [x for x, config in configs.items() if config.covers(key, DECEMBER)] == takers.split()
 
 
+def test_the_default_coverage_has_the_text_that_was_released(made):
+    """Any other text would date it anew, and a check that was lost before would not be owed."""
+    assert made.template["ClaimsOrderedCoverage"]["Value"] == (
+        '{"prefix":"","match":[],"ignore":["*._COPYING_","*.filepart","*/_temporary/*",'
+        '"_temporary/*"],"since":0.0,"after":[]}'
+    )
+
+
+def test_a_token_rules_no_key_out():
+    import aws_cdk as cdk
+
+    from claimcheck.cdk.validation import covers_nothing
+
+    token = cdk.Aws.REGION
+    assert not covers_nothing(token, [["eu-*"]], [])
+    assert not covers_nothing("", [[f"*.{token}"], ["*.csv"]], [])
+    assert covers_nothing(token, [["*.pdf"], ["*.csv"]], [])
+
+
 def test_a_step_starts_no_earlier_than_its_latest_upstream(made):
     assert made.claims.consumers["step"].config.since == DECEMBER.timestamp()
 
@@ -123,6 +142,8 @@ def test_a_type_that_no_consumer_takes_is_warned_of(made):
         ({"match": "/in/*"}, "match is '/in/"),
         ({"match": ["*.csv", 1]}, "match is"),
         ({"match": "prices*.csv", "prefix": "in/"}, "whole key, which starts with 'in/'"),
+        ({"after": ["sheets"], "match": "*/_SUCCESS"}, "never run.*only keys that sheets took"),
+        ({"rate_per_second": 200, "max_concurrency": 2}, "max_concurrency is 2.*at least 5"),
         ({"ignore": None}, "ignore is None"),
         ({"ignore": [""]}, "ignore is"),
         ({"since": "01/12/2026"}, "since is '01/12/2026'.*year first"),
