@@ -2,12 +2,12 @@
 
 import hashlib
 import io
-import secrets
 import time
 import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 
 import urllib3
@@ -17,19 +17,19 @@ from botocore.exceptions import BotoCoreError, ClientError
 from claimcheck.ledger.events import Cause, Restart
 from claimcheck.model.checks import Check
 from claimcheck.model.config import SMOKE_MARK, Client
-from claimcheck.model.errors import CannotStart, UsageError
-from claimcheck.model.names import TYPE_TAG, key_for_path
+from claimcheck.model.errors import CannotStart, ClaimCheckError, UsageError
+from claimcheck.model.names import TYPE_TAG, extension_of
 from claimcheck.model.states import Reason, State
 from claimcheck.model.text import Notify
-from claimcheck.ops import dlq
 from claimcheck.ops.overview import alarm_problem, bucket_problems
+from claimcheck.ops.probes import Probes
 from claimcheck.producer import valet
 from claimcheck.s3 import uploads
 from claimcheck.s3.downloads import Payload
 from claimcheck.s3.files import require_readable, rereadable
 from claimcheck.s3.versions import versions_of
 from claimcheck.stage.deployment import DeployedConsumer, Deployment, depth, is_paused, send_checks
-from claimcheck.stage.names import find_version
+from claimcheck.stage.problems import one_line
 from claimcheck.stage.status import Status, wait_for
 
 # How a new bucket's reads fail while its versioning spreads. That passes by itself.
@@ -116,9 +116,10 @@ class Smoke:
         self._type = type
         self._deadline = time.monotonic() + timeout
         self._notify = notify
-        self._run = f"{SMOKE_MARK}-{secrets.token_hex(4)}"
         self._payload = payload
         self._body = _made_up() if payload is None else _read(payload)
+        extension = ".zip" if payload is None or payload.is_dir() else extension_of(payload.name)
+        self._probes = Probes(deployment, extension, notify)
 
     def points(self, *, alarm: bool, purged: bool) -> Iterator[Point]:
         problems = bucket_problems(self._deployment)
@@ -127,7 +128,12 @@ class Smoke:
         if self._deployment.storage.existing_bucket and not problems:
             yield Point("the bucket's settings", True, "versioning, notifications and lifecycle")
         if not any(each.stops_delivery for each in problems):
-            yield from self._deliveries(purged)
+            try:
+                yield from self._deliveries(purged)
+            finally:  # also after an error or an interrupt, when no more points can be given
+                removal = self._remove_probes()
+            if not removal.passed:
+                yield removal
         if self._deployment.operations.alarm_topic:
             problem = alarm_problem(self._deployment)
             yield Point(
@@ -137,66 +143,79 @@ class Smoke:
             yield self._alarm()
 
     def _deliveries(self, purged: bool) -> Iterator[Point]:
-        warm, probes = self._warm_up()
-        yield warm
-        if warm.passed:
-            checks = [self._upload(name) for name in AWKWARD_NAMES]
+        yield (warm := self._warm_up())
+        if not warm.passed:
+            return
+        if checks := [check for name in AWKWARD_NAMES for check in self._upload(name)]:
             yield self._judge("keys with +, a space, %2B and Thai arrive unchanged", checks)
-            yield self._posted()
-            if any(each.config.versions == "ordered" for each in self._deployment.consumers):
-                yield self._in_order()
-            if purged:
-                yield self._purged()
-            # The probes' events are gone for good, and the sweep would report those for weeks.
-            for consumer in self._deployment.consumers:
-                bodies = [c.to_body() for c in probes[:-1] if consumer.config.covers(c.key)]
-                send_checks(self._deployment.client("sqs"), consumer, bodies)
-            self._discard_rejected(self._wait(probes[:-1], _PROBE_SECONDS))
+        for key in self._probes.keys("post")[:1]:
+            yield self._posted(key)
+        ordered = [x.config for x in self._deployment.consumers if x.config.versions == "ordered"]
+        if keys := [x for x in self._probes.keys("versions") if any(c.covers(x) for c in ordered)]:
+            yield _as_one([self._in_order(key) for key in keys])
+        if purged and (checks := self._upload("purged")):
+            yield _as_one([self._purged(check) for check in checks])
 
-    def _warm_up(self) -> tuple[Point, list[Check]]:
+    def _remove_probes(self) -> Point:
+        point, why = "the test claims are removed", "A consumer has yet to finish with them"
+        try:
+            self._probes.remove()
+        except (BotoCoreError, ClientError, ClaimCheckError) as error:
+            why = one_line(error).removesuffix(".")
+        if not (commands := self._probes.left_behind()):
+            return Point(point, True, "none is left")
+        detail = "\n".join([f"{why}. To remove what is left:", *commands])
+        for line in f"Test claims may be left. {detail}".split("\n"):
+            self._notify(line)
+        return Point(point, False, detail)
+
+    def _warm_up(self) -> Point:
         """An upload made before a new bucket's events start gets none, so keep trying."""
         point = "an upload reaches every consumer"
-        probes: list[Check] = []
-        stalls = Stalls(self._deployment)
+        stalls, tries = Stalls(self._deployment), count()
         while True:
-            probes.append(self._upload(f"probe-{len(probes)}"))
-            found, causes = self._watch(probes[-1], stalls)
+            probes = self._upload(f"probe-{next(tries)}")
+            untested = _untested(self._probes.out_of_reach([each.key for each in probes]))
+            if not probes:
+                return Point(point, False, untested or "the stage has no consumer")
+            found, causes = self._watch(probes, stalls)
             if causes:
                 self._discard_rejected(found)
-                return Point(point, False, "\n".join([_account(found), *causes])), probes
+                return Point(point, False, "\n".join([_account(found), *causes]))
             if all(each.state != State.PENDING for each in found) or self._left() <= 0:
                 for line in _deferrals(found):
                     self._notify(line)
-                return self._judge(point, probes[-1:]), probes
+                judged = self._judge(point, probes)
+                return replace(judged, detail=f"{judged.detail}\n{untested}".rstrip())
             if behind := stalls.behind(found):
                 self._notify(f"Other checks are queued for {', '.join(behind)}; trying again.")
             else:
                 self._notify("No event yet. A new bucket takes about 5 minutes; trying again.")
 
-    def _watch(self, probe: Check, stalls: Stalls) -> tuple[list[Status], list[str]]:
-        """Waits for one probe, but no longer than it takes to see that a consumer has stalled."""
+    def _watch(self, probes: list[Check], stalls: Stalls) -> tuple[list[Status], list[str]]:
+        """Waits for the probes, but no longer than it takes to see that a consumer has stalled."""
         for look in range(1, _LOOKS_PER_PROBE + 1):
-            found = self._wait([probe], _PROBE_SECONDS / _LOOKS_PER_PROBE)
+            found = self._wait(probes, _PROBE_SECONDS / _LOOKS_PER_PROBE)
             overdue = look == _LOOKS_PER_PROBE or self._left() <= 0
-            causes = list(stalls.explain(found, overdue=overdue))
+            causes = list(dict.fromkeys(stalls.explain(found, overdue=overdue)))
             if causes or overdue or all(each.settled for each in found):
                 break
         return found, causes
 
-    def _posted(self) -> Point:
+    def _posted(self, key: str) -> Point:
         point = "a presigned POST arrives tagged"
-        target, digest = self._target("post"), hashlib.sha256(self._body).hexdigest()
+        target, digest = self._target(key), hashlib.sha256(self._body).hexdigest()
         form = valet.upload_form(self._s3, target, len(self._body), digest, expires_in=300)
         if (status := _post(self._s3, form, self._body)) >= 300:
             return Point(point, False, f"S3 answered the POST with HTTP {status}")
-        check = find_version(self._deployment, target.key).check
+        check = self._stored(key)
         if (tags := Payload(self._s3, check).read_tags()).get(TYPE_TAG) != self._type:
             return Point(point, False, f"its tags are {tags}")
         return self._judge(point, [check])
 
-    def _in_order(self) -> Point:
+    def _in_order(self, key: str) -> Point:
         point = f"{_QUICK_VERSIONS} quick versions of one key all run, in order"
-        target, sqs = self._target("versions"), self._deployment.client("sqs")
+        target, sqs = self._target(key), self._deployment.client("sqs")
         for _ in range(_QUICK_VERSIONS):
             uploads.upload(self._s3, self._body, target)
         checks = [each.check for each in versions_of(self._s3, target.bucket, target.key)][::-1]
@@ -223,12 +242,13 @@ class Smoke:
             send_checks(sqs, consumer, [checks[-1].to_body()])
         return self._judge(point, checks)
 
-    def _purged(self) -> Point:
+    def _purged(self, check: Check) -> Point:
         point = "a purged version is payload_missing under each consumer's role"
-        check = self._upload("purged")
         self._wait([check], self._left())
         self._s3.delete_object(**check.address)
-        consumers = [c for c in self._deployment.consumers if c.config.covers(check.key)]
+        consumers = [
+            c for c in self._deployment.consumers if c.config.covers(check.key, check.time)
+        ]
         consumers = [c for c in consumers if not c.config.after]  # the later steps will not run
         for consumer in consumers:
             _replay(consumer, check)
@@ -239,16 +259,10 @@ class Smoke:
             time.sleep(0.5)
         found = self._wait([check], 0)
         for consumer in consumers:
-            self._discard(consumer.name, {check.key})
+            self._probes.discard(consumer.name, found)
         found = [each for each in found if each.consumer in {c.name for c in consumers}]
         wrong = [each for each in found if each.reason != Reason.PAYLOAD_MISSING]
         return Point(point, not wrong, _account(wrong or found))
-
-    def _discard(self, consumer: str, keys: set[str]) -> None:
-        deployed = self._deployment.consumer(consumer)
-        with dlq.select(self._deployment, deployed, dlq.Selection(), self._notify) as selected:
-            selected.groups = [g for g in selected.groups if g.check and g.check.key in keys]
-            selected.discard(rate=10, advance=lambda count: None)
 
     def _discard_rejected(self, found: list[Status]) -> list[Status]:
         """A handler may well refuse a made-up payload. To do so, it had to be reached."""
@@ -256,7 +270,7 @@ class Smoke:
             return []
         rejected = [x for x in found if (x.state, x.reason) == (State.DEAD, Reason.REJECTED)]
         for consumer in dict.fromkeys(str(each.consumer) for each in rejected):
-            self._discard(consumer, {each.key for each in rejected})
+            self._probes.discard(consumer, rejected)
         return rejected
 
     def _alarm(self) -> Point:
@@ -282,13 +296,18 @@ class Smoke:
                 AlarmName=name, StateValue="OK", StateReason=f"{SMOKE_MARK}: over"
             )
 
-    def _target(self, name: str) -> uploads.Target:
-        key = key_for_path(self._payload or Path("made-up.zip"), f"{self._run}-{name}")
+    def _target(self, key: str) -> uploads.Target:
         return uploads.Target(self._deployment.bucket, key, self._type)
 
-    def _upload(self, name: str) -> Check:
-        sent = uploads.upload(self._s3, self._body, self._target(name))
-        return find_version(self._deployment, sent.key).check
+    def _upload(self, name: str) -> list[Check]:
+        """To as many keys as it takes to reach every consumer."""
+        keys = self._probes.keys(name)
+        for key in keys:
+            uploads.upload(self._s3, self._body, self._target(key))
+        return [self._stored(key) for key in keys]
+
+    def _stored(self, key: str) -> Check:
+        return versions_of(self._s3, self._deployment.bucket, key)[0].check
 
     def _judge(self, point: str, checks: list[Check]) -> Point:
         found = self._wait(checks, self._left())
@@ -300,10 +319,9 @@ class Smoke:
         if wrong := [each for each in found if each.state not in ended and each not in rejected]:
             lines = [_account(wrong), *_deferrals(wrong)]
             if lines[1:]:
-                discard = self._deployment.command("dlq discard CLAIM")
                 lines.append(
                     "Time ran out first. Raise --timeout, or have the handler skip keys that hold "
-                    f"{SMOKE_MARK}. To end a test claim's wait, run `{discard}`."
+                    f"{SMOKE_MARK}."
                 )
             return Point(point, False, "\n".join(lines))
         return Point(point, True, _account(found) + (_REJECTION_IS_FINE if rejected else ""))
@@ -335,6 +353,21 @@ def _read(payload: Path) -> bytes:
 def _account(found: list[Status]) -> str:
     words = (": ".join(filter(None, [x.consumer, x.state, x.reason, x.detail])) for x in found)
     return "; ".join(dict.fromkeys(words))
+
+
+def _as_one(points: list[Point]) -> Point:
+    """For one point that was tested on several keys."""
+    shown = [each for each in points if not each.passed] or points
+    return replace(shown[0], detail="; ".join(dict.fromkeys(each.detail for each in shown)))
+
+
+def _untested(names: list[str]) -> str:
+    if not names:
+        return ""
+    return (
+        f"Not tested: {', '.join(names)}. The prefix, match, ignore or since lets through no new "
+        f"key that holds {SMOKE_MARK}, and any other key could be a real claim's."
+    )
 
 
 def _deferrals(found: list[Status]) -> list[str]:

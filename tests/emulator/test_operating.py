@@ -253,6 +253,10 @@ def test_smoke(stage):
     assert [point["passed"] for point in points] == [True] * 6
     assert "20 quick versions of one key" in str(points)
     assert not [x for x in stage.letters() if "claimcheck-smoke" in str(x["key"])]
+    s3, bucket = stage.deployment.client("s3"), stage.deployment.bucket
+    assert "Versions" not in s3.list_object_versions(
+        Bucket=bucket, Prefix="claims/claimcheck-smoke"
+    )
 
 
 def test_smoke_fails_when_a_consumer_does_not_answer(stage):

@@ -74,18 +74,19 @@ def test_the_post_trusts_the_authority_that_the_profile_names(tmp_path, monkeypa
         assert smoke._post(server.client(), UploadForm(f"{server.url}/bucket", {}), b"1") == 200
 
 
-def test_a_given_payload_keeps_its_extension(rig, consuming, tmp_path):
+def test_a_given_payload_keeps_its_extension(rig, account, consuming, tmp_path):
     (tmp_path / "march.csv").write_text("day,total\n")
+    stored = []
+    account.s3.on_put = stored.append
     points = rig.cli("smoke", "--payload", tmp_path / "march.csv", "--json").items
     assert [point["detail"] for point in points] == ["reader: done"] * 3
-    stored = rig.s3.list_objects_v2(Bucket="payloads")["Contents"]
-    assert {each["Key"][-4:] for each in stored} == {".csv"}
+    assert {each.key[-4:] for each in stored} == {".csv"}
 
 
 def test_a_rejected_given_payload_fails(rig, consuming, tmp_path):
     (tmp_path / "a.pdf").write_text("%PDF")
     assert "not a CSV" in rig.cli("smoke", "--payload", tmp_path / "a.pdf", expect=1).out
-    assert rig.reasons() == ["rejected"]
+    assert rig.letters() == []
 
 
 def test_a_missing_or_empty_payload_is_refused(rig, consuming, tmp_path):

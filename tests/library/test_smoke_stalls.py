@@ -73,5 +73,5 @@ def test_a_deferred_claim_is_explained_at_once_and_when_time_is_up(probe):
     until = "2031-01-01T00:00:00Z"
     detail, (notice,), waited = probe(state=State.DEFERRED, reason="later", deferred_until=until)
     assert f"reader has deferred a test claim until {until}" in notice
-    assert (notice in detail, "--timeout" in detail, "dlq discard" in detail) == (True,) * 3
+    assert (notice in detail, "--timeout" in detail) == (True, True)
     assert waited == 130

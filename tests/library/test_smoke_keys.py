@@ -1,0 +1,146 @@
+"""`smoke` chooses keys that each consumer covers, and removes them however it ends."""
+
+import json
+
+import pytest
+
+from claimcheck import Later, Reject, consumer
+from claimcheck.ops import smoke
+from claimcheck.stage.status import wait_for
+from claimcheck.testing import Stage
+from tests.support.rig import aws_error, s3_event
+from tests.support.scenes import DAY, command
+
+
+class Site:
+    """A stage in memory, whose bucket sends events and whose consumers run while smoke waits."""
+
+    def __init__(self, monkeypatch):
+        self.stage = stage = Stage()
+        self.seen, self.running = {}, True
+        stage._s3.on_put = self._send_events
+        monkeypatch.setattr(smoke, "wait_for", self.wait)
+        monkeypatch.setattr(smoke, "_post", self._post)
+
+    def add(self, name, error=None, **options):
+        @consumer
+        def handler(claim):
+            self.seen.setdefault(name, []).append(claim.key)
+            if error:
+                raise error
+
+        self.stage.add_consumer(name, handler, **options)
+
+    def _send_events(self, stored):
+        event = s3_event(stored.bucket, stored.key, stored.version_id, len(stored.body))
+        event |= {"time": f"{stored.time:%Y-%m-%dT%H:%M:%SZ}"}
+        for config in self.stage._deployment.configs.values():
+            if not config.after and stored.key.startswith(config.prefix):
+                self.stage._sqs.send_message(config.queue_url, json.dumps(event))
+
+    def _post(self, s3, form, body):
+        s3.put_object(Bucket="payloads", Key=form.fields["key"], Body=body)
+        return 204
+
+    def wait(self, deployment, identities, seconds):
+        if self.running:
+            self.stage.settle(seconds=min(max(seconds, 0), 5))
+        else:
+            self.stage._clock.sleep(max(seconds, 0))
+        return wait_for(deployment, identities, 0)
+
+    def smoke(self, *flags):
+        return command(self.stage, "smoke", "--timeout=600", *flags)
+
+    def assert_nothing_is_left(self):
+        assert not self.stage._s3.buckets["payloads"]
+        self.running, calls = True, sum(map(len, self.seen.values()))
+        self.stage.settle(seconds=2 * DAY)
+        assert sum(map(len, self.seen.values())) == calls
+        assert not any(self.stage._sqs.queues.values())
+        assert self.stage.sweep() == {}
+
+
+@pytest.fixture
+def site(monkeypatch):
+    form = lambda s3, target, *_, **__: smoke.valet.UploadForm("", {"key": target.key})  # noqa: E731
+    monkeypatch.setattr(smoke.valet, "upload_form", form)
+    return Site(monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("options", "first_key"),
+    [
+        ({}, "claims/{}.zip"),
+        ({"prefix": "tenants/"}, "tenants/{}.zip"),
+        ({"prefix": "In/[eu]-", "versions": "latest"}, "In/[eu]-{}.zip"),
+        ({"match": "*.csv"}, "claims/{}.csv"),
+        ({"prefix": "tenants/", "match": "tenants/*/in/*.csv"}, "tenants/x/in/{}.csv"),
+        ({"match": "*/_SUCCESS"}, "claims/{}.x/_SUCCESS"),
+        ({"ignore": ["*.zip", "claims/*"]}, "{}.x"),
+    ],
+)
+def test_a_lone_consumer_is_sent_keys_that_it_covers(site, options, first_key):
+    site.add("only", **options)
+    ran = site.smoke("--purged")
+    assert ran.code == 0, ran
+    key = site.seen["only"][0]
+    run = key[key.index("claimcheck-smoke-") :][:25]
+    assert key == first_key.format(f"{run}-probe-0")
+    assert any("a%2Bb" in each for each in site.seen["only"])
+    site.assert_nothing_is_left()
+
+
+def test_every_consumer_and_step_is_reached(site):
+    site.add("tenants", prefix="tenants/")
+    site.add("sheets", after=["tenants"], match="*.csv")
+    site.add("papers", after=["tenants"], match="*.pdf", ignore="*draft*")
+    site.add("scans", prefix="scans/")
+    assert [each["passed"] for each in site.smoke("--json").items] == [True] * 4
+    assert sorted(site.seen) == ["papers", "scans", "sheets", "tenants"]
+    site.assert_nothing_is_left()
+
+
+@pytest.mark.parametrize("options", [{"match": "prices/today.csv"}, {"since": "2999-01-01"}])
+def test_a_consumer_that_takes_no_marked_key_is_named_and_sent_nothing(site, options):
+    site.add("fixed", **options)
+    ran = site.smoke()
+    assert (ran.code, "Not tested: fixed" in ran.out) == (1, True)
+    site.add("other", prefix="other/")
+    ran = site.smoke()
+    assert (ran.code, "Not tested: fixed" in ran.out, list(site.seen)) == (0, True, ["other"])
+
+
+@pytest.mark.parametrize("error", [KeyError("x"), Later(3600), Reject("no"), None])
+def test_a_failure_leaves_no_probe_and_no_letter_to_come(site, tmp_path, error):
+    site.add("first", error, prefix="tenants/")
+    site.add("second", after=["first"])
+    site.running = error is not None
+    (tmp_path / "a.csv").write_text("a")
+    assert site.smoke("--payload", tmp_path / "a.csv").code == 1
+    site.assert_nothing_is_left()
+
+
+@pytest.mark.parametrize(("error", "code"), [(KeyboardInterrupt(), 130), (aws_error("Oops"), 1)])
+def test_an_interrupt_or_an_error_leaves_no_probe(site, monkeypatch, error, code):
+    def wait(deployment, identities, seconds):
+        if len(identities) == 20:
+            raise error
+        return site.wait(deployment, identities, seconds)
+
+    site.add("only")
+    monkeypatch.setattr(smoke, "wait_for", wait)
+    assert site.smoke().code == code
+    site.assert_nothing_is_left()
+
+
+def test_a_probe_that_cannot_be_deleted_fails_the_test_and_is_named(site, monkeypatch):
+    def refuse(**request):
+        raise aws_error("AccessDenied")
+
+    site.add("only")
+    monkeypatch.setattr(site.stage._s3, "delete_object", refuse)
+    ran = site.smoke()
+    assert ran.code == 1
+    assert all(key in ran.out for key in site.seen["only"])
+    assert "claimcheck erase" in ran.out
