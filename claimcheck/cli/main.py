@@ -6,6 +6,8 @@ import sys
 
 import typer
 
+from claimcheck.cli.encoding import allow_every_key, is_beyond_locale
+from claimcheck.cli.help import Command, Group
 from claimcheck.cli.output import notify
 from claimcheck.model.errors import StepFailed, UsageError
 
@@ -49,12 +51,17 @@ GROUPS = {
 
 def _group(help: str, commands: dict[str, str]) -> typer.Typer:
     group = typer.Typer(
-        help=help, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+        cls=Group,
+        help=help,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
     )
     group.callback()(lambda: None)  # or typer would take a lone command for the whole program
     for name, path in commands.items():
         module, function = path.split(".")
-        group.command(name)(getattr(importlib.import_module(f"{__package__}.{module}"), function))
+        command = getattr(importlib.import_module(f"{__package__}.{module}"), function)
+        group.command(name, cls=Command)(command)
     return group
 
 
@@ -77,6 +84,9 @@ def run(arguments: list[str] | None = None) -> None:
     try:
         _app(first)(arguments, prog_name="claimcheck")
     except Exception as error:
+        if is_beyond_locale(error):
+            notify(f"Error: {error}. To use UTF-8 whatever the locale, set PYTHONUTF8=1")
+            sys.exit(1)
         from claimcheck.stage.problems import EXPECTED, one_line  # which loads botocore
 
         if not isinstance(error, EXPECTED):
@@ -88,6 +98,7 @@ def run(arguments: list[str] | None = None) -> None:
 
 
 def main() -> None:
+    allow_every_key()
     # As with Ctrl-C, so that held letters are released and child processes stopped.
     for name in ("SIGTERM", "SIGHUP"):
         number = getattr(signal, name, None)

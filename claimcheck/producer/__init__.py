@@ -1,6 +1,7 @@
 """Sending claims to a deployed stage, and handing out valet keys to it."""
 
 import os
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -27,8 +28,11 @@ __all__ = ["Producer", "Upload", "UploadForm"]
 class Producer:
     """Finds the bucket and the claim types from the stage's description. Threads may share one.
 
-    Given `bucket` and `types`, it looks nothing up. `prefix` is the one given to `grant_upload`.
+    Given `bucket`, it looks nothing up, and checks a claim's type only if `types` is given too.
+    `prefix` is the one given to `grant_upload`.
     """
+
+    _knows_types = True
 
     def __init__(
         self,
@@ -46,6 +50,7 @@ class Producer:
         else:
             deployment = Deployment(name or "", stage, core, prefix)
             deployment.storage = _given_storage(bucket, types)
+            self._knows_types = types is not None
         self._use(deployment)
 
     @classmethod
@@ -137,7 +142,8 @@ class Producer:
 
     def _target(self, source: Source, id: str | None, type: str | None, labels: Labels) -> Target:
         key = self._key(source, id)
-        return Target(self._bucket, key, requested_type(type, self._deployment.types), labels)
+        known = self._deployment.types if self._knows_types else _any_type(type)
+        return Target(self._bucket, key, requested_type(type, known), labels)
 
     def _key(self, source: Source, id: str | None) -> str:
         if isinstance(source, str | os.PathLike):
@@ -148,7 +154,18 @@ class Producer:
 
 
 def _given_storage(bucket: str | None, types: Sequence[str] | None) -> StorageConfig:
-    if not bucket or types is None or isinstance(types, str):
-        raise UsageError("give both bucket, as a name, and types, as a list; or give neither")
-    cleaned = [each.strip().lower() for each in types]
+    if not bucket:
+        raise UsageError("give bucket a name, or leave out both bucket and types to find the stage")
+    if isinstance(types, str):
+        raise UsageError(f"types is {types!r}, but must be a list")
+    cleaned = [each.strip().lower() for each in types or ()]
     return StorageConfig(bucket=bucket, types=cleaned)
+
+
+def _any_type(type: str | None) -> list[str]:
+    """The types to allow when the stage's are unknown: this one, if a stage could list it."""
+    if type is None:
+        return []
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_.-]{0,63}", cleaned := type.strip().lower()):
+        raise UsageError(f"the type {type!r} is not a word of up to 64 letters, digits and _.-")
+    return [cleaned]

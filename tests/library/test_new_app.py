@@ -42,6 +42,15 @@ def test_its_own_tests_pass(app, command, monkeypatch):
     assert "2 passed" in ran.stdout, ran.stdout
 
 
+@pytest.mark.parametrize("command", ["new", "init"])
+def test_cdk_watch_is_told_what_to_watch(tmp_path, command):
+    """It refuses an app with no `watch`, and would deploy again for what synthesis itself wrote."""
+    assert invoke(command, tmp_path / "app").code == 0
+    watch = json.loads((tmp_path / "app" / "cdk.json").read_text())["watch"]
+    assert watch["include"] == ["**"]
+    assert {"**/__pycache__/**", "cdk.context.json"} <= set(watch["exclude"])
+
+
 def test_its_handler_takes_the_smoke_payload(app):
     handler = runpy.run_path(app / "functions/count/handler.py")["handler"]
     assert run(handler, _made_up(), "invoice").result["bytes"] == len(_made_up())

@@ -102,11 +102,21 @@ def test_a_stage_that_was_deployed_to_store_zips_now_keeps_extensions(rig):
 
 
 @pytest.mark.parametrize(
-    "given", [{"bucket": "b"}, {"types": TYPES}, {"bucket": "b", "types": "a"}]
+    ("given", "said"),
+    [({"types": TYPES}, "give bucket"), ({"bucket": "b", "types": "a"}, "must be a list")],
 )
-def test_a_producer_needs_both_a_bucket_and_a_list_of_types(given):
-    with pytest.raises(ClaimCheckError, match="both"):
+def test_a_producers_types_are_a_list_that_goes_with_a_bucket(given, said):
+    with pytest.raises(ClaimCheckError, match=said):
         Producer(**given)
+
+
+def test_a_producer_given_only_a_bucket_sends_any_type_or_none(rig):
+    producer = Producer(bucket="payloads")
+    for type, tags in ((None, []), (" Auto", [{"Key": "claim-type", "Value": "auto"}])):
+        key = producer.upload(b"a", id="a", type=type).key
+        assert rig.s3.get_object_tagging(Bucket="payloads", Key=key)["TagSet"] == tags
+    with pytest.raises(ClaimCheckError, match="not a word"):
+        producer.upload_url("a", type="</Value>")
 
 
 @pytest.mark.slow
