@@ -26,6 +26,7 @@ from claimcheck.model.config import (
     CONFIG_VARIABLE,
     DEFAULT_LEASE_SECONDS,
     HANDLER_VARIABLE,
+    INTAKES_VARIABLE,
     MAX_BUSY_WAIT_SECONDS,
     TAG_POLL_SECONDS,
     ConsumerConfig,
@@ -225,7 +226,7 @@ class StageSettings:
 
 
 def require_variable(name: str, value: object) -> None:
-    free = name not in (CONFIG_VARIABLE, HANDLER_VARIABLE)
+    free = name not in (CONFIG_VARIABLE, HANDLER_VARIABLE, INTAKES_VARIABLE)
     require(free, "a name in environment", name, "left to the stack")
     require(isinstance(value, str), f"environment[{name!r}]", value, "a string")
 

@@ -142,8 +142,8 @@ def operator_on_stage(
         Permission(on_bucket, bucket.bucket_arn, BUCKET_ARN_CHARS),
         on_objects(f"{READ_VERSIONS} s3:PutObjectVersionTagging", "*"),
         on_objects(WRITE_OBJECTS, "claims/*"),
-        # For `smoke --purged` and `smoke --alarm`.
-        on_objects("s3:DeleteObjectVersion", f"claims/{SMOKE_MARK}-*"),
+        # For `smoke`, whose claims go wherever the consumers look, and for `smoke --alarm`.
+        on_objects(f"{WRITE_OBJECTS} s3:DeleteObjectVersion", f"*{SMOKE_MARK}-*"),
         Permission(
             "cloudwatch:SetAlarmState cloudwatch:DescribeAlarmHistory",
             sweep.failed.alarm_arn,

@@ -130,7 +130,7 @@ def _bootstrap(emulator: Emulator, package: Path, region: str, report: Report) -
         with suppress(client.exceptions.AlreadyExistsException):
             client.create_stack(
                 StackName="CDKToolkit",
-                TemplateBody=template.read_text(),
+                TemplateBody=template.read_text("utf-8"),
                 Parameters=[
                     {
                         "ParameterKey": "FileAssetsBucketKmsKeyId",

@@ -8,6 +8,8 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any, Self, TypeAlias, TypeVar
 
+from claimcheck.model.unfinished import is_left_as_unfinished
+
 Client: TypeAlias = Any  # botocore builds its client classes at run time
 T = TypeVar("T")
 CONFIG_VARIABLE = "CLAIMCHECK_CONFIG"
@@ -22,7 +24,7 @@ DEFAULT_LEASE_SECONDS = 60
 MAX_BUSY_WAIT_SECONDS = 900
 SWEEP_SECONDS = 900  # the longest that one invocation of the sweep can last
 FOLDER_MARKS = ("/", "_$folder$")  # the console's, and Hadoop's
-SMOKE_MARK = "claimcheck-smoke"  # starts the id of every test claim
+SMOKE_MARK = "claimcheck-smoke"  # in the key of every test claim
 PARAMETER_ROOT = "/claimcheck"
 TROUBLE_INDEX = "by-reason"  # of a ledger
 
@@ -90,7 +92,8 @@ class ConsumerConfig:
             return any(fnmatchcase(key.lower(), glob.lower()) for glob in globs)
 
         too_old = uploaded is not None and uploaded.timestamp() < self.since
-        return not too_old and all(map(fits, self.match)) and not fits(self.ignore)
+        ignored = fits(self.ignore) or is_left_as_unfinished(key, self.ignore)
+        return not too_old and all(map(fits, self.match)) and not ignored
 
     @property
     def row_life_seconds(self) -> int | None:

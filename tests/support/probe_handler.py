@@ -7,6 +7,8 @@ from claimcheck import Reject, consumer
 
 @consumer
 def handler(claim):
+    if "claimcheck-smoke" in claim.key:
+        return None
     action, _, text = claim.open().read().decode().partition(" ")
     if action == "reject":
         raise Reject("told to")

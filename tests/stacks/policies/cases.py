@@ -190,6 +190,7 @@ OPERATOR = Rights(
         *calls(WRITE, EU),
         *calls("s3:PutObjectVersionTagging", PAYLOADS),
         *calls("s3:DeleteObjectVersion", f"{{payloads}}/claims/{SMOKE_MARK}-7f3a"),
+        *calls(f"{WRITE} DeleteObjectVersion", f"{{payloads}}/tenants/x/{SMOKE_MARK}-7f3a.csv"),
         *calls("sqs:SendMessage GetQueueAttributes", QUEUES),
         *calls(TAKE, DLQS),
         *calls("dynamodb:Query Scan BatchGetItem UpdateItem", LEDGERS),
