@@ -11,8 +11,6 @@ from claimcheck.model.states import Reason
 from claimcheck.runtime.typed import TooLarge, untyped
 
 MAX_RESULT_BYTES = 64 * 1024
-# What is stored of a model may be shorter than pydantic's own text, as where aliases are short.
-_MAX_MODEL_BYTES = 16 * MAX_RESULT_BYTES
 _TOO_DEEP = f"the handler's result holds itself, or is nested more than {MAX_DEPTH} deep"
 
 
@@ -103,7 +101,7 @@ class _Copier:
 
 def _untyped(value: object, place: str) -> Any:
     try:
-        return untyped(value, _MAX_MODEL_BYTES)
+        return untyped(value, MAX_RESULT_BYTES)
     except TooLarge:
         raise
     except Exception as error:  # a serializer's message may quote the value

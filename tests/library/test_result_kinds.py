@@ -1,15 +1,18 @@
 """What is stored of a typed result, note or output, and how little it takes to refuse one."""
 
+import dataclasses
 import json
 import sys
 from datetime import datetime
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Annotated, Any
 
 import pydantic
 import pytest
 from pydantic import AliasChoices, AliasPath, BaseModel, Field, RootModel
 from pydantic.alias_generators import to_camel
+from typing_extensions import TypedDict
 
 from claimcheck import Later, Reject, consumer
 from claimcheck.model import labels
@@ -104,6 +107,24 @@ class Nest(BaseModel):
     point: Point
 
 
+class Keyed(TypedDict, total=False):
+    unit_price: Annotated[int, Field(alias="unitPrice")]
+
+
+@dataclasses.dataclass(frozen=True)
+class Plain:
+    unit_price: Annotated[float, Field(alias="unitPrice")]
+
+
+class Frozen(BaseModel, frozen=True):
+    unit_price: float = Field(alias="unitPrice")
+
+
+def holding(kind):
+    return pydantic.create_model("Holder", held=(kind, Field(alias="Held")))
+
+
+PRICES = [{"unitPrice": 1}, {"unitPrice": 2}]
 ALIASED = {"Plain": 1, "In": 2, "written": 3, "b": 4, "names": [None, {"first": 5}]}
 
 
@@ -116,6 +137,14 @@ ALIASED = {"Plain": 1, "In": 2, "written": 3, "b": 4, "names": [None, {"first": 
         (Point, {"X": 1}),
         (Nest, {"Parts": {1: [ALIASED]}, "point": {"X": 1}}),
         (RootModel[list[Aliased]], [ALIASED]),
+        (holding(list[Keyed]), {"Held": PRICES}),
+        (holding(list[Plain]), {"Held": PRICES}),
+        (holding(pydantic.Json[dict] | None), {"Held": '{"a": 1}'}),
+        (holding(pydantic.Json[dict] | None), {"Held": None}),
+        (holding(list[pydantic.Json[int]]), {"Held": ["1"]}),
+        (holding(frozenset[Frozen]), {"Held": PRICES}),
+        (holding(set[Plain]), {"Held": PRICES}),
+        (RootModel[frozenset[Frozen]], PRICES),
     ],
 )
 def test_a_model_validates_back_from_what_is_stored(kind, given):
@@ -129,6 +158,61 @@ def test_a_model_keeps_the_names_and_computed_fields_that_it_can_read():
 
     result = stored(Lenient(unit_price=1, raw_text="[]"))
     assert (result["unit_price"], result["with_tax"]) == (1, 2)
+
+
+@pytest.mark.parametrize("kind", [Frozen, Plain])
+def test_nan_is_refused_in_a_set_of_frozen_values(kind):
+    with pytest.raises(Reject, match="is nan"):
+        stored(holding(frozenset[kind])(Held=[{"unitPrice": float("nan")}]))
+
+
+def test_nan_is_refused_in_an_optional_json_field():
+    with pytest.raises(Reject, match="is nan"):
+        stored(holding(pydantic.Json[list[float]] | None)(Held="[NaN]"))
+
+
+def test_a_field_that_a_serializer_hides_is_not_stored_under_its_alias():
+    class Discreet(BaseModel, alias_generator=to_camel):
+        api_key: str
+
+        @pydantic.model_serializer(mode="wrap")
+        def hide(self, dump):
+            return {name: x for name, x in dump(self).items() if name != "api_key"}
+
+    assert stored(Discreet(apiKey="secret")) == {}
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [list, lambda rows: dict(enumerate(rows)), lambda rows: [holding(Any)(Held=rows)]],
+    ids=["list", "dict", "nested"],
+)
+def test_a_huge_model_with_its_own_dump_is_refused_before_it_is_copied(wrap):
+    sizes = []
+
+    class Own(BaseModel):
+        left_out: Any
+        rows: Any
+
+        def model_dump(self, **options):
+            dumped = super().model_dump(exclude={"left_out"}, **options)
+            sizes.append(str(dumped).count("row"))
+            return dumped
+
+    rows = [{"row": 1}] * 300_000
+    with pytest.raises(results.Unprocessable, match="too large"):
+        results.storable(Own(left_out=rows, rows=wrap(rows)))
+    assert sum(sizes) < 100_000
+
+
+def test_a_huge_model_whose_own_dump_is_small_is_dumped_whole():
+    class Summary(BaseModel):
+        rows: list[int]
+
+        def model_dump(self, **options):
+            return {"count": len(super().model_dump(**options)["rows"])}
+
+    assert stored(Summary(rows=[1] * 300_000)) == {"count": 300_000}
 
 
 def test_a_models_own_dump_is_used():
