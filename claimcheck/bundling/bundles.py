@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from claimcheck.bundling.local_wheels import screened
 from claimcheck.bundling.needs import Needs, needs_of
 from claimcheck.bundling.packages import (
     RUNTIME,
@@ -28,7 +29,6 @@ from claimcheck.bundling.sources import (
     StrPath,
     library_files,
     require_importable,
-    require_no_secret,
     sources,
 )
 from claimcheck.model.errors import SettingsError
@@ -63,8 +63,7 @@ def bundle(
         found.folders, found.root, own, goal.interpreter, layered=layered, tracing=tracing
     )
     found = replace(found, listed_in=needs.listed_in)
-    installed = packages(needs, found.root, goal)
-    require_no_secret(needs.local, installed.code, found.root)
+    installed = screened(packages(needs, found.root, goal), needs.local.values(), goal)
     twice = _installed_too(own, installed)
     if taken := [x for x in own if x in library or (x in sizes(installed.code) and x not in twice)]:
         path = shown(found.files[taken[0]], found.root)

@@ -1,11 +1,14 @@
 """What a function needs installed: which of the user's files list it, and which locks pin it."""
 
+import functools
 import re
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib import metadata
 from pathlib import Path
 
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from claimcheck.bundling.locks import Lock, lock_of
@@ -28,7 +31,8 @@ _EXTRAS = {
 }
 _UNREAD = """Pipfile Pipfile.lock poetry.lock pdm.lock pylock.toml pixi.toml environment.yml
     environment.yaml requirements.in setup.cfg setup.py"""
-_IN_EVERY_BUNDLE = {"aws_lambda_powertools", "awscrt", "boto3", "botocore", "claimcheck"}
+# The library's own bounds, as in its pyproject.toml. A user's pin must lie within them.
+NEEDED = ("aws-lambda-powertools>=3.42,<4", "boto3[crt]>=1.43.106,<2")
 # What an app's project lists for synthesis. aws-cdk-lib alone would fill most of a bundle.
 _FOR_SYNTHESIS = re.compile(r"aws-cdk-.*|aws-solutions-constructs-.*|cdk-.*|constructs|jsii")
 
@@ -42,6 +46,7 @@ class Needs:
     excluded: Sequence[str] = ()  # packages that `files` list for synthesis
     extras: frozenset[str] = frozenset()  # of Powertools
     listed_in: Path | None = None  # the project that lists the code's packages, if one does
+    instead: Path | None = None  # the requirements.txt that would spare it the app's dependencies
 
 
 def needs_of(
@@ -60,16 +65,19 @@ def needs_of(
     files = [x / "requirements.txt" for x in read if (x / "requirements.txt").is_file()]
     projects = [folder for folder in read if project_in(folder)]
 
+    extras = frozenset({*_extras(code), *(["tracer"] if tracing else [])})
+    instead = None
     above = list(_up_from(folders[0]))
     nearest = next((folder for folder in above if project_in(folder)), None)
     has_file = any(path.parent in own for path in files)
     if not has_file and not any(folder in own for folder in projects):
         if nearest and not root.is_relative_to(nearest):
             projects.append(nearest)  # as in services/read, for services/read/src/read
-        elif nearest and not layered and _imports_packages(code, interpreter):
+        elif nearest and not layered and _imported(code, interpreter) - _given(extras, nearest):
             # The app's project also serves its other functions and its stacks, so a function that
             # imports no package, or has layers for them, is not made to carry all of it.
             projects.append(nearest)
+            instead = folders[0] / "requirements.txt"
     files += (folder / "pyproject.toml" for folder in projects if dependencies_of(folder))
 
     locks = {folder: lock for folder in projects if (lock := lock_of(folder))}
@@ -81,12 +89,12 @@ def needs_of(
         x.name for each in projects if root.is_relative_to(each) for x in dependencies_of(each)
     )
     excluded = sorted(filter(_FOR_SYNTHESIS.fullmatch, map(canonicalize_name, listed)))
-    extras = frozenset({*_extras(code), *(["tracer"] if tracing else [])})
     around = locked[1] if locked else None
     listed_in = None
     if nearest and nearest in projects and not has_file and not _is_dynamic(nearest):
         listed_in = nearest / "pyproject.toml"
-    return Needs(files, locks, around, local_packages(files, root), excluded, extras, listed_in)
+    local = local_packages(files, root)
+    return Needs(files, locks, around, local, excluded, extras, listed_in, instead)
 
 
 def _up_from(code: Path) -> Iterator[Path]:
@@ -99,11 +107,40 @@ def _up_from(code: Path) -> Iterator[Path]:
             return
 
 
-def _imports_packages(code: Mapping[str, bytes], interpreter: str | None) -> bool:
+def _imported(code: Mapping[str, bytes], interpreter: str | None) -> set[str]:
+    """The top modules that the code imports from packages."""
     own = (name.partition("/")[0].removesuffix(".py") for name in code)
-    known = {*sys.stdlib_module_names, *_IN_EVERY_BUNDLE, *own, ""}  # "" is a relative import
+    known = {*sys.stdlib_module_names, *own, ""}  # "" is a relative import
     imports = (each for x in _modules(code) for each in outline(x, interpreter).imports)
-    return any(each.module.partition(".")[0] not in known for each in imports)
+    return {each.module.partition(".")[0] for each in imports} - known
+
+
+def _given(extras: Collection[str], project: Path) -> set[str]:
+    """The top modules that a bundle with these extras of Powertools has, without the project."""
+    added = {canonicalize_name(x.name) for x in _required_by("aws-lambda-powertools", extras)}
+    # As with `pydantic[email]`, the project may want more of a package than the extra brings.
+    added -= {canonicalize_name(x.name) for x in dependencies_of(project) if x.extras}
+    # These need not be installed here, but each is imported by its package's name.
+    return {*in_every_bundle(), *(name.replace("-", "_") for name in added)}
+
+
+@functools.cache
+def in_every_bundle() -> frozenset[str]:
+    """The top modules of `NEEDED` and of all that it requires, which the library has here too."""
+    waiting, seen, modules = list(map(Requirement, NEEDED)), set(), {"claimcheck"}
+    while waiting:
+        if (wanted := waiting.pop()) not in seen:
+            seen.add(wanted)
+            waiting += _required_by(wanted.name, wanted.extras)
+            paths = (x for x in metadata.files(wanted.name) or () if x.suffix == ".py")
+            modules |= {path.parts[0].removesuffix(".py") for path in paths}
+    return frozenset(filter(str.isidentifier, modules))
+
+
+def _required_by(package: str, extras: Collection[str]) -> Iterator[Requirement]:
+    for each in map(Requirement, metadata.requires(package) or ()):
+        if not each.marker or any(each.marker.evaluate({"extra": x}) for x in ("", *extras)):
+            yield each
 
 
 def _extras(code: Mapping[str, bytes]) -> set[str]:

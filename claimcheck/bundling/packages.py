@@ -1,5 +1,6 @@
 """A bundle's third-party packages: installed for the target by uv, zipped and cached."""
 
+import csv
 import functools
 import hashlib
 import os
@@ -22,9 +23,10 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 from uv import find_uv_bin
 
+from claimcheck.bundling.builds import build_flags, build_variables, tidying
 from claimcheck.bundling.locks import Lock
-from claimcheck.bundling.needs import Needs
-from claimcheck.bundling.project import cache_folder, read_text
+from claimcheck.bundling.needs import NEEDED, Needs
+from claimcheck.bundling.project import cache_folder, read_text, shown
 from claimcheck.bundling.workspaces import (
     OUR_NAME,
     files_of,
@@ -177,8 +179,6 @@ def sizes(archive: Path) -> Mapping[str, int]:
 
 _MODELS = "botocore/data"
 _PINS = Path(__file__).with_name("requirements.txt")
-# The library's own bounds, as in its pyproject.toml. A user's pin must lie within them.
-NEEDED = ("aws-lambda-powertools>=3.42,<4", "boto3[crt]>=1.43.106,<2")
 # uv's notes of where and when it got a wheel, which may hold a credential, and botocore's examples.
 _UNUSED = (".lock", "*-info/direct_url.json", "*-info/uv_*.json", f"{_MODELS}/*/*/examples-1.json*")
 # What may be a path, in a requirements file, a TOML file or a variable.
@@ -190,7 +190,7 @@ _PLACES = (
 _UV_SOURCES = re.compile(
     "UV_.*(INDEX|INDEX_URL|FIND_LINKS|CONSTRAINT|OVERRIDE|EXCLUDE_NEWER)|PIP_.*INDEX_URL"
 )
-_RECIPE = digest([Path(__file__).read_bytes()])
+_RECIPE = digest(Path(__file__).with_name(x).read_bytes() for x in ("packages.py", "builds.py"))
 
 
 @dataclass(frozen=True)
@@ -223,12 +223,23 @@ def packages(needs: Needs, root: Path, goal: Target) -> Packages:
     for path in dict.fromkeys(lock.path for lock in locks.values()):
         what += f", at the versions in {path},"
 
-    def uv(*arguments: str) -> None:
+    way_out = ""
+    if needs.instead:
+        way_out = (
+            "\nThe function gets all of the app's dependencies, since it imports a package and has "
+            f"no list of its own. List only those that it needs in {shown(needs.instead, root)}."
+        )
+
+    def uv(scratch: Path, *arguments: str) -> None:
         indexes = _pip_indexes()
         read = [*(path for path in requirements if path.suffix != ".toml"), *indexed[:1]]
         if any(_names_index(path, root) for path in read):
             indexes.pop("UV_INDEX_URL", None)  # to uv, a variable outranks the user's files
-        _uv(arguments, indexes, what, root, goal)
+        if cause := _uv(arguments, indexes | build_variables(scratch), root):
+            raise SettingsError(
+                f"uv cannot install {what} from wheels for {goal.name}, beside claimcheck's own "
+                f"{' and '.join(NEEDED)}:\n{cause}{way_out}"
+            )
 
     def pip(command: str, scratch: Path, *arguments: str) -> None:
         """uv reads the user's own files each time, so their hashes and indexes count."""
@@ -243,13 +254,13 @@ def packages(needs: Needs, root: Path, goal: Target) -> Packages:
             locked = scratch / f"locked-{number}.txt"
             if lock.is_uvs:
                 flags = ("--frozen", "--no-config", "--no-emit-local", "--no-default-groups")
-                uv("export", f"--project={folder}", *flags, f"--output-file={locked}")
+                uv(scratch, "export", f"--project={folder}", *flags, f"--output-file={locked}")
             else:
                 locked.write_text("\n".join(lock.pins(only_certain=True)))
             given.append(f"--constraints={locked}")
-        # Only the user's own packages are built, since a build here makes binaries for here.
-        built = [f"--no-binary={package}" for package in needs.local.values()]
-        uv("pip", command, *given, *arguments, *goal.uv_arguments, "--only-binary=:all:", *built)
+        given += ["--only-binary=:all:", *build_flags(needs.local, scratch)]
+        with tidying(needs.local):
+            uv(scratch, "pip", command, *given, *arguments, *goal.uv_arguments)
 
     def resolve(draft: Path) -> None:
         # uv prefers the versions that it finds in the output file, and moves only those that it
@@ -354,10 +365,16 @@ def _remove_traces(tree: Path) -> None:
         path.unlink()
     for record in tree.glob("*.dist-info/RECORD"):
         lines = record.read_bytes().splitlines(keepends=True)
-        kept = (x for x in lines if (tree / os.fsdecode(x.rsplit(b",", 2)[0])).exists())
+        kept = (x for x in lines if (tree / recorded(x)).exists())
         content = b"".join(kept)
         record.unlink()  # it may be a hard link into uv's cache
         record.write_bytes(content)
+
+
+def recorded(line: bytes) -> str:
+    """The file that a line of a wheel's RECORD is about."""
+    fields = next(csv.reader([os.fsdecode(line)]))
+    return fields[0] if fields else ""
 
 
 def _hosts_only(text: str) -> str:
@@ -365,18 +382,15 @@ def _hosts_only(text: str) -> str:
     return re.sub(r"\b(?!file:)(\w{2,}:/+)(?:\S*@)?([\w.:\[\]-]*)[^\s`]*", r"\1\2", text)
 
 
-def _uv(
-    arguments: Sequence[str], indexes: Mapping[str, str], what: str, root: Path, goal: Target
-) -> None:
+def _uv(arguments: Sequence[str], variables: Mapping[str, str], root: Path) -> str | None:
+    """Runs uv, and says why if it fails. The user's own variables outrank the given ones."""
     command = [find_uv_bin(), *arguments, "--system-certs", "--quiet", "--color=never"]
-    environment = {**indexes, **os.environ, "UV_NO_WRAP": "1"}  # keeps an address whole
+    environment = {**variables, **os.environ, "UV_NO_WRAP": "1"}  # keeps an address whole
     done = subprocess.run(command, cwd=root, env=environment, capture_output=True, check=False)
-    if done.returncode:
-        cause = _hosts_only(done.stderr.decode(errors="replace").strip())
-        raise SettingsError(
-            f"uv cannot install {what} from wheels for {goal.name}, beside claimcheck's own "
-            f"{' and '.join(NEEDED)}:\n{cause}"
-        )
+    if not done.returncode:
+        return None
+    said = _hosts_only(done.stderr.decode(errors="replace").strip())
+    return said or f"It ended with status {done.returncode}."
 
 
 def _names_index(path: Path, root: Path) -> bool:

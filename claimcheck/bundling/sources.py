@@ -6,7 +6,7 @@ import keyword
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import resolve_name
 from itertools import chain
@@ -24,7 +24,6 @@ from claimcheck.bundling.project import (
     project_root,
     shown,
 )
-from claimcheck.bundling.workspaces import files_of
 from claimcheck.model.errors import SettingsError
 
 NOT_FOR_FUNCTIONS = {"bundling", "cdk", "cli", "local", "testing", "_app"}
@@ -32,7 +31,7 @@ _LIBRARY = Path(__file__).parents[1]
 StrPath = str | os.PathLike[str]
 Modules = dict[str, str | None]  # each one's file, or None for a folder with no __init__.py
 
-_CLUTTER = re.compile(r"__pycache__|.*\.pyc|\.(git.*|DS_Store|(mypy|pytest|ruff)_cache)")
+CLUTTER = re.compile(r"__pycache__|.*\.pyc|\.(git.*|DS_Store|(mypy|pytest|ruff)_cache)")
 # An installer's files, any of which can hold an index's password.
 _FOR_INSTALLERS = re.compile(
     r"((dev|test|docs?)[-_.])?(requirements|constraints)([-_.].*)?\.(txt|in|lock)"
@@ -79,7 +78,7 @@ def sources(code: StrPath, shared: Sequence[StrPath], goal: Target) -> Sources:
     left_out: list[Path] = []
 
     def skips(path: Path) -> bool:
-        if (unwanted := is_scratch(path)) and not _CLUTTER.fullmatch(path.name):
+        if (unwanted := is_scratch(path)) and not CLUTTER.fullmatch(path.name):
             left_out.append(path)
         return unwanted
 
@@ -106,12 +105,12 @@ def sources(code: StrPath, shared: Sequence[StrPath], goal: Target) -> Sources:
         )
     folders = [place for place in places if place.is_dir()]
     read = [each / name for each in (folder.parent, *folders) for name in _INSTALLED_FROM]
-    withheld = _for_installers([*files.values(), *filter(Path.is_file, read)])
+    withheld = for_installers([*files.values(), *filter(Path.is_file, read)])
     withheld -= {path.resolve() for path in places if path.is_file() and not _holds_login(path)}
     left_out = [path for path in left_out if path not in places]
     left_out += (p for p in files.values() if p.resolve() in withheld and p not in read)
     files = {name: path for name, path in sorted(files.items()) if path.resolve() not in withheld}
-    secrets = [path for path in files.values() if path not in places and _is_secret(path)]
+    secrets = [path for path in files.values() if path not in places and is_secret(path)]
     return Sources(root, folders, files, ".".join([*parts, "handler"]), left_out, secrets)
 
 
@@ -119,7 +118,7 @@ def _holds_login(path: Path) -> bool:
     return path.name.lower().endswith("netrc") or bool(_ANY_LOGIN.search(_start_of(path)))
 
 
-def _for_installers(paths: Sequence[Path]) -> set[Path]:
+def for_installers(paths: Sequence[Path]) -> set[Path]:
     """The real paths of an installer's files, and of all that they include."""
     waiting = [path for path in paths if _FOR_INSTALLERS.fullmatch(path.name)]
     alike = (p for p in paths if re.search(r"(requirements|constraints)\.(txt|in)$", p.name, re.I))
@@ -134,7 +133,7 @@ def _for_installers(paths: Sequence[Path]) -> set[Path]:
     return found | {path.resolve() for path in others if _INDEX_LOGIN.search(_start_of(path))}
 
 
-def _is_secret(path: Path) -> bool:
+def is_secret(path: Path) -> bool:
     start = _start_of(path)
     named = _SECRET_NAME.fullmatch(path.name)
     return bool(named or _PRIVATE_KEY.search(start) or _INDEX_LOGIN.search(start))
@@ -210,22 +209,6 @@ def _account_for(sources: Sources) -> None:
             f"Left out of the bundle of {sources.module}: {names}. Name one in shared=[...] to "
             "ship it, unless it holds an installer's login.",
             file=sys.stderr,
-        )
-
-
-def require_no_secret(local: Iterable[Path], packages: Path, root: Path) -> None:
-    """Refuses a secret that a local package's wheel took along. `packages` is the zip with it."""
-    held = sizes(packages)
-
-    def ships(path: Path) -> bool:
-        names = ("/".join(path.parts[start:]) for start in range(len(path.parts)))
-        return any(held.get(name) == path.stat().st_size for name in names)
-
-    paths = (path for folder in local for path in files_of(folder))
-    if names := [shown(path, root) for path in paths if ships(path) and _is_secret(path)]:
-        raise SettingsError(
-            f"{names} may hold secrets, which anyone who can read the function's code would see. "
-            "Move each out of its package, or have the package's build leave it out."
         )
 
 

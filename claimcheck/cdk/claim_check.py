@@ -21,7 +21,7 @@ from claimcheck.cdk.function import LambdaOptions
 from claimcheck.cdk.loops import warn_of_loops
 from claimcheck.cdk.monitoring import Alarms, Dashboard
 from claimcheck.cdk.parameters import describe
-from claimcheck.cdk.permissions import at_synthesis, once_at_synthesis
+from claimcheck.cdk.permissions import at_synthesis, handed_over, once_at_synthesis
 from claimcheck.cdk.pipeline import Pipeline
 from claimcheck.cdk.settings import (
     ConsumerOptions,
@@ -308,6 +308,9 @@ class ClaimCheck(Construct):
             )
         for role, consumers in self._given_roles.items():
             parameters.warn_of_inline_policies(role, consumers)
+        for path, policies in handed_over(self).items():
+            way_out = "Use more roles, or have its owner raise the quota."
+            parameters.warn_of_managed_policies(self, f"The role {path}", policies, way_out=way_out)
 
     def _options(self, name: str, given: Mapping[str, Any], share: StackShare) -> ConsumerOptions:
         chosen = build(ConsumerOptions, {"name": name, **given}, "an option")

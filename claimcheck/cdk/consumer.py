@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, Self, cast
 
 import jsii
-from aws_cdk import Aws, Duration, Stack
+from aws_cdk import Annotations, Aws, Duration, Stack
 from aws_cdk import aws_events as events
 from aws_cdk import aws_iam as iam
 from aws_cdk import aws_s3 as s3
@@ -38,6 +38,7 @@ from claimcheck.cdk.permissions import (
 from claimcheck.cdk.pipeline import Pipeline
 from claimcheck.cdk.settings import (
     EVENTBRIDGE_RETRY_DAYS,
+    USUAL_STARTS_PER_INVOCATION,
     ConsumerOptions,
     require_variable,
 )
@@ -124,6 +125,7 @@ class Consumer(Pipeline):
             if role:
                 given.require_ours(self, "role", "Lambda takes no other account's role")
             self._add_function(built, function)
+            self._warn_of_rate()
             self.runs_as.append(cast(iam.IRole, self.role))
             # New code must not read the date of the old coverage.
             resource = cast(Construct, self.function).node.default_child
@@ -214,6 +216,17 @@ class Consumer(Pipeline):
         if self.function:
             self.function.add_environment(name, value)
         return self
+
+    def _warn_of_rate(self) -> None:
+        rate, concurrency = self.options.rate_per_second or 0, self.options.max_concurrency
+        if rate > (likely := USUAL_STARTS_PER_INVOCATION * concurrency):
+            Annotations.of(self).add_warning_v2(
+                "claimcheck:unreachable-rate",
+                f"{self.options.name} is unlikely to reach rate_per_second={rate:g}. A delivery "
+                f"takes about 0.1 s besides its handler, so max_concurrency={concurrency} allows "
+                f"about {likely} starts a second. Raise max_concurrency to the rate times (the "
+                "handler's seconds + 2), or lower the rate.",
+            )
 
     def _believe(self, intake: "Intake") -> None:
         """Lets it read the intake's ledger, which is the proof of a `claim.message`."""

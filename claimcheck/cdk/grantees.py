@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, cast
 
-import jsii
 from aws_cdk import Annotations, Aws, CfnRule, Fn, Stack, Token
 from aws_cdk import aws_iam as iam
 from constructs import Construct
@@ -112,16 +111,19 @@ def _account_of(principal: iam.IPrincipal, stack: Stack) -> Account:
     return Account.DEPLOY_TELLS if Token.is_unresolved(stack.account) else Account.ANOTHER
 
 
-@jsii.implements(iam.IPrincipal)
-class RoleWithOwner:
+class RoleWithOwner(iam.PrincipalBase):
     """An immutable role, whose grants go into the policy for its owner. CDK would drop them."""
 
     def __init__(self, role: iam.IRole, policy: iam.ManagedPolicy) -> None:
         self.role, self._policy = role, policy
+        super().__init__()
 
-    @property
-    def grant_principal(self) -> iam.IPrincipal:
-        return self
+    def to_string(self) -> str:
+        """A function's `grant_invoke` skips a principal whose text it has seen before."""
+        return self._policy.node.path
+
+    def dedupe_string(self) -> str:
+        return self.to_string()
 
     @property
     def assume_role_action(self) -> str:

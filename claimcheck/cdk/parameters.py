@@ -128,13 +128,17 @@ def warn_of_inline_policies(role: iam.IRole, consumers: Iterable[Construct]) -> 
 
 
 def warn_of_managed_policies(
-    scope: Construct, holder: str, policies: Collection[Any], quota: int = ROLE_POLICIES
+    scope: Construct,
+    holder: str,
+    policies: Collection[Any],
+    quota: int = ROLE_POLICIES,
+    way_out: str = "Use a role and raise its quota, or put the consumers in fewer stacks.",
 ) -> None:
     if len(policies) > quota:
         Annotations.of(scope).add_warning_v2(
             "claimcheck:managed-policies",
             f"{holder} needs {len(policies)} managed policies, and IAM allows {quota} by default. "
-            "Use a role and raise its quota, or put the consumers in fewer stacks.",
+            f"{way_out}",
         )
 
 

@@ -295,11 +295,19 @@ def owners_policy(
     return policy
 
 
+class _HandedOver(Construct):
+    """Marks a policy as one for this role's owner to attach."""
+
+    def __init__(self, policy: iam.ManagedPolicy, role: iam.IIdentity) -> None:
+        super().__init__(policy, f"For{role.node.addr}")
+        self.policy, self.role = policy, role
+
+
 def hand_over(policy: iam.ManagedPolicy, role: iam.IIdentity, settings: StageSettings) -> None:
     """Names the policy in an output, and says that an immutable role's owner must attach it."""
     if is_handed_over(policy, role):
         return
-    Construct(policy, f"For{role.node.addr}")
+    _HandedOver(policy, role)
     if not (output := cast(CfnOutput | None, policy.node.try_find_child("Arn"))):
         output = CfnOutput(policy, "Arn", value=policy.managed_policy_arn)
         keep_with_data(policy, settings)
@@ -313,6 +321,19 @@ def hand_over(policy: iam.ManagedPolicy, role: iam.IIdentity, settings: StageSet
 
 def is_handed_over(policy: Construct, role: iam.IIdentity) -> bool:
     return policy.node.try_find_child(f"For{role.node.addr}") is not None
+
+
+def handed_over(scope: Construct) -> dict[str, set[str]]:
+    """The paths of the policies that the whole app hands over for each role, by the role's path.
+
+    A role that is imported twice is one role, and has the first of its paths.
+    """
+    paths: dict[str, str] = {}
+    found: dict[str, set[str]] = {}
+    for mark in (x for x in scope.node.root.node.find_all() if isinstance(x, _HandedOver)):
+        path = paths.setdefault(cast(iam.IRole, mark.role).role_arn, mark.role.node.path)
+        found.setdefault(path, set()).add(mark.policy.node.path)
+    return found
 
 
 def is_upstream(identity: iam.IIdentity, scope: Construct, earlier: Sequence[Construct]) -> bool:

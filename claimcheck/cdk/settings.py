@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from datetime import UTC, date, datetime
+from glob import escape
 from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, get_args
 
 from claimcheck.cdk.validation import (
@@ -33,7 +34,7 @@ from claimcheck.model.config import (
     StorageConfig,
 )
 from claimcheck.model.errors import SettingsError
-from claimcheck.model.unfinished import UNFINISHED_FILES
+from claimcheck.model.unfinished import UNFINISHED_FILES, fits_only_unfinished
 
 if TYPE_CHECKING:
     from aws_cdk import RemovalPolicy
@@ -55,6 +56,7 @@ MAX_RECEIVES = 1000  # the most that a redrive policy takes
 # Lambda runs one delivery at a time in each invocation. With a handler that does nothing, that is
 # still an invocation and four calls to AWS in a row, which cannot take much under 25 ms.
 MAX_STARTS_PER_INVOCATION = 40  # a second
+USUAL_STARTS_PER_INVOCATION = 10  # since such a delivery is measured at about 0.1 s
 _TAKEN_NAMES = ("sweep", "shared", "default", "resource")
 _LIFECYCLE = ("retention_days", "noncurrent_days", "unfinished_days")
 # The settings that an existing bucket cannot have, and why.
@@ -384,7 +386,10 @@ class ConsumerOptions:
         match = [list(x) for x in dict.fromkeys(tuple(x.globs("match")) for x in lineage) if x]
         ignore = sorted({glob for each in lineage for glob in each._own_ignore()})
         # To ignore everything is no slip: it retires a consumer, and keeps its ledger and outputs.
-        if "*" in ignore or not covers_nothing(self.prefix, match, ignore):
+        if "*" in ignore:
+            return
+        if not covers_nothing(self.prefix, match, ignore):
+            self._require_some_finished_key(match, ignore, names)
             return
         needs = [f"starts with {self.prefix!r}"] if self.prefix else []
         needs += [f"matches {' or '.join(map(repr, each))}" for each in match]
@@ -393,6 +398,26 @@ class ConsumerOptions:
         raise SettingsError(
             f"no file's key {' and '.join(needs)}, so it could never run{why}. "
             "Change match or ignore"
+        )
+
+    def _require_some_finished_key(
+        self, match: list[list[str]], ignore: list[str], upstreams: list[str]
+    ) -> None:
+        def is_temporary(glob: str) -> bool:
+            return not holds_token(glob) and fits_only_unfinished(glob, ignore)
+
+        if is_temporary(f"{escape(self.prefix)}*"):
+            what = f"prefix={self.prefix!r}"
+        else:
+            temporary = [glob for globs in match for glob in globs if is_temporary(glob)]
+            rest = [[glob for glob in globs if glob not in temporary] for globs in match]
+            if not temporary or not covers_nothing(self.prefix, rest, ignore):
+                return
+            what = f"match={temporary}"
+        whom = f" to it and to {' and '.join(upstreams)}" if upstreams else ""
+        raise SettingsError(
+            f"{what} takes only temporary names, which the default of ignore leaves, so it could "
+            f"never run. To take such files, give ignore=[]{whom}"
         )
 
     def _own_ignore(self) -> list[str]:

@@ -9,6 +9,7 @@ from aws_cdk import Annotations, Aws, CfnCondition, CfnOutput, CfnResource, Fn, 
 from aws_cdk import aws_iam as iam
 from constructs import Construct
 
+from claimcheck.cdk.conditions import names_caller, names_source
 from claimcheck.cdk.grantees import ASSUME_A_ROLE, Account, Grantee
 from claimcheck.cdk.permissions import (
     ANY_KEY,
@@ -54,6 +55,18 @@ class UploadGrant:
 
     def give(self, grantable: iam.IGrantable) -> iam.Grant:
         grantee = Grantee.of(grantable, self._storage)
+        if self._wraps_one_of_ours(grantee):
+            raise grantee.refusal(
+                self._method,
+                "it wraps a role or user of the stage's account, which needs a policy of its own "
+                "to find the stage. Pass that role or user itself",
+            )
+        if grantee.is_only_named and {"AWS", "Service"} <= self._named_as(grantee).keys():
+            raise grantee.refusal(
+                self._method,
+                "it mixes a service with other principals, and the condition that confines a "
+                f"service would lock those out. Call {self._method} once for each",
+            )
         if grantee.is_only_named or grantee.account == Account.ANOTHER:
             return self._give_partner(grantee)
         # CDK too lets the resource's policy name an immutable role whose account it cannot tell.
@@ -64,6 +77,17 @@ class UploadGrant:
         if grantee.is_immutable:
             return self._add_to(self._policy_for_owner(grantee))
         return self._add_to(grantee.principal)
+
+    def _wraps_one_of_ours(self, grantee: Grantee) -> bool:
+        """As `PrincipalWithConditions` and `CompositePrincipal` can."""
+        if isinstance(grantee.principal, iam.CompositePrincipal):
+            members = [Grantee.of(each, self._storage) for each in grantee.principal.principals]
+            ours = any(x.identity and x.account == Account.OURS for x in members)
+            return ours or any(map(self._wraps_one_of_ours, members))
+        if not grantee.is_only_named or grantee.account != Account.OURS:
+            return False
+        arns = self._named_as(grantee).get("AWS", ())
+        return not all(spelled(self._storage, arn).endswith(":root") for arn in arns)
 
     def _give_partner(self, grantee: Grantee) -> iam.Grant:
         if obstacle := self._obstacle(grantee):
@@ -126,13 +150,22 @@ class UploadGrant:
             return "the key's policy would have to name it, and an imported one cannot be changed"
         if not (grantee.identity or grantee.is_only_named) or _is_group(grantee):
             return "a bucket's policy cannot name it"
-        if grantee.identity:
-            return None
         named = self._named_as(grantee)
         if not named.keys() <= {"AWS", "Service"}:
             return "a bucket's and a key's policies can name only accounts, ARNs and services"
-        if "*" in named.get("AWS", ()) and not grantee.principal.policy_fragment.conditions:
-            return "that would make the bucket public. For one upload, sign a form with upload_url"
+        for arn in named.get("AWS", ()):
+            if arn == "*" and not names_caller(grantee.principal.policy_fragment.conditions):
+                return (
+                    "with no condition that names the caller, such as aws:PrincipalOrgID, that "
+                    "would make the bucket public. For one upload, sign a form with upload_url"
+                )
+            if arn != "*" and ("*" in arn or "?" in arn):
+                return (
+                    "a principal's ARN cannot hold a wildcard. Pass an iam.AccountPrincipal with "
+                    "an ArnLike condition on aws:PrincipalArn"
+                )
+            if ":group/" in arn:
+                return "a bucket's policy cannot name a group"
         return None
 
     def _named_as(self, grantee: Grantee) -> dict[str, list[str]]:
@@ -145,7 +178,7 @@ class UploadGrant:
         principal, through_s3 = grantee.principal, self._through_s3()
         if "Service" in self._named_as(grantee):
             through_s3 = {}  # some services ask KMS for the key themselves
-            if "aws:source" not in str(principal.policy_fragment.conditions).lower():
+            if not names_source(principal.policy_fragment.conditions):
                 # Or the service would write here for any of its customers.
                 for_us = {"StringEquals": {"aws:SourceAccount": Aws.ACCOUNT_ID}}
                 principal = iam.PrincipalWithConditions(principal, for_us)

@@ -72,6 +72,17 @@ class _Search:
             raise TooIntricate
 
 
+def literal_parts(glob: str) -> list[str]:
+    """The text before, between and after the wildcards. Any of it may be empty."""
+    parts = [""]
+    for token in _TOKEN.findall(glob):
+        if len(token) > 1 or token in "*?":
+            parts.append("")
+        else:
+            parts[-1] += token
+    return parts
+
+
 def _tokens(glob: str) -> Tokens:
     """In the glob's own case, unless lowering it one character at a time would go wrong."""
     return tuple(_TOKEN.findall(glob if glob.isascii() else glob.lower()))

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Collection
 
+from claimcheck.model.globs import literal_parts
+
 # The default of `ignore`. A consumer's coverage is dated by when this text last changed, and a
 # check from before that date is no longer owed. So a new name goes in the pattern below, which
 # also takes none of a function's 4 KB of environment.
@@ -38,3 +40,16 @@ _UNFINISHED = re.compile(
 def is_left_as_unfinished(key: str, ignore: Collection[str]) -> bool:
     """Whether the key has a temporary name, for a consumer whose `ignore` holds the default."""
     return all(each in ignore for each in UNFINISHED_FILES) and bool(_UNFINISHED.search(key))
+
+
+def fits_only_unfinished(glob: str, ignore: Collection[str]) -> bool:
+    """Whether the glob's own text makes every key that it fits one that is left as unfinished.
+
+    A wildcard before an extension is taken to stand for a name, so `*.csv.tmp` is such a glob
+    although it also fits a file that is called just `.csv.tmp`.
+    """
+    first, *later = literal_parts(glob)
+    # No temporary name depends on an `x`, so it stands for whatever a wildcard may end with.
+    parts = [first, *(f"x{each}" for each in later)]
+    in_folders = (f"{each.rpartition('/')[0]}/x" for each in parts)
+    return any(is_left_as_unfinished(key, ignore) for key in (parts[-1], *in_folders))

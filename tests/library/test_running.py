@@ -269,23 +269,29 @@ def test_a_deployed_claim_brings_its_note_and_its_answer(rig):
 
 def needs_rates(folder, version):
     wheel("wheels", f"RATE={version}", version)
-    Path(folder, "requirements.txt").write_text(f"--find-links ../../wheels\nrates=={version}")
+    Path(folder, "requirements.txt").write_text(
+        f"--find-links ../../wheels\nmadeuprates=={version}"
+    )
 
 
 @pytest.mark.slow
 def test_each_handler_runs_on_its_own_packages():
-    write("functions/a", "print('ran é')", "return rates.RATE", top="import rates")
-    write("functions/b", "return [claim.upstream['a'].result, bool(find_spec('rates'))]", top=FIND)
+    write("functions/a", "print('ran é')", "return madeuprates.RATE", top="import madeuprates")
+    write(
+        "functions/b",
+        "return [claim.upstream['a'].result, bool(find_spec('madeuprates'))]",
+        top=FIND,
+    )
     upstreams = "claim.upstream['b'].result, claim.upstream['a'].result"
-    lines = ("claim.copy_to_output('o')", f"return [rates.RATE, {upstreams}]")
-    write("functions/c", *lines, top="import rates")
+    lines = ("claim.copy_to_output('o')", f"return [madeuprates.RATE, {upstreams}]")
+    write("functions/c", *lines, top="import madeuprates")
     needs_rates("functions/a", "1")
     needs_rates("functions/c", "2")
     ran = run_apart("c", "in.txt", "--json", "-o", "out")
     assert ran.json["result"] == [2, [1, False], 1]
     assert ran.err.count("ran é\n") == 1
     assert Path("out/o").read_text() == "one two"
-    assert "No module named 'rates'" in run("a", "in.txt", "--no-install").err
+    assert "No module named 'madeuprates'" in run("a", "in.txt", "--no-install").err
 
 
 @pytest.mark.slow
@@ -317,7 +323,7 @@ def test_a_handler_with_its_own_packages_fails_as_any_other():
 
 def test_packages_that_cannot_be_installed_name_the_way_around():
     write("functions/a", "return 1")
-    Path("functions/a/requirements.txt").write_text("--no-index\nrates")
+    Path("functions/a/requirements.txt").write_text("--no-index\nmadeuprates")
     ran = run("a", "in.txt")
     assert (ran.code, "uv cannot install" in ran.err, "--no-install" in ran.err) == (1, True, True)
     assert run("a", "in.txt", "--no-install").out == "1\n"
@@ -326,19 +332,19 @@ def test_packages_that_cannot_be_installed_name_the_way_around():
 def test_without_the_installer_a_handler_runs_on_what_is_installed(monkeypatch):
     monkeypatch.setattr(installing, "find_spec", lambda _: None)
     write("functions/a", "return 1")
-    Path("functions/a/requirements.txt").write_text("rates")
+    Path("functions/a/requirements.txt").write_text("madeuprates")
     ran = run("a", "in.txt")
     assert (ran.out, "add the extra `cdk`" in ran.err) == ("1\n", True)
 
 
 @pytest.fixture
 def rates_seen(rig, monkeypatch):
-    """The version of rates that a child of each supervisor of `work` or `dev` would import."""
+    """The wheel's version that a child of each supervisor of `work` or `dev` would import."""
     seen = []
 
     def supervisor(_, program, latest):
         assert latest().environment == program.environment
-        code = f"{FIND}; print(find_spec('rates') and __import__('rates').RATE)"
+        code = f"{FIND}; print(find_spec('madeuprates') and __import__('madeuprates').RATE)"
         variables = os.environ | program.environment
         seen.append(subprocess.check_output([sys.executable, "-c", code], env=variables).strip())
         return mock.Mock()
@@ -374,7 +380,7 @@ def test_dev_installs_again_after_an_edit_and_outlasts_a_bad_one(rig, rates_seen
     def edits(*_, watch_filter, **__):
         yield set()
         assert watch_filter(1, str(listed))
-        listed.write_text("--no-index\nrates")
+        listed.write_text("--no-index\nmadeuprates")
         yield {listed}
         needs_rates("functions/reader", "2")
         yield {listed}

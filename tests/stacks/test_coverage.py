@@ -1,11 +1,13 @@
 """Which files a consumer takes, and what keeping their order adds to a stack."""
 
 import json
+from dataclasses import replace
 from datetime import UTC, date, datetime
 from types import SimpleNamespace
 
 import pytest
 
+from claimcheck.cdk.settings import ConsumerOptions
 from tests.stacks.conftest import Template
 from tests.stacks.test_construct import CODE, warnings_of
 from tests.stacks.test_templates import actions
@@ -22,6 +24,7 @@ CONSUMERS = {
     "step": {"after": ["sheets", "europe"], "ignore": "*/old/*", "since": "2026-01-01"},
     "follower": {"after": ["sheets"]},
 }
+RATES = {"brisk": 100, "hasty": 101}
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +38,9 @@ def made(tmp_path_factory):
     claims = ClaimCheck(stack, "Claims", local=True)
     for name, options in CONSUMERS.items():
         claims.add_consumer(name, code=CODE, **options)
+    for name, rate in RATES.items():
+        claims.add_consumer(name, code=CODE, rate_per_second=rate)
+    claims.add_consumer("crew", worker=True, rate_per_second=200)
     claims.add_intake("legacy")
     for name, types in {"idle": ["auto"], "busy": None}.items():
         typed = ClaimCheck(other, name, name=name, types=["auto", "home"], local=True)
@@ -114,6 +120,32 @@ def test_a_token_rules_no_key_out():
     assert covers_nothing(token, [["*.pdf"], ["*.csv"]], [])
 
 
+@pytest.mark.parametrize(
+    ("options", "key"),
+    [
+        ({"match": "*.csv.tmp", "ignore": []}, "a.csv.tmp"),
+        ({"match": "*.csv.tmp", "ignore": "*.filepart"}, "a.csv.tmp"),
+        ({"match": ["*.csv.tmp", "*.csv"]}, "a.csv"),
+        ({"match": "*.tmp"}, "a.tmp"),
+        ({"match": "*.*.part"}, "backup.001.part"),
+        ({"match": "*.csv.tmp*"}, "a.csv.tmpl"),
+        ({"match": "*/.csv.tmp"}, "a/.csv.tmp"),
+        ({"match": ".in.*"}, ".in.box/a.csv"),
+        ({"match": "*/.spark-staging*"}, "a/.spark-staging.log"),
+        ({"match": "*.rsync-partial/*"}, "old.rsync-partial/a.csv"),
+        ({"prefix": "a.csv.tmp"}, "a.csv.tmp/b.csv"),
+    ],
+)
+def test_a_consumer_that_can_run_is_not_refused_for_temporary_names(made, options, key):
+    chosen = ConsumerOptions("near", **options).inheriting({})
+    assert replace(made.claims.consumers["ordered"].config, **chosen.coverage([])).covers(key)
+
+
+def test_a_rate_that_a_function_is_unlikely_to_reach_is_warned_of(made):
+    (warning,) = [each for each in made.warnings if "unreachable-rate" in each]
+    assert "hasty is unlikely to reach rate_per_second=101" in warning
+
+
 def test_a_step_starts_no_earlier_than_its_latest_upstream(made):
     assert made.claims.consumers["step"].config.since == DECEMBER.timestamp()
 
@@ -144,6 +176,12 @@ def test_a_type_that_no_consumer_takes_is_warned_of(made):
         ({"match": "prices*.csv", "prefix": "in/"}, "whole key, which starts with 'in/'"),
         ({"after": ["sheets"], "match": "*/_SUCCESS"}, "never run.*only keys that sheets took"),
         ({"rate_per_second": 200, "max_concurrency": 2}, "max_concurrency is 2.*at least 5"),
+        ({"match": "*.csv.tmp"}, r"only temporary names.*ignore=\[\]$"),
+        ({"match": ["in/*.CSV.part", "*.crdownload"]}, "only temporary names"),
+        ({"match": "*/.rsync-partial/*.csv"}, "only temporary names"),
+        ({"match": "in/.in.march.csv"}, "only temporary names"),
+        ({"prefix": "in/.aws-datasync/"}, "prefix=.*only temporary names"),
+        ({"after": ["ordered"], "match": "*.csv.tmp"}, r"ignore=\[\] to it and to ordered"),
         ({"ignore": None}, "ignore is None"),
         ({"ignore": [""]}, "ignore is"),
         ({"since": "01/12/2026"}, "since is '01/12/2026'.*year first"),

@@ -23,7 +23,7 @@ from tests.support.projects import names, run, wheel, write
 pytestmark = pytest.mark.usefixtures("project")
 REQUIREMENTS = "functions/read/requirements.txt"
 PROJECT = "functions/read/pyproject.toml"
-DEPENDS = '[project]\nname="read"\nversion="1"\ndependencies=["rates"]\n'
+DEPENDS = '[project]\nname="read"\nversion="1"\ndependencies=["madeuprates"]\n'
 ELF_X86_64 = 62
 SECRET = "s3cr3t-t0ken"
 
@@ -33,7 +33,7 @@ def given(files):
 
 
 def rate():
-    return run(bundle("functions/read", local=True), "import rates; print(rates.RATE)")
+    return run(bundle("functions/read", local=True), "import madeuprates; print(madeuprates.RATE)")
 
 
 @pytest.fixture
@@ -49,12 +49,12 @@ def host(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_no_credential_reaches_the_bundle_the_cache_or_the_log(host, tmp_path, capsys):
     address = f"http://ci:{SECRET}@{host}"
-    direct = f"rates @ {address}/{wheel(tmp_path, 'RATE=1').name}?token={SECRET}"
+    direct = f"madeuprates @ {address}/{wheel(tmp_path, 'RATE=1').name}?token={SECRET}"
     given({REQUIREMENTS: f"--extra-index-url {address}/simple\n{direct}"})
     built = bundle("functions/read", local=True)
     with zipfile.ZipFile(built.path) as archive:
         assert not [name for name in names(built) if SECRET.encode() in archive.read(name)]
-    assert {"rates.py", "rates.pyi", "rates-1.dist-info/RECORD"} <= names(built)
+    assert {"madeuprates.py", "madeuprates.pyi", "madeuprates-1.dist-info/RECORD"} <= names(built)
     assert not [x for x in cache_folder().glob("bundles/pins/*.txt") if SECRET in x.read_text()]
     assert SECRET not in capsys.readouterr().err
 
@@ -62,8 +62,8 @@ def test_no_credential_reaches_the_bundle_the_cache_or_the_log(host, tmp_path, c
 @pytest.mark.parametrize(
     "line",
     [
-        "rates @ http://ci:{secret}@{host}/{secret}/rates-1-py3-none-any.whl?token={secret}",
-        "rates @@ http://ci:{secret}@{host}/simple",
+        "madeuprates @ http://ci:{secret}@{host}/{secret}/madeuprates-1-py3-none-any.whl?token={secret}",
+        "madeuprates @@ http://ci:{secret}@{host}/simple",
     ],
 )
 def test_no_credential_reaches_an_error(host, line):
@@ -76,7 +76,7 @@ def test_no_credential_reaches_an_error(host, line):
 @pytest.mark.slow
 def test_a_hash_must_match():
     right = hashlib.sha256(wheel("wheels", "RATE=1").read_bytes()).hexdigest()
-    pin = f"--find-links {Path.cwd()}/wheels\nrates==1 --hash=sha256:"
+    pin = f"--find-links {Path.cwd()}/wheels\nmadeuprates==1 --hash=sha256:"
     given({REQUIREMENTS: pin + "0" * 64})
     assert "Hash mismatch" in refusal()
     given({REQUIREMENTS: pin + right})
@@ -85,7 +85,7 @@ def test_a_hash_must_match():
 
 @pytest.mark.slow
 def test_a_rebuilt_wheel_is_picked_up():
-    given({REQUIREMENTS: "--find-links ../../wheels\nrates==1"})
+    given({REQUIREMENTS: "--find-links ../../wheels\nmadeuprates==1"})
     for value in "12":
         wheel("wheels", f"RATE={value}")
         assert rate() == value
@@ -224,8 +224,8 @@ def test_the_asset_hash_is_the_same_with_and_without_the_runtimes_python(tmp_pat
 @pytest.mark.parametrize(
     "files",
     [
-        {REQUIREMENTS: "--index-url {index}\nrates"},
-        {REQUIREMENTS: "-r more.txt\nrates", "functions/read/more.txt": "-i {index}"},
+        {REQUIREMENTS: "--index-url {index}\nmadeuprates"},
+        {REQUIREMENTS: "-r more.txt\nmadeuprates", "functions/read/more.txt": "-i {index}"},
         {PROJECT: DEPENDS + '[tool.uv]\nindex-url = "{index}"'},
         {PROJECT: DEPENDS + '[[tool.uv.index]]\nurl = "{index}"\ndefault = true'},
     ],

@@ -6,15 +6,16 @@ from pathlib import Path
 import pytest
 
 from claimcheck.bundling import packages
-from claimcheck.bundling.bundles import bundle
-from claimcheck.bundling.needs import needs_of
+from claimcheck.bundling.bundles import bundle, library_bundle
+from claimcheck.bundling.needs import in_every_bundle, needs_of
 from claimcheck.bundling.workspaces import local_packages
 from tests.stacks.test_bundles import READ, project, refusal  # noqa: F401
 from tests.support.projects import HANDLER, lock, names, run, uv, wheel, write
 
 pytestmark = pytest.mark.usefixtures("project")
-RATE = "import rates\ndef handler(*_): return rates.RATE"
+RATE = "import madeuprates\ndef handler(*_): return madeuprates.RATE"
 TAX = "import common\ndef handler(*_): return common.TAX"
+PARSER = b"import pydantic, aws_lambda_powertools.utilities.parser"
 WHEELS = '[tool.uv]\nfind-links = ["wheels"]\n'
 
 
@@ -41,7 +42,7 @@ def init(*arguments):
 
 
 def lock_then_release(folder="."):
-    """Locks rates 1, and then publishes rates 2."""
+    """Locks madeuprates 1, and then publishes madeuprates 2."""
     wheel("wheels", "RATE=1")
     lock(folder)
     wheel("wheels", "RATE=2", version="2")
@@ -61,7 +62,7 @@ def handled(code):
 )
 def test_the_apps_project_gives_its_dependencies_at_their_locked_versions(kind, code):
     init(kind)
-    edit("pyproject.toml", "dependencies = []", 'dependencies = ["rates"]')
+    edit("pyproject.toml", "dependencies = []", 'dependencies = ["madeuprates"]')
     append("pyproject.toml", WHEELS)
     given({f"{code}/handler.py": RATE})
     lock_then_release()
@@ -70,15 +71,15 @@ def test_the_apps_project_gives_its_dependencies_at_their_locked_versions(kind, 
 
 @pytest.mark.slow
 def test_a_functions_own_list_gets_the_locked_versions_unless_it_pins_others(capsys):
-    given({"pyproject.toml": declares("rates") + WHEELS, "src/read/handler.py": RATE})
-    given({"src/read/requirements.txt": "rates"})
+    given({"pyproject.toml": declares("madeuprates") + WHEELS, "src/read/handler.py": RATE})
+    given({"src/read/requirements.txt": "madeuprates"})
     lock_then_release()
     assert handled("src/read") == "1"
     assert "the function gets" not in capsys.readouterr().err
-    given({"src/read/requirements.txt": "rates==2"})
+    given({"src/read/requirements.txt": "madeuprates==2"})
     for _ in ("installed", "cached"):
         assert handled("src/read") == "2"
-        assert "uv.lock has rates 1, but the function gets 2" in capsys.readouterr().err
+        assert "uv.lock has madeuprates 1, but the function gets 2" in capsys.readouterr().err
 
 
 @pytest.mark.slow
@@ -89,36 +90,53 @@ def test_the_lock_also_decides_the_packages_of_every_bundle():
 
 @pytest.mark.slow
 def test_what_the_apps_project_lists_for_synthesis_is_left_out():
-    listed = ("rates==1", "aws_cdk_lib", "constructs", "cdk-nag", "claimcheck-aws[cdk]")
+    listed = ("madeuprates==1", "aws_cdk_lib", "constructs", "cdk-nag", "claimcheck-aws[cdk]")
     given({"pyproject.toml": declares(*listed) + WHEELS, READ: RATE})
     wheel("wheels", "RATE=1")
     tops = {name.split("/")[0] for name in names(bundle("functions/read", local=True))}
-    assert tops & {"rates.py", "aws_cdk", "constructs", "cdk_nag", "jsii", "uv"} == {"rates.py"}
+    assert tops & {"madeuprates.py", "aws_cdk", "constructs", "cdk_nag", "jsii", "uv"} == {
+        "madeuprates.py"
+    }
 
 
 @pytest.mark.parametrize(
     ("source", "own", "layered", "expected"),
     [
-        (b"import rates", {}, False, ["pyproject.toml"]),
-        (b"def later(): import rates", {}, False, ["pyproject.toml"]),
+        (b"import madeuprates", {}, False, ["pyproject.toml"]),
+        (b"def later(): import madeuprates", {}, False, ["pyproject.toml"]),
         (b"import boto3, json, functions.read\nfrom . import a", {}, False, []),
-        (b"import rates", {}, True, []),
+        (b"import urllib3, six\nfrom dateutil import parser", {}, False, []),
+        (PARSER, {}, False, []),
+        (PARSER, {"pyproject.toml": declares("pydantic[email]")}, False, ["pyproject.toml"]),
+        (b"import pydantic", {}, False, ["pyproject.toml"]),
+        (b"import madeuprates", {}, True, []),
         (
-            b"import rates",
+            b"import madeuprates",
             {"functions/requirements.txt": ""},
             False,
             ["functions/requirements.txt"],
         ),
-        (b"import rates", {"functions/read/pyproject.toml": declares()}, False, []),
+        (b"import madeuprates", {"functions/read/pyproject.toml": declares()}, False, []),
     ],
 )
 def test_only_a_function_that_needs_them_carries_the_apps_dependencies(
     source, own, layered, expected
 ):
-    given({"pyproject.toml": declares("rates"), **own})
+    given({"pyproject.toml": declares("madeuprates"), **own})
     root = Path.cwd()
     needs = needs_of([root / "functions/read"], root, {READ: source}, None, layered=layered)
     assert needs.files == [root / name for name in expected]
+
+
+def test_the_modules_of_every_bundle_are_those_of_a_real_one():
+    held = names(library_bundle("claimcheck.functions.sweep", local=True))
+    tops = {name.split("/")[0].removesuffix(".py") for name in held if name.endswith(".py")}
+    assert in_every_bundle() == tops - {"bin"}
+
+
+def test_a_function_that_cannot_have_the_apps_dependencies_is_told_to_list_its_own():
+    given({"pyproject.toml": declares("madeuprates") + "[tool.uv]\nno-index = true", READ: RATE})
+    assert "List only those that it needs in functions/read/requirements.txt" in refusal()
 
 
 def test_a_missing_package_is_to_be_added_where_the_others_are_listed():
@@ -129,19 +147,21 @@ def test_a_missing_package_is_to_be_added_where_the_others_are_listed():
 @pytest.mark.slow
 def test_a_project_above_the_apps_folder_counts(monkeypatch):
     Path("cdk.json").unlink()
-    given({"infra/cdk.json": "{}", "pyproject.toml": declares("rates") + WHEELS})
+    given({"infra/cdk.json": "{}", "pyproject.toml": declares("madeuprates") + WHEELS})
     given({"src/read/handler.py": RATE})
     lock_then_release()
     monkeypatch.chdir("infra")
     assert handled("../src/read") == "1"
 
 
-@pytest.mark.parametrize("own", [{}, {"functions/read/requirements.txt": "rates"}])
-@pytest.mark.parametrize("asked", ["rates>=2", "rates[fast]", "other", "other; os_name=='posix'"])
+@pytest.mark.parametrize("own", [{}, {"functions/read/requirements.txt": "madeuprates"}])
+@pytest.mark.parametrize(
+    "asked", ["madeuprates>=2", "madeuprates[fast]", "other", "other; os_name=='posix'"]
+)
 def test_a_lock_that_is_out_of_date_is_refused(own, asked):
-    given({"pyproject.toml": declares("rates") + WHEELS, READ: RATE, **own})
+    given({"pyproject.toml": declares("madeuprates") + WHEELS, READ: RATE, **own})
     lock_then_release()
-    given({"pyproject.toml": declares("rates", asked) + WHEELS})
+    given({"pyproject.toml": declares("madeuprates", asked) + WHEELS})
     said = refusal()
     assert "uv.lock is out of date" in said
     assert f"asks for {asked.split(';')[0]}. " in said
@@ -149,29 +169,32 @@ def test_a_lock_that_is_out_of_date_is_refused(own, asked):
 
 
 def test_a_version_that_an_override_locked_is_not_out_of_date():
-    override = 'override-dependencies = ["rates==1"]'
-    given({"pyproject.toml": declares("Rates >= 2.0, < 3") + WHEELS + override})
+    override = 'override-dependencies = ["madeuprates==1"]'
+    given({"pyproject.toml": declares("MadeUpRates >= 2.0, < 3") + WHEELS + override})
     lock_then_release()
     needs = needs_of([Path.cwd() / "functions/read"], Path.cwd(), {}, None)
-    assert needs.around.versions["rates"] == ["1"]
+    assert needs.around.versions["madeuprates"] == ["1"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("poetry.lock", '[[package]]\nname = "rates"\nversion = "1"'),
-        ("pdm.lock", '[[package]]\nname = "rates"\nversion = "1"\n' * 2),  # once for each extra
-        ("pylock.toml", 'lock-version = "1.0"\n[[packages]]\nname = "rates"\nversion = "1"'),
-        ("Pipfile.lock", '{"default": {"rates": {"version": "==1"}}}'),
+        ("poetry.lock", '[[package]]\nname = "madeuprates"\nversion = "1"'),
+        (
+            "pdm.lock",
+            '[[package]]\nname = "madeuprates"\nversion = "1"\n' * 2,
+        ),  # once for each extra
+        ("pylock.toml", 'lock-version = "1.0"\n[[packages]]\nname = "madeuprates"\nversion = "1"'),
+        ("Pipfile.lock", '{"default": {"madeuprates": {"version": "==1"}}}'),
     ],
 )
 def test_other_tools_locks_hold_too(name, text):
-    given({"pyproject.toml": declares("rates") + WHEELS, name: text, READ: RATE})
+    given({"pyproject.toml": declares("madeuprates") + WHEELS, name: text, READ: RATE})
     for version in "12":
         wheel("wheels", f"RATE={version}", version)
     assert handled("functions/read") == "1"
-    given({"pyproject.toml": declares("rates>1") + WHEELS})
+    given({"pyproject.toml": declares("madeuprates>1") + WHEELS})
     assert f"{name} is out of date" in refusal()
 
 
@@ -182,15 +205,17 @@ def test_a_project_whose_dependencies_cannot_be_read_is_named(capsys):
 
 
 def workspace(kind="--package"):
-    """The function `read` depends on the member `common`, which depends on rates."""
+    """The function `read` depends on the member `common`, which depends on madeuprates."""
     init("--bare")
     init("--lib", "packages/common")
     init(kind, "services/read")
     append("pyproject.toml", WHEELS)
-    edit("packages/common/pyproject.toml", "dependencies = []", 'dependencies = ["rates"]')
+    edit("packages/common/pyproject.toml", "dependencies = []", 'dependencies = ["madeuprates"]')
     edit("services/read/pyproject.toml", "dependencies = []", 'dependencies = ["common"]')
     append("services/read/pyproject.toml", "[tool.uv.sources]\ncommon = { workspace = true }")
-    given({"packages/common/src/common/__init__.py": "from rates import RATE\nTAX = RATE * 10"})
+    given(
+        {"packages/common/src/common/__init__.py": "from madeuprates import RATE\nTAX = RATE * 10"}
+    )
     lock_then_release()
 
 
@@ -219,19 +244,61 @@ def test_a_packaged_member_is_imported_by_its_own_name_and_bundles_for_lambda():
 def test_a_change_to_the_workspace_that_is_not_locked_is_refused():
     workspace("--no-package")
     given({"services/read/handler.py": TAX})
-    edit("packages/common/pyproject.toml", '"rates"', '"rates>=2"')
-    assert "common/pyproject.toml asks for rates>=2" in refusal("services/read")
+    edit("packages/common/pyproject.toml", '"madeuprates"', '"madeuprates>=2"')
+    assert "common/pyproject.toml asks for madeuprates>=2" in refusal("services/read")
     init("--no-package", "services/new")
     given({"services/new/handler.py": HANDLER})
     assert "out of date: it lacks the project in" in refusal("services/new")
 
 
 @pytest.mark.slow
-def test_a_secret_in_a_member_is_refused():
+def test_a_members_wheel_is_held_to_the_rules_for_a_code_folder(capsys):
     workspace("--no-package")
-    given({"services/read/handler.py": TAX, "packages/common/.env": "stays here"})
-    given({"packages/common/src/common/.env": "KEY=1"})
-    assert "['packages/common/src/common/.env'] may hold secrets" in refusal("services/read")
+    package = Path("packages/common/src/common")
+    unwanted = [".aws/credentials", ".env", ".hidden.py", ".netrc", ".pypirc", ".x,y", "pip.conf"]
+    write(package, {**dict.fromkeys(unwanted, "KEY = 1"), "table.json": "{}"})
+    given({"services/read/handler.py": TAX, "packages/common/prod.env": "is in no wheel"})
+    for _ in ("installed", "cached"):
+        built = bundle("services/read", local=True)
+        assert str([f"common/{name}" for name in unwanted]) in capsys.readouterr().err
+    shipped = {x for x in names(built) if x.startswith("common/") and "/__init__." not in x}
+    assert (shipped, run(built)) == ({"common/py.typed", "common/table.json"}, "10")
+    assert ".netrc" not in run(built, "print(open('common-0.1.0.dist-info/RECORD').read())")
+    assert "common/.env" in names(bundle("services/read", [package / ".env"], local=True))
+    write(package, {"credentials.json": "{}"})
+    assert "['common/credentials.json'] may hold secrets" in refusal("services/read")
+
+
+SETUPTOOLS = '[build-system]\nrequires = ["setuptools"]\nbuild-backend = "setuptools.build_meta"\n'
+
+
+@pytest.mark.slow
+def test_a_build_packs_nothing_stale_and_leaves_nothing_behind():
+    given({"functions/read/requirements.txt": "./common\n-e ./flat\n./other", READ: TAX})
+    common = {
+        "pyproject.toml": declares(name="common") + SETUPTOOLS,
+        "MANIFEST.in": "include src/common/*.json",
+        "src/common/__init__.py": "TAX = 1",
+        "src/common/table.json": "{}",
+        "build/lib/common/deleted.py": "",
+        "build/lib/common/credentials.json": "{}",
+    }
+    flat = {  # with no [build-system], and metadata that only a build can tell
+        "pyproject.toml": '[project]\nname = "flat"\ndynamic = ["version"]\n'
+        "[tool.setuptools.packages.find]",
+        "flat/__init__.py": "",
+        "build/lib/flat/deleted.py": "",
+    }
+    write(Path("common"), common)
+    write(Path("flat"), flat)
+    pdm = '[build-system]\nrequires = ["pdm-backend"]\nbuild-backend = "pdm.backend"'
+    given({"other/pyproject.toml": declares(name="other") + pdm, "other/other/__init__.py": ""})
+    before = set(Path.cwd().rglob("*"))
+    built = bundle("functions/read", local=True)
+    assert set(Path.cwd().rglob("*")) == before
+    shipped = {x for x in names(built) if x.startswith(("common/", "flat/", "build/"))}
+    expected = {"common/__init__.py", "common/table.json", "flat/__init__.py"}
+    assert {name for name in shipped if "/__pycache__/__init__." not in name} == expected
 
 
 SOURCE = declares("common") + "[tool.uv.sources]\ncommon = "

@@ -18,14 +18,14 @@ def write(folder, files):
 
 
 def wheel(folder, source, version="1"):
-    path = Path(folder, f"rates-{version}-py3-none-any.whl").absolute()
+    path = Path(folder, f"madeuprates-{version}-py3-none-any.whl").absolute()
     path.parent.mkdir(exist_ok=True)
-    info = f"rates-{version}.dist-info"
+    info = f"madeuprates-{version}.dist-info"
     with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("rates.py", source)
-        archive.writestr("rates.pyi", "")
+        archive.writestr("madeuprates.py", source)
+        archive.writestr("madeuprates.pyi", "")
         archive.writestr(
-            f"{info}/METADATA", f"Metadata-Version: 2.1\nName: rates\nVersion: {version}"
+            f"{info}/METADATA", f"Metadata-Version: 2.1\nName: madeuprates\nVersion: {version}"
         )
         archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
         archive.writestr(f"{info}/RECORD", "")

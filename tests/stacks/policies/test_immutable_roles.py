@@ -97,6 +97,38 @@ def test_a_policy_that_is_attached_by_hand_does_not_block_a_destroy(account):
 
 
 @pytest.mark.usefixtures("synth")
+def test_each_consumer_may_invoke_a_function_that_was_granted_to_several(allows, tmp_path):
+    from claimcheck.cdk.permissions import acknowledge
+
+    host = start(tmp_path)
+    helper = f"arn:aws:lambda:{HERE}:function:helper"
+    function = host.cdk.aws_lambda.Function.from_function_arn(host.stack, "Helper", helper)
+    arns = {name: f"arn:aws:iam::{ACCOUNT}:role/{name}" for name in ("first", "second")}
+    for name, arn in arns.items():
+        role = host.iam.Role.from_role_arn(host.stack, name, arn, mutable=False)
+        function.grant_invoke(consumer := host.claims.add_consumer(name, worker=True, role=role))
+        acknowledge(consumer, f"AwsSolutions-IAM5[Resource::{helper}:*]", "Its versions.")
+    account = host.deploy(**arns)
+    for who in arns:
+        told = re.findall(rf"Host/{who} is immutable.*? output (\w+)", "\n".join(account.said))
+        attached = holding(account, who, *map(account.policy_in, told))
+        assert allows(attached, who, Call("lambda:InvokeFunction", helper))
+
+
+@pytest.mark.usefixtures("synth")
+def test_more_policies_than_one_role_can_hold_are_warned_of(tmp_path):
+    host = start(tmp_path)
+    for number in range(19):  # one role, imported anew each time
+        role = host.role(f"arn:aws:iam::{ACCOUNT}:role/shared", mutable=False)
+        host.claims.add_consumer(f"w{number}", worker=True, role=role)
+    host.claims.grant_upload(role)
+    host.claims.add_consumer("last", worker=True, role=role)
+    host.claims.grant_upload(host.role(f"arn:aws:iam::{ACCOUNT}:role/other", mutable=False))
+    (warning,) = [each for each in host.deploy().said if "claimcheck:managed-policies" in each]
+    assert re.match(r"The role Host/R\d+ needs 21 managed policies.*Use more roles", warning)
+
+
+@pytest.mark.usefixtures("synth")
 def test_a_role_of_the_app_without_policy_updates_gets_none_from_another_stack(tmp_path):
     host = start(tmp_path)
     own = host.iam.Role(host.stack, "Frozen", assumed_by=host.iam.AccountRootPrincipal())

@@ -245,6 +245,67 @@ def test_what_no_buckets_policy_should_name_is_refused(refusing):
             refusing.claims.grant_upload(grantee)
 
 
+@pytest.mark.parametrize(
+    ("operator", "key", "value", "names_one"),
+    [
+        ("Bool", "aws:SecureTransport", "true", False),
+        ("IpAddress", "aws:SourceIp", "203.0.113.0/24", False),
+        ("StringNotEquals", "aws:PrincipalAccount", THEIRS, False),
+        ("StringEqualsIfExists", "aws:PrincipalOrgID", ORGANIZATION, False),
+        ("ForAllValues:StringLike", "aws:PrincipalOrgPaths", [f"{ORGANIZATION}/*"], False),
+        ("StringLike", "aws:PrincipalAccount", [THEIRS, "*"], False),
+        ("ArnLike", "aws:PrincipalArn", "arn:aws:iam::*:role/uploader", False),
+        ("ArnLike", "aws:PrincipalArn", f"arn:aws:iam::{THEIRS}:role/up-*", True),
+        ("ForAnyValue:StringLike", "aws:PrincipalOrgPaths", [f"{ORGANIZATION}/*"], True),
+        ("StringEquals", "aws:principalaccount", [THEIRS, ACCOUNT], True),
+    ],
+)
+def test_everyone_is_let_in_only_under_a_condition_that_names_the_caller(
+    refusing, operator, key, value, names_one
+):
+    for everyone in (refusing.iam.AnyPrincipal(), refusing.iam.StarPrincipal()):
+        grantee = everyone.with_conditions({operator: {key: value}})
+        if names_one:
+            assert refusing.claims.grant_upload(grantee).success
+        else:
+            with pytest.raises(SettingsError, match=r"no condition that names the caller.*public"):
+                refusing.claims.grant_upload(grantee)
+
+
+def test_a_principal_that_could_not_upload_is_refused_by_name(refusing):
+    iam, tls = refusing.iam, {"Bool": {"aws:SecureTransport": "true"}}
+    own = iam.Role(refusing.stack, "Api", assumed_by=iam.AccountRootPrincipal())
+    service, account = iam.ServicePrincipal("ses.amazonaws.com"), iam.AccountPrincipal(THEIRS)
+    pattern = f"arn:aws:iam::{THEIRS}:role/up-*"
+    for grantee, says in (
+        (iam.ArnPrincipal(pattern), "role/up-.*cannot hold a wildcard"),
+        (refusing.role(pattern), "Host/R.*cannot hold a wildcard"),
+        (iam.ArnPrincipal(f"arn:aws:iam::{THEIRS}:group/ops"), "group/ops.*cannot name a group"),
+        (iam.CompositePrincipal(service, account), f"{THEIRS}.*once for each"),
+        (iam.PrincipalWithConditions(own, tls), "Host/Api.*role or user itself"),
+        (iam.CompositePrincipal(account, own), "Host/Api.*role or user itself"),
+    ):
+        for grant in (refusing.claims.grant_upload, refusing.claims.grant_relay):
+            with pytest.raises(SettingsError, match=says):
+                grant(grantee)
+    for grantee in (
+        iam.PrincipalWithConditions(refusing.role(RELAY), tls),
+        iam.AccountPrincipal(ACCOUNT).with_conditions(tls),
+        iam.CompositePrincipal(account, iam.ArnPrincipal(RELAY)),
+    ):
+        assert refusing.claims.grant_upload(grantee).success
+
+
+def test_a_service_stays_confined_unless_its_own_condition_names_a_source(refusing):
+    for condition, is_confined in (
+        ({"StringNotEquals": {"aws:SourceAccount": THEIRS}}, True),
+        ({"ArnLike": {"aws:SourceArn": f"arn:aws:ses:*:{THEIRS}:*"}}, False),
+    ):
+        service = refusing.iam.ServicePrincipal("ses.amazonaws.com").with_conditions(condition)
+        (statement,) = refusing.claims.grant_upload(service).resource_statements
+        assert ("StringEquals" in statement.conditions) == is_confined
+
+
 def existing_bucket(cdk, stack):
     return cdk.aws_s3.Bucket.from_bucket_name(stack, "Bucket", "theirs")
 
