@@ -1,9 +1,11 @@
 """An intake's function: the delivery loop, with storing the message in place of a handler."""
 
 import io
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import IO, Any
 
+from claimcheck.ledger.row import Row
 from claimcheck.messages import NotACheck, RedeemError
 from claimcheck.messages.store import redeem
 from claimcheck.messages.wire import declared_type, is_extended, is_test_event, message_of
@@ -14,15 +16,17 @@ from claimcheck.model.checks import (
     record_attributes,
     senders_attributes,
 )
+from claimcheck.model.config import MAX_BUSY_WAIT_SECONDS
 from claimcheck.model.errors import Unprocessable
 from claimcheck.model.labels import MAX_METADATA_BYTES, MESSAGE_METADATA, Attributes, Message
 from claimcheck.model.names import listed_type
 from claimcheck.model.states import Reason
+from claimcheck.model.throttling import is_throttling
 from claimcheck.runtime.attempt import Setup, outcome_of
 from claimcheck.runtime.delivery import Delivery
 from claimcheck.runtime.entry import ConsumerFunction
 from claimcheck.runtime.intakes import receipt
-from claimcheck.runtime.outcomes import Ending, Outcome
+from claimcheck.runtime.outcomes import Ending, Outcome, after_throttling
 from claimcheck.runtime.results import storable
 from claimcheck.s3 import uploads
 
@@ -43,8 +47,21 @@ class IntakeDelivery(Delivery):
     def _deliver(self, check: Check) -> Outcome:
         if isinstance(leased := self._get_the_lease(self._look(check)), Outcome):
             return leased
-        store = partial(self._store, check)
+        store = partial(self._store_unless_throttled, check, leased.row)
         return self._run(leased, partial(outcome_of, store, self._config, leased.row))
+
+    def _relay(self, row: Row, until: float, outcome: Outcome, *, after_hop: int) -> Outcome:
+        """It waits by hiding its message, since a fresh one would have another id, and so key."""
+        seconds = min(max(1, until - self._clock()), MAX_BUSY_WAIT_SECONDS)
+        return replace(outcome, retry_after=seconds)
+
+    def _store_unless_throttled(self, check: Check, row: Row) -> Outcome:
+        try:
+            return self._store(check)
+        except Exception as error:
+            if not is_throttling(error):
+                raise
+            return after_throttling(self._config, row, error)
 
     def _store(self, check: Check) -> Outcome:
         body, config = self._record["body"], self._config

@@ -222,3 +222,15 @@ def test_in_a_stage_with_no_types_a_message_becomes_an_untagged_claim(rig, send)
     where = {"Bucket": "payloads", "Key": "claims/reader/a"}
     assert rig.s3.get_object(**where)["Body"].read() == b"plain"
     assert (rig.s3.get_object_tagging(**where)["TagSet"], rig.letters()) == ([], [])
+
+
+def test_hours_of_throttling_spend_no_attempt_and_keep_the_message(rig, send):
+    rig.fail("PutObject", "SlowDown")
+    for _ in range(20):
+        assert not send("text", id="m")
+        assert not send("text", id="m")  # a duplicate, before it is due
+        rig.ahead += 1100
+    assert (rig.letters(), rig.take(), max(rig.waits)) == ([], None, 900)
+    rig.intercepts.clear()
+    assert send("text", id="m")
+    assert claims(rig) == [("claims/reader/m", b"text", "auto")]
