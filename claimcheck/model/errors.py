@@ -149,7 +149,7 @@ def _named(error: BaseException) -> str:
     match error:
         case FetchInterrupted() | CannotStart() | NotAnnounced():
             known = str(error)
-        case ClaimCheckError() if _was_raised_by_us(error):
+        case ClaimCheckError() if _quotes_no_payload(error):
             known = str(error)
         case OSError(errno=int(number)) if number in errno.errorcode:
             known = f"{errno.errorcode[number]}: {os.strerror(number)}"
@@ -166,10 +166,17 @@ def _named(error: BaseException) -> str:
     return type(error).__name__ + (f" ({known})" if known else "")
 
 
-def _was_raised_by_us(error: BaseException) -> bool:
-    """Our own texts quote no payload. A handler can raise the same classes with any text."""
+def _quotes_no_payload(error: ClaimCheckError) -> bool:
+    """True of the loop's own errors, and of any of ours with a fixed text.
+
+    A producer's may quote an id or a path that a handler took from the payload, and a handler can
+    raise these classes with any text.
+    """
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return bool(frames) and frames[-1].f_globals.get("__name__", "").startswith("claimcheck.")
+    module = frames[-1].f_globals.get("__name__", "") if frames else ""
+    if module.startswith(("claimcheck.runtime.", "claimcheck.ledger.")):
+        return True
+    return module.startswith("claimcheck.") and str(error) in frames[-1].f_code.co_consts
 
 
 def http_status(error: BaseException) -> int | None:
