@@ -1,6 +1,7 @@
 """A whole stage in memory: the real loop, ledger and sweep, on stand-ins and a clock that jumps."""
 
 import heapq
+import itertools
 import json
 import logging
 import math
@@ -83,7 +84,9 @@ class Stage(client.Stage):
         self._s3.on_list = lambda count: self.usage.update(versions_listed=count)
         self._tables.on_read = lambda count: self.usage.update(rows_read=count)
         self._sqs.on_send = self._sqs.on_hide = self._schedule
-        self._due: list[tuple[float, int, str, str]] = []  # a heap: when, rank, consumer, message
+        # A heap: when, the consumer's rank, the order of sending, the consumer and the message.
+        self._due: list[tuple[float, int, int, str, str]] = []
+        self._sent = itertools.count()
         self._declared: dict[str, tuple[Handler, ConsumerOptions]] = {}  # as the user gave them
         self._options: dict[str, ConsumerOptions] = {}  # with what each step inherits
         self._setups: dict[str, Setup] = {}
@@ -212,7 +215,7 @@ class Stage(client.Stage):
 
     def _step(self, until: float) -> bool:
         """Does the next thing that is due by then. False if nothing was."""
-        clock, (due, name) = self._clock, self._next_due()
+        clock, (due, name, message_id) = self._clock, self._next_due()
         if (soonest := min(due, until)) == math.inf:
             return False
         clock.now = max(clock.now, min(soonest, self._next_sweep))
@@ -221,7 +224,7 @@ class Stage(client.Stage):
             self._expire()
             self.sweep(DEFAULT_AGE_SECONDS)
         elif due <= until:
-            self._deliver(self._setups[name], self._options[name])
+            self._deliver(self._setups[name], self._options[name], message_id)
         else:
             return False
         return True
@@ -230,17 +233,19 @@ class Stage(client.Stage):
         """Notes when a check can next be received, so that no step searches the queues."""
         for rank, (name, setup) in enumerate(self._setups.items()):
             if url == setup.config.queue_url:
-                heapq.heappush(self._due, (message.visible_at, rank, name, message.id))
+                heapq.heappush(
+                    self._due, (message.visible_at, rank, next(self._sent), name, message.id)
+                )
 
-    def _next_due(self) -> tuple[float, str]:
-        """When the next check can be received, and by which consumer."""
+    def _next_due(self) -> tuple[float, str, str]:
+        """When the next check can be received, by which consumer, and its message's id."""
         while self._due:
-            when, _, name, id = self._due[0]
+            when, _, _, name, id = self._due[0]
             message = self._sqs.queues[self._setups[name].config.queue_url].get(id)
             if message and message.visible_at == when:
-                return when, name
+                return when, name, id
             heapq.heappop(self._due)  # that check has been deleted or hidden since
-        return math.inf, ""
+        return math.inf, "", ""
 
     def _expire(self) -> None:
         settings, queues = self._settings, self._sqs.queues
@@ -251,10 +256,10 @@ class Stage(client.Stage):
                 k: x for k, x in queue.items() if self._clock.now < x.sent_at + days * _DAY
             }
 
-    def _deliver(self, setup: Setup, options: ConsumerOptions) -> None:
+    def _deliver(self, setup: Setup, options: ConsumerOptions, message_id: str) -> None:
         url = setup.config.queue_url
         reply = self._sqs.receive_message(
-            url, options.visibility_seconds, MessageAttributeNames=["All"]
+            url, options.visibility_seconds, only=message_id, MessageAttributeNames=["All"]
         )
         for message in reply.get("Messages", []):
             record = record_of(message, f"arn:aws:sqs:us-east-1:123456789012:{options.name}")

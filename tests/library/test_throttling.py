@@ -211,10 +211,11 @@ def test_max_wait_days_takes_a_fraction():
 
 
 @pytest.mark.parametrize("code", ["ThrottlingException", "InternalServerError"])
-def test_a_claim_keeps_its_turn_when_its_rates_row_cannot_be_written(code):
+@pytest.mark.parametrize("rate", [1, 5])
+def test_a_claim_keeps_its_turn_when_its_rates_row_cannot_be_written(code, rate):
     stage, handler, refused = Stage(), recorder(), []
-    stage.add_consumer("ask", handler, rate_per_second=1)
-    for number in range(100):
+    stage.add_consumer("ask", handler, rate_per_second=rate)
+    for number in range(100 * rate):
         stage.upload(b"%d" % number, id=str(number))
     stage.settle(seconds=5)
 
@@ -227,8 +228,8 @@ def test_a_claim_keeps_its_turn_when_its_rates_row_cannot_be_written(code):
     intercept(stage._tables, "update_item", refuse_once)
     stage.settle()
     late = max(place - int(text) for place, text in enumerate(handler.calls))
-    assert (len(handler.calls), len(refused)) == (100, 1)
-    assert 10 < late < 25  # by one backoff, and not by the whole line
+    assert (len(handler.calls), len(refused)) == (100 * rate, 1)
+    assert 10 < late / rate < 25  # by one backoff, and not by the whole line
 
 
 # Several exceptions at once.

@@ -60,13 +60,17 @@ class SQS:
         QueueUrl: str,
         VisibilityTimeout: float = 30,
         MaxNumberOfMessages: int = 1,
+        *,
+        only: str | None = None,
         **asked: Any,
     ) -> Reply:
+        """SQS may give any visible message, and `only` says which. Otherwise it is the oldest."""
         now, queue = self._clock(), self.queues[QueueUrl]
+        candidates = [queue[only]] if only else queue.values()
         taken: Entries = []
         dlq, limit = self.redrive.get(QueueUrl, ("", 0))
         spent = []
-        for message in (each for each in queue.values() if each.visible_at <= now):
+        for message in (each for each in candidates if each.visible_at <= now):
             if dlq and message.receives >= limit:
                 spent.append(message)
                 continue
