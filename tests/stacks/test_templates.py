@@ -190,7 +190,8 @@ def test_the_operator_can_scan_the_ledgers_and_find_and_read_the_sweeps_log(synt
     template = synth().consumers
     granted = statements(template["SharedOperator"])
     (scan,) = [x for x in granted if "dynamodb:Scan" in x["Action"]]
-    assert all(template.arn(f"{name}Ledger") in scan["Resource"] for name in CONSUMERS)
+    with_indexes = [{"Fn::Join": ["", [template.arn(f"{x}Ledger"), "*"]]} for x in CONSUMERS]
+    assert all(each in scan["Resource"] for each in with_indexes)
     (read,) = [x for x in granted if "logs:FilterLogEvents" in x["Action"]]
     assert template.arn("SweepFunctionLogs") in read["Resource"]
     assert "states:StartExecution" in actions(template["SharedOperator"])
