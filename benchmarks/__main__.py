@@ -22,6 +22,7 @@ GROUPS = (
     "ledger_size",
     "status_calls",
     "waiting",
+    "reprocessing",
     "edit_loop",
 )
 

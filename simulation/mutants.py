@@ -16,7 +16,7 @@ TABLE, CODEC = "ledger.table", "ledger.codec"
 DELIVERY, LEAVING, ORDER = "runtime.delivery", "runtime.leaving", "runtime.order"
 OUTCOMES, ATTEMPT, RATE = "runtime.outcomes", "runtime.attempt", "runtime.rate"
 SWEEP, DELETION, LETTERS = "functions.sweep", "functions.deletion", "functions.letters"
-DLQ, RESEND = "ops.dlq", "ops.resend"
+DLQ, RESEND, REPLAYS = "ops.dlq", "ops.resend", "ops.replays"
 
 
 class Mutant(NamedTuple):
@@ -465,7 +465,10 @@ _OBSOLETE = {
     ),
     # A bulk replay leaves what is obsolete. Otherwise it would run on withdrawn files.
     "replay-leaves-obsolete": Mutant(
-        "bulk-replay-of-a-deleted-key", RESEND, "{} if obsolete else", "{} if True else"
+        "bulk-replay-of-a-deleted-key",
+        REPLAYS,
+        "{} if choice.even_obsolete else",
+        "{} if True else",
     ),
     # A backfill leaves it too. Otherwise a new consumer would run on withdrawn files.
     "backfill-leaves-obsolete": Mutant(

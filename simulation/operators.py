@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Iterable
-from functools import partial
 from itertools import product
 from typing import Any
 
@@ -12,10 +11,12 @@ from claimcheck.functions.sweep import Cursor, Sweep
 from claimcheck.model.config import SWEEP_SECONDS
 from claimcheck.model.errors import ClaimCheckError, Unprocessable
 from claimcheck.model.states import State
+from claimcheck.model.text import iso
 from claimcheck.ops import dlq
 from claimcheck.ops import resend as reopen
 from claimcheck.ops.erasure import Erasure
 from claimcheck.ops.reconcile import Reconciliation
+from claimcheck.ops.replays import Choice, Replay
 from claimcheck.stage.deployment import Deployment
 from claimcheck.stage.status import stored_check
 from simulation.record import Record, is_by_aws
@@ -149,9 +150,9 @@ class Operators:
 
     def _period(self, consumer: str, version: str) -> None:
         world, chosen = self._world, self._deployment.consumer(consumer)
-        period = world.uploads[version].check.time.timestamp(), world.scheduler.now
-        replay = partial(reopen.replay_period, obsolete=current().insists)
-        sent = list(replay(self._deployment, chosen, period, world.trace))
+        since, until = world.uploads[version].check.time.timestamp(), world.scheduler.now
+        choice = Choice(iso(since), iso(until, "milliseconds"), even_obsolete=current().insists)
+        sent = list(Replay(self._deployment, chosen, world.trace).chosen(choice))
         world.counts["replayed by period"] += len(sent)
 
     def _console(self, consumer: str, version: str) -> None:

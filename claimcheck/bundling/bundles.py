@@ -31,6 +31,7 @@ from claimcheck.bundling.sources import (
     require_importable,
     sources,
 )
+from claimcheck.model.config import CODE_VERSION_FILE
 from claimcheck.model.errors import SettingsError
 
 MAX_UNZIPPED_BYTES = 250 * 2**20
@@ -52,6 +53,7 @@ def bundle(
     architecture: str = "arm64",
     layered: bool = False,
     tracing: bool = False,
+    code_version: str | None = None,
 ) -> Bundle:
     """A user's function. `local` builds it for this machine and interpreter, not for Lambda."""
     goal = target(local, python, architecture)
@@ -70,6 +72,8 @@ def bundle(
         raise SettingsError(f"{path} would replace an installed package's {taken[0]}: rename it")
     require_importable(found, library | own, installed.code, goal, layered=layered)
     base = _base(installed, _services(found, installed), goal)
+    if code_version:
+        own[CODE_VERSION_FILE] = code_version.encode()
 
     def build(draft: Path) -> None:
         held = {**sizes(base), **{name: len(content) for name, content in own.items()}}

@@ -121,6 +121,7 @@ class Consumer(Pipeline):
                     architecture=function.processor,
                     layered=bool(function.layers),
                     tracing=function.traced,
+                    code_version=options.code_version,
                 )
             if role:
                 given.require_ours(self, "role", "Lambda takes no other account's role")

@@ -104,6 +104,7 @@ class Pipeline(Construct):
             "log_group": self.log_group.log_group_name,
             "poller": self.poller and self.poller.event_source_mapping_id,
             "handler": self._handler,
+            "max_concurrency": self.options.unusual_concurrency,
             "environment": {} if self.function else self._environment,
         }
 
@@ -121,7 +122,9 @@ class Pipeline(Construct):
         self._statements.append(allow(actions, self._wildcards[-1]))
 
     def _add_function(self, built: Bundle | None, options: LambdaOptions) -> None:
-        config_json = late_json(self, lambda: asdict(self.config))
+        # A bundle holds its own `code_version`, which the old one must not take from here.
+        in_the_bundle = {"code_version": None} if built else {}
+        config_json = late_json(self, lambda: asdict(self.config) | in_the_bundle)
         # An image names its own handler.
         ours = {CONFIG_VARIABLE: config_json} | ({HANDLER_VARIABLE: built.handler} if built else {})
         made = Function(

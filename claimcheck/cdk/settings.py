@@ -24,7 +24,9 @@ from claimcheck.cdk.validation import (
     require_services,
 )
 from claimcheck.model.config import (
+    CODE_VERSION_VARIABLE,
     CONFIG_VARIABLE,
+    DEFAULT_CONCURRENCY,
     DEFAULT_LEASE_SECONDS,
     HANDLER_VARIABLE,
     INTAKES_VARIABLE,
@@ -228,7 +230,7 @@ class StageSettings:
 
 
 def require_variable(name: str, value: object) -> None:
-    free = name not in (CONFIG_VARIABLE, HANDLER_VARIABLE, INTAKES_VARIABLE)
+    free = name not in (CONFIG_VARIABLE, HANDLER_VARIABLE, INTAKES_VARIABLE, CODE_VERSION_VARIABLE)
     require(free, "a name in environment", name, "left to the stack")
     require(isinstance(value, str), f"environment[{name!r}]", value, "a string")
 
@@ -267,6 +269,7 @@ class OptionKeywords(LimitKeywords, total=False):
     max_wait_days: float
     rate_per_second: float | None
     rate_by: str | None
+    code_version: str | None
 
 
 @dataclass(frozen=True)
@@ -287,7 +290,7 @@ class ConsumerOptions:
     output_cold_after_days: int | None = None
     memory_mb: int = 512
     timeout_seconds: int = 60
-    max_concurrency: int = 10
+    max_concurrency: int = DEFAULT_CONCURRENCY
     max_payload_bytes: int = 256 * MIB
     max_attempts: int = 10
     retry_base_seconds: int | None = None  # the stage's
@@ -295,6 +298,7 @@ class ConsumerOptions:
     max_wait_days: float = 7
     rate_per_second: float | None = None
     rate_by: str | None = None
+    code_version: str | None = None
     log_exception_text: bool = False
     environment: Mapping[str, str] = field(default_factory=dict)
     grants: Sequence["iam.PolicyStatement"] = ()
@@ -321,6 +325,12 @@ class ConsumerOptions:
         valid = isinstance(globs, list | tuple) and all(matches("[^/].*", x) for x in globs)
         require(valid, option, given, "a glob on the whole key, such as '*.csv', or a list of them")
         return list(globs)
+
+    @property
+    def unusual_concurrency(self) -> int | None:
+        """For its description. An older `work` refuses any value there that it does not know."""
+        is_usual = self.worker or self.max_concurrency == DEFAULT_CONCURRENCY
+        return None if is_usual else self.max_concurrency
 
     @property
     def visibility_seconds(self) -> int:
@@ -459,6 +469,7 @@ class ConsumerOptions:
             max_wait_days=self.max_wait_days,
             rate_per_second=self.rate_per_second,
             rate_by=self.rate_by,
+            code_version=self.code_version,
             tag_wait_seconds=settings.tag_wait_seconds,
             ledger_ttl_days=row_days,
             unfinished_days=storage.unfinished_days or 0,
@@ -504,6 +515,10 @@ class ConsumerOptions:
             require(isinstance(pairs, Mapping), name, pairs, "a dict")
         for name, value in self.environment.items():
             require_variable(name, value)
+        if (version := self.code_version) is not None:
+            # No token fits, since the text goes into the bundle before anything is deployed.
+            wanted = "up to 64 letters, digits and _.+:/@- as text, such as 'chunker-2'"
+            require(matches(r"[\w.+:/@-]{1,64}", version), "code_version", version, wanted)
         self._validate_waits()
         self._validate_limits(settings)
 

@@ -14,10 +14,12 @@ from claimcheck.cli.options import (
     Json,
     Obsolete,
     OneVersion,
+    Outdated,
     Rate,
     Since,
     Until,
     VersionId,
+    Wait,
     Yes,
     on_deployment,
 )
@@ -40,6 +42,7 @@ from claimcheck.model.text import local, shell_word
 from claimcheck.ops import downloads, resend
 from claimcheck.ops.erasure import Erasure
 from claimcheck.ops.receipts import Receipt, receipt
+from claimcheck.ops.replays import Choice, Replay
 from claimcheck.stage import status as statuses
 from claimcheck.stage.deployment import DEFAULT_RATE, Deployment
 
@@ -68,6 +71,8 @@ def show_statuses(found: list[statuses.Status]) -> None:
             waits_with = None if each.note is None else json.dumps(each.note, ensure_ascii=False)
             notes = {label: result, "Why": each.detail, "Note": waits_with}
             notes["Failing since"] = each.failing_since and local(each.failing_since)
+            if each.outdated:
+                notes["Outdated"] = f"its code_version was {each.code_version or 'not set'}"
             if each.next_step or any(notes.values()):
                 say()
                 say(f"{each.consumer or 'No consumer'}, version {each.version_id}")
@@ -177,32 +182,30 @@ def replay(
     version_id: VersionId = None,
     since: Since = None,
     until: Until = None,
-    prefix: Annotated[str, typer.Option(help="With --since: only keys that start so.")] = "",
+    outdated: Outdated = False,
+    prefix: Annotated[str, typer.Option(help="In bulk: only keys that start so.")] = "",
     obsolete: Obsolete = False,
+    wait: Wait = False,
     dry_run: DryRun = False,
     rate: Rate = DEFAULT_RATE,
 ) -> None:
-    """Run one consumer again, on claims or on all that was uploaded or handled since a time."""
-    checks = replayed(
-        deployment,
-        claims or [],
-        consumer,
-        version_id,
-        since,
-        until,
-        prefix,
-        rate,
-        notify,
-        dry_run=dry_run,
-        obsolete=obsolete,
-    )
+    """Run one consumer again: on claims, on all since a time, or on all that old code made."""
     deployed, count = deployment.consumer(consumer), 0
+    replaying = Replay(deployment, deployed, notify, rate=rate, wait=wait, dry_run=dry_run)
+    choice = Choice(since, until, prefix, outdated, obsolete)
+    checks = replayed(deployment, replaying, claims or [], version_id, choice)
     verb = "Would send" if dry_run else "Sent"
     for check in checks:
         count += 1
         say(f"{verb} {check.key}, version {check.version_id}, to {deployed.name}.")
     if not claims:
         say(f"{verb} {counted(count, 'version')} in all.")
+    if window := replaying.window:
+        if window.in_trouble:
+            trouble = deployment.command("list --state dead,waiting")
+            notify(f"{window.in_trouble:,} died, or wait for one that has. To see them: {trouble}")
+            raise typer.Exit(1)
+        return
     if deployed.config.after:
         say(f"It runs once these are done: {', '.join(deployed.config.after)}.")
     if later := deployment.steps_after(deployed):

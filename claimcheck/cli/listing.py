@@ -13,7 +13,15 @@ from typing import Annotated, Any
 
 import typer
 
-from claimcheck.cli.options import Json, OneConsumer, OptionalClaim, Since, Until, on_deployment
+from claimcheck.cli.options import (
+    Json,
+    OneConsumer,
+    OptionalClaim,
+    Outdated,
+    Since,
+    Until,
+    on_deployment,
+)
 from claimcheck.cli.output import notify, say, stream_items, until_pipe_closes
 from claimcheck.model.errors import ClaimCheckError, UsageError
 from claimcheck.model.text import iso, local, moment, period, plain
@@ -34,13 +42,14 @@ def list_rows(
     consumer: OneConsumer = None,
     since: Since = None,
     until: Until = None,
+    outdated: Outdated = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, for a spreadsheet.")] = False,
     as_json: Json = False,
 ) -> None:
     """List each version with each consumer, the latest change first. It scans the ledgers."""
     if as_csv and as_json:
         raise UsageError("give --csv or --json, not both")
-    wanted = Wanted(states_named(state), *period(since, until))
+    wanted = Wanted(states_named(state), *period(since, until), outdated)
     listing = list_statuses(deployment, deployment.select(consumer), wanted)
     with listing as found, until_pipe_closes():
         if as_csv:

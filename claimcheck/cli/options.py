@@ -51,6 +51,13 @@ Obsolete = Annotated[
         "--obsolete", help="Also send versions whose key is deleted, or has a newer one that ran."
     ),
 ]
+Outdated = Annotated[
+    bool, typer.Option("--outdated", help="Only what another code_version committed.")
+]
+Wait = Annotated[
+    bool,
+    typer.Option("--wait", help="Send a few at a time, and wait until they have ended."),
+]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would be done.")]
 Until = Annotated[str | None, typer.Option(metavar="WHEN", help="Only up to this date or time.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]

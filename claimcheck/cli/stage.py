@@ -16,6 +16,7 @@ from claimcheck.cli.options import (
     OlderThan,
     OneConsumer,
     Rate,
+    Wait,
     on_deployment,
 )
 from claimcheck.cli.output import (
@@ -155,6 +156,7 @@ def reconcile(
     obsolete: Obsolete = False,
     consumer: OneConsumer = None,
     rate: Rate = DEFAULT_RATE,
+    wait: Wait = False,
     as_json: Json = False,
 ) -> None:
     """List the versions that have no final state. Exit 1 if any is left unsent with no letter."""
@@ -168,6 +170,7 @@ def reconcile(
         include_old=include_old,
         obsolete=obsolete,
         rate=rate,
+        wait=wait,
     )
     depths = found.depths
     # Printed as they are found: a large bucket's list need not fit in memory.
@@ -195,7 +198,7 @@ def reconcile(
             f"{counted(total['old'], 'version')} may be done already, being old enough for the "
             "ledger to have forgotten them. --fix sends those only with --include-old."
         )
-    if total["unfinished"] > total["sent"]:
+    if total["unfinished"] > total["sent"] or any(x.in_trouble for x in found.windows.values()):
         raise typer.Exit(1)
 
 

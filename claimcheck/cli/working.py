@@ -224,7 +224,9 @@ def _programs(
 
     def program(stage: Deployment, now: DeployedConsumer) -> Program:
         lease_seconds = now.config.lease_seconds or DEFAULT_LEASE_SECONDS
-        config = replace(now.config, lease_seconds=lease_seconds)
+        # A deploy does not change the code that is running here, and under `dev` it has no name.
+        code_version = None if for_terminal else deployed.config.code_version
+        config = replace(now.config, lease_seconds=lease_seconds, code_version=code_version)
         environment = stage.environment_of(now) | chosen | overrides
         return Program(config, root, handler, environment, for_terminal, now.covered_since)
 

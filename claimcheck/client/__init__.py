@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import IO, TYPE_CHECKING
 
@@ -27,6 +27,7 @@ from claimcheck.ops.dlq import LetterReport
 from claimcheck.ops.erasure import Erasure
 from claimcheck.ops.receipts import Receipt, receipt
 from claimcheck.ops.reconcile import Reconciliation, Unfinished
+from claimcheck.ops.replays import Choice, Replay
 from claimcheck.s3.uploads import Upload
 from claimcheck.stage import status as statuses
 from claimcheck.stage.deployment import DEFAULT_RATE, Deployment, default_name, new_session
@@ -61,6 +62,8 @@ class Sent:
     consumer: str
     key: str | None  # None for a letter that holds no check
     version_id: str | None
+    # How a replay that was waited for ended. It is `dead` if a later step is.
+    state: State | None = field(default=None, compare=False)
 
 
 class Stage:
@@ -139,23 +142,20 @@ class Stage:
         until: When = None,
         prefix: str = "",
         obsolete: bool = False,
+        outdated: bool = False,
+        wait: bool = False,
         rate: float = DEFAULT_RATE,
     ) -> list[Sent]:
-        """Runs one consumer again, on claims or on all that was uploaded or handled `since`."""
+        """Runs one consumer again: on claims, on all that was uploaded or handled `since`, or on
+        all that is `outdated`. With `wait`, it sends a few at a time, and says how each ended."""
         with self._asking():
-            name = self._deployment.consumer(consumer).name
-            sent = replayed(
-                self._deployment,
-                claims,
-                consumer,
-                version_id,
-                since,
-                until,
-                prefix,
-                rate,
-                obsolete=obsolete,
-            )
-            return [Sent(name, *check.identity) for check in sent]
+            deployment = self._deployment
+            deployed = deployment.consumer(consumer)
+            replay = Replay(deployment, deployed, _tell_nobody, rate=rate, wait=wait)
+            choice = Choice(since, until, prefix, outdated, obsolete)
+            sent = list(replayed(deployment, replay, claims, version_id, choice))
+            ended = replay.window.ended if replay.window else {}
+            return [Sent(deployed.name, *x.identity, ended.get(x.identity)) for x in sent]
 
     def redrive(
         self,
@@ -229,10 +229,11 @@ class Stage:
         older_than: float | None = None,
         include_old: bool = False,
         obsolete: bool = False,
+        wait: bool = False,
         rate: float = DEFAULT_RATE,
     ) -> list[Unfinished]:
         """The versions that have no final state, and are more than `older_than` seconds old.
-        `fix` sends the checks that are missing."""
+        `fix` sends the checks that are missing: with `wait`, a few at a time."""
         age = self._usual_age if older_than is None else older_than
         with self._asking():
             found = Reconciliation(
@@ -244,6 +245,7 @@ class Stage:
                 include_old=include_old,
                 obsolete=obsolete,
                 rate=rate,
+                wait=wait,
             )
             return list(found.run())
 
@@ -273,10 +275,11 @@ class Stage:
         consumer: str | None = None,
         since: When = None,
         until: When = None,
+        outdated: bool = False,
     ) -> Iterator[Status]:
         """Every version with each consumer, the latest change first. It scans the ledgers."""
         with ExitStack() as on_failure, self._asking():
-            wanted = Wanted(states_named(state), *period(since, until))
+            wanted = Wanted(states_named(state), *period(since, until), outdated)
             listing = list_statuses(self._deployment, self._deployment.select(consumer), wanted)
             return _closing_after(on_failure.enter_context(listing), on_failure.pop_all())
 
@@ -329,44 +332,24 @@ def _tell_nobody(line: str) -> None:
 
 def replayed(
     deployment: Deployment,
+    replay: Replay,
     claims: Sequence[str | Upload],
-    consumer: str,
     version_id: str | None,
-    since: When,
-    until: When,
-    prefix: str,
-    rate: float,
-    notify: Notify = _tell_nobody,
-    *,
-    dry_run: bool = False,
-    obsolete: bool = False,
+    choice: Choice,
 ) -> Iterator[Check]:
     """For `Stage.replay`, and for the command, which prints each check as it is sent."""
-    if bool(claims) == (since is not None) or (claims and (until or prefix)):
-        raise UsageError("name claims, or give --since. Only --since takes --until and --prefix")
+    is_bulk = choice.since is not None or choice.only_outdated
+    if bool(claims) == is_bulk or (claims and (choice.until or choice.prefix)):
+        raise UsageError(
+            "name claims, or give --since or --outdated. Only those take --until and --prefix"
+        )
     if version_id and len(claims) != 1:
         raise UsageError("--version-id goes with one claim")
-    deployed, when = deployment.consumer(consumer), period(since, until)
-    if not claims:
-        prefix = deployment.within_prefix(prefix)
-        return resend.replay_period(
-            deployment,
-            deployed,
-            when,
-            notify,
-            prefix=prefix,
-            rate=rate,
-            dry_run=dry_run,
-            obsolete=obsolete,
-        )
-    found = (
-        statuses.replayable(deployment, *_named(deployment, x, version_id), obsolete=obsolete)
-        for x in claims
-    )
-    checks = list(dict.fromkeys(found))
-    if not dry_run:
-        resend.replay(deployment, deployed, checks, notify)
-    return iter(checks)
+    if is_bulk:
+        return replay.chosen(replace(choice, prefix=deployment.within_prefix(choice.prefix)))
+    named = (_named(deployment, each, version_id) for each in claims)
+    found = (statuses.replayable(deployment, *x, obsolete=choice.even_obsolete) for x in named)
+    return replay.named(list(dict.fromkeys(found)))
 
 
 def tagged(

@@ -200,6 +200,7 @@ def _commit(stored: Mapping[str, Any], phase: Phase) -> Commit | None:
         stored.get("result"),
         stored.get("integrity"),
         None if isinstance(phase, Erased) else stored.get("outputs"),
+        stored.get("code_version"),
     )
 
 
@@ -254,6 +255,7 @@ def encode(row: Row) -> dict[str, Value]:
         "basis": _inputs_text(commit.inputs),
         "result": commit.result,
         "integrity": commit.integrity,
+        "code_version": commit.code_version,
         "outputs": row.stranded if isinstance(phase, Erased) else commit.outputs,
         # An invocation that began before an upgrade looks only at `followed`, when it ends.
         "followed": bool(listed),
@@ -294,7 +296,8 @@ WAKER_READS = ["key", "version_id", "state", "reruns"]
 WAKER_WRITES = ["key", "version_id", "answer", "answers", "wakes", "runs_ended"]
 _TEXTS = (
     *("key", "version_id", "state", "reason", "detail", "lease_token", "began_on", "died_on"),
-    *("rate", "basis", "integrity", "followers", "stamp", "uploaded", "ahead", *LARGE),
+    *("rate", "basis", "integrity", "followers", "stamp", "uploaded", "ahead", "code_version"),
+    *LARGE,
 )
 _SWITCHES = ("even_if_deleted", "paused", "followed", "in_turn", "reopened", "owed")
 _TYPES: dict[str, tuple[type, ...]] = {

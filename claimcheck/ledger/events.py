@@ -58,6 +58,7 @@ class Succeed(Verdict):
     integrity: str | None = None
     outputs: JsonText = None
     in_turn: bool = False
+    code_version: str | None = None
 
 
 @dataclass(frozen=True)

@@ -495,6 +495,13 @@ def is_stalled(row: Row, now: float) -> bool:
     return is_set_back and 0 < row.failing_since <= now - STALLED_SECONDS
 
 
+def is_outdated(view: View) -> bool:
+    """Whether other code made its last commit. One that has since been given up is not."""
+    row, wanted = view.row, view.config.code_version
+    stands = row.commit is not None and (isinstance(row.phase, Done) or not row.final)
+    return bool(wanted) and stands and row.code_version != wanted
+
+
 def is_far_back_in_line(view: View) -> bool:
     """A rate's waits do not count toward `max_wait_days`, so a longer line is reported instead."""
     longest = view.now + view.config.max_wait_days * 86_400

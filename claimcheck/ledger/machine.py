@@ -223,7 +223,13 @@ def _succeed(row: Row, event: events.Succeed, config: ConsumerConfig, now: float
         return Refused.MOVED_ON
     first_at = row.commit.first_at if row.commit else int(now)
     commit = Commit(
-        row.commits + 1, first_at, row.run.inputs, event.result, event.integrity, event.outputs
+        row.commits + 1,
+        first_at,
+        row.run.inputs,
+        event.result,
+        event.integrity,
+        event.outputs,
+        event.code_version,
     )
     row = _in_order(_without_wait(_counted(_not_failing(row))), in_turn=event.in_turn)
     return replace(_recorded(row, event, Done()), commit=commit)

@@ -172,6 +172,7 @@ class Commit:
     result: JsonText = None
     integrity: str | None = None
     outputs: JsonText = None  # version ids by name. None if they were too many, or not recorded
+    code_version: str | None = None  # of the code that made it
 
 
 @dataclass(frozen=True)
@@ -341,6 +342,10 @@ class Row:
     def attempts(self) -> int:
         """With those that crashed, and one that is under way."""
         return max(self.run.attempts, self.run.failures + self.run.open_leases)
+
+    @property
+    def code_version(self) -> str | None:
+        return self.commit.code_version if self.commit else None
 
     @property
     def integrity(self) -> str | None:

@@ -16,11 +16,14 @@ CONFIG_VARIABLE = "CLAIMCHECK_CONFIG"
 HANDLER_VARIABLE = "CLAIMCHECK_HANDLER"  # module.function
 # Their names, with spaces between. It is no setting, since older code refuses one that is new.
 INTAKES_VARIABLE = "CLAIMCHECK_INTAKES"
+CODE_VERSION_VARIABLE = "CLAIMCHECK_CODE_VERSION"  # which an image may set for its own code
+CODE_VERSION_FILE = "claimcheck/code_version.txt"  # in a bundle
 EVENT_SOURCE, CLAIM_DONE, CLAIM_DEAD = "claimcheck", "Claim Done", "Claim Dead"
 METRIC_NAMESPACE = "ClaimCheck"
 LATENCY_METRIC = "UploadToCommit"
 TAG_POLL_SECONDS = 20
 DEFAULT_LEASE_SECONDS = 60
+DEFAULT_CONCURRENCY = 10
 MAX_BUSY_WAIT_SECONDS = 900
 SWEEP_SECONDS = 900  # the longest that one invocation of the sweep can last
 FOLDER_MARKS = ("/", "_$folder$")  # the console's, and Hadoop's
@@ -74,6 +77,7 @@ class ConsumerConfig:
     max_wait_days: float = 7
     rate_per_second: float | None = None
     rate_by: str | None = None
+    code_version: str | None = None  # what a commit must have recorded, not to be outdated
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:

@@ -3,14 +3,22 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import groupby, repeat
 
 from claimcheck.ledger.judge import Held
+from claimcheck.model.errors import UsageError
 from claimcheck.model.states import State
 from claimcheck.model.text import Notify, iso
 from claimcheck.ops.resend import Fixer
+from claimcheck.ops.window import Window
 from claimcheck.stage.deployment import DEFAULT_RATE, Deployment, depth
-from claimcheck.stage.standings import DEFAULT_AGE_SECONDS, Standing, all_standings
+from claimcheck.stage.standings import (
+    DEFAULT_AGE_SECONDS,
+    Standing,
+    afresh,
+    all_standings,
+    is_old_enough,
+)
 
 
 @dataclass(frozen=True)
@@ -43,7 +51,10 @@ class Reconciliation:
         include_old: bool = False,
         obsolete: bool = False,
         rate: float = DEFAULT_RATE,
+        wait: bool = False,
     ) -> None:
+        if wait and not fix:
+            raise UsageError("--wait goes with --fix")
         self._deployment, self._older_than = deployment, older_than
         self._consumers, sqs = deployment.select(consumer), deployment.client("sqs")
         self._fixer = None
@@ -51,6 +62,8 @@ class Reconciliation:
             self._fixer = Fixer(
                 deployment, notify, include_old=include_old, obsolete=obsolete, rate=rate
             )
+        waited_for = self._consumers if wait else []
+        self.windows = {each.name: Window(deployment, each, notify, rate) for each in waited_for}
         # How many messages each consumer's queue and DLQ held before anything was sent.
         self.depths = {
             each.name: {
@@ -68,20 +81,39 @@ class Reconciliation:
         return sum(self.counts.values(), Counter[str]())
 
     def run(self) -> Iterator[Unfinished]:
-        for page in all_standings(self._deployment, self._consumers, self._older_than):
-            found = [x for x in page if x.open and self._deployment.may_touch(x.check.key)]
-            sending = self._fixer.fix(found) if self._fixer else repeat(False)
+        for found, window in self._in_turn():
+            sending = self._fixer.fix(found, window) if self._fixer else repeat(False)
             for each, sent in zip(found, sending, strict=False):
                 if sent or each.reported:
                     self._count(each, sent)
                     yield _unfinished(each, sent)
                 elif isinstance(each.need, Held):
                     self.counts[each.consumer.name]["waiting"] += 1
+        for window in self.windows.values():
+            window.drain()
         if self._fixer:
             self._fixer.say_what_was_left()
         for name, count in self.counts.items():
             # A dead version whose letter has gone is not reported by the DLQ, so it counts here.
             count["unfinished"] += max(0, count["dead"] - self.depths[name]["dlq"])
+
+    def _in_turn(self) -> Iterator[tuple[list[Standing], Window | None]]:
+        """What is unfinished, a page at a time. With a window it is a key at a time, and one that
+        is to be sent is judged again once there is room, which may be hours after its listing."""
+        deployment = self._deployment
+        for page in all_standings(deployment, self._consumers, self._older_than):
+            found = [x for x in page if x.open and deployment.may_touch(x.check.key)]
+            if not (self._fixer and self.windows):
+                yield found, None
+                continue
+            for key, group in groupby(found, lambda each: each.check.key):
+                consumer = (own := list(group))[0].consumer
+                window = self.windows[consumer.name]
+                if any(map(self._fixer.lacks_a_check, own)):
+                    window.make_room()
+                    now = afresh(deployment, [consumer], key)
+                    own = [x for x in now if x.open and is_old_enough(x, self._older_than)]
+                yield own, window
 
     def _count(self, each: Standing, sent: bool) -> None:
         count = self.counts[each.consumer.name]

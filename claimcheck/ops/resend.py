@@ -17,11 +17,12 @@ from claimcheck.model.names import TYPE_TAG, names_the_type, requested_type
 from claimcheck.model.states import State
 from claimcheck.model.text import Notify, iso, local, shell_word
 from claimcheck.ops.scan import Scan, scan
+from claimcheck.ops.window import Window
 from claimcheck.runtime.leaving import Leaving
 from claimcheck.runtime.results import storable_as
 from claimcheck.s3.clients import Clients
 from claimcheck.s3.downloads import Payload
-from claimcheck.s3.versions import history, versions, whole_keys
+from claimcheck.s3.versions import history
 from claimcheck.stage.deployment import (
     DEFAULT_RATE,
     DeployedConsumer,
@@ -33,9 +34,7 @@ from claimcheck.stage.deployment import (
 from claimcheck.stage.standings import (
     Standing,
     obsolete_among,
-    of_key,
     read_lineage,
-    read_rows,
     view_of,
 )
 
@@ -60,9 +59,9 @@ class Fixer:
         self._letters: dict[str, set[Identity | None] | None] = {}  # None: some stayed hidden
         self._scanned_at: dict[str, float] = {}
 
-    def fix(self, found: Sequence[Standing]) -> list[bool]:
+    def fix(self, found: Sequence[Standing], window: Window | None = None) -> list[bool]:
         """For versions of one consumer: whether each one's check was sent."""
-        if not (chosen := list(filter(self._lacks_a_check, found))):
+        if not (chosen := list(filter(self.lacks_a_check, found))):
             return [False] * len(found)
         consumer, left = chosen[0].consumer, {}
         if not self._obsolete:
@@ -71,14 +70,16 @@ class Fixer:
             left = obsolete_among(asked)
             self._left[consumer.name].update(left.values())
         chosen = [each for each in chosen if each.check.identity not in left]
-        sent = {x.identity for x in _send(self._sqs, consumer, chosen, _make_due, self._rate)}
+        keys = (own for _, own in groupby(chosen, lambda each: each.check.key))
+        sending = send_keys(self._sqs, consumer, keys, _make_due, window or self._rate)
+        sent = {each.identity for each in sending}
         return [each.check.identity in sent for each in found]
 
     def say_what_was_left(self) -> None:
         for name, left in self._left.items():
             say_left_alone(name, left, self._notify)
 
-    def _lacks_a_check(self, item: Standing) -> bool:
+    def lacks_a_check(self, item: Standing) -> bool:
         match item.need:
             case NeedsOperator(why):
                 died = why == Trouble.DEAD and not item.row.is_unreadable  # which may be done
@@ -122,82 +123,27 @@ def _make_due(each: Standing) -> bool:
     return not each.consumer.ledger.apply(each.row, event).refused
 
 
-def _send(
+def send_keys(
     sqs: Client,
     consumer: DeployedConsumer,
-    chosen: Iterable[Standing],
+    keys: Iterable[Iterable[Standing]],
     prepare: Callable[[Standing], bool],
-    rate: float,
+    pace: float | Window,
 ) -> Iterator[Check]:
     """All of a key's rows are written before any of its checks is sent, or the newest would find
-    nothing to wait for. Yields each check once it is sent."""
-    keys = (
-        [x.check for x in own if prepare(x)] for _, own in groupby(chosen, lambda x: x.check.key)
-    )
-    for batch in paced((check for own in keys for check in reversed(own)), rate):
+    nothing to wait for. `pace` is a window, or else a rate. Yields each check once it is sent."""
+    prepared = ([each.check for each in own if prepare(each)] for own in keys)
+    checks = (check for own in prepared for check in reversed(own))
+    if isinstance(pace, Window):
+        for check in checks:
+            pace.make_room()
+            send_checks(sqs, consumer, [check.to_body()])
+            pace.add(check)
+            yield check
+        return
+    for batch in paced(checks, pace):
         send_checks(sqs, consumer, [check.to_body() for check in batch])
         yield from batch
-
-
-def replay_period(
-    deployment: Deployment,
-    consumer: DeployedConsumer,
-    period: tuple[float, float],
-    notify: Notify,
-    *,
-    prefix: str = "",
-    rate: float = DEFAULT_RATE,
-    dry_run: bool = False,
-    obsolete: bool = False,
-) -> Iterator[Check]:
-    """Replays what was uploaded, or last handled, in that time. Yields each check as it goes."""
-
-    def restart(each: Standing) -> bool:
-        replaying = events.Restart(Cause.REPLAY, each.row, even_if_deleted=each.view.deleted)
-        if refused := consumer.ledger.apply(each.row, replaying).refused:
-            notify(f"Left {each.check.key} alone: it is being deleted or erased.")
-        return not refused
-
-    def wanted() -> Iterator[Standing]:
-        counts = Counter[Obsolete]()
-        for own in _in_period(deployment, consumer, period, prefix):
-            left = {} if obsolete else obsolete_among(own)
-            counts.update(left.values())
-            yield from (each for each in own if each.check.identity not in left)
-        say_left_alone(consumer.name, counts, notify)
-
-    if dry_run:
-        return (each.check for each in wanted())
-    return _send(deployment.client("sqs"), consumer, wanted(), restart, rate)
-
-
-def _in_period(
-    deployment: Deployment,
-    consumer: DeployedConsumer,
-    period: tuple[float, float],
-    prefix: str,
-) -> Iterator[list[Standing]]:
-    """A list for each key."""
-
-    def is_chosen(each: Standing) -> bool:
-        times = (each.check.time.timestamp(), each.row.updated_at or -1)
-        given_up = each.state in (State.DISCARDED, State.ERASED) or each.position.because_of
-        # Both times are rounded down to the second.
-        return (
-            each.view.covered
-            and not given_up
-            and any(int(period[0]) <= x <= period[1] for x in times)
-        )
-
-    start = max(prefix, consumer.config.prefix, key=len)
-    for keys in whole_keys(versions(deployment.client("s3"), deployment.bucket, start)):
-        checks = [each.check for listed in keys for each in listed]
-        rows = read_rows(deployment.with_upstreams([consumer]), checks)
-        for listed in (each for each in keys if each[0].check.key.startswith(prefix)):
-            own = of_key(deployment, consumer, listed, rows)
-            if consumer.config.versions == "latest":
-                own = [each for each in own if each.state != State.SKIPPED][:1] or own[:1]
-            yield list(filter(is_chosen, own))
 
 
 def retag(deployment: Deployment, check: Check, type: str, notify: Notify) -> list[str]:
@@ -233,10 +179,14 @@ def retag(deployment: Deployment, check: Check, type: str, notify: Notify) -> li
 def replay(
     deployment: Deployment, consumer: DeployedConsumer, checks: Sequence[Check], notify: Notify
 ) -> None:
+    require_covered(consumer, checks)
+    _restart(deployment, consumer, checks, Cause.REPLAY, notify)
+
+
+def require_covered(consumer: DeployedConsumer, checks: Sequence[Check]) -> None:
     for check in checks:
         if not consumer.config.covers(check.key, check.time):
             raise ClaimCheckError(f"{consumer.name} does not take {check.key}")
-    _restart(deployment, consumer, checks, Cause.REPLAY, notify)
 
 
 def _restart(

@@ -16,6 +16,7 @@ from claimcheck.model.signals import deciding, leaves
 from claimcheck.model.states import Reason
 from claimcheck.model.throttling import is_throttling
 from claimcheck.runtime.claim import Claim, Handler, Upstream, run_handler
+from claimcheck.runtime.code_version import running_version
 from claimcheck.runtime.intakes import Intakes
 from claimcheck.runtime.outcomes import (
     Ending,
@@ -48,6 +49,7 @@ class Setup:
     sleep: Callable[[float], None] = time.sleep
     covered_since: Callable[[], float] = lambda: math.inf
     intakes: Intakes | None = None
+    code_version: str | None = None  # of its handler, which may not yet be the consumer's
 
     @classmethod
     def on_aws(
@@ -63,6 +65,7 @@ class Setup:
             telemetry or Telemetry(config),
             covered_since=cache(date),
             intakes=Intakes.on_aws(config, clients),
+            code_version=running_version(config),
         )
 
 
@@ -156,6 +159,7 @@ class Attempt:
             Ending.DONE,
             result=result,
             integrity=integrity,
+            code_version=self.setup.code_version,
             outputs=outputs.written if all(outputs.written.values()) else None,
         )
 

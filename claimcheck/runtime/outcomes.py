@@ -48,6 +48,7 @@ class Outcome:
     detail: str | None = None
     result: str | None = None
     integrity: str | None = None
+    code_version: str | None = None
     outputs: dict[str, str] | None = None
     paused: bool = False  # the handler raised `Later`, if only beside a longer wait
     note: str | None = None
@@ -136,7 +137,9 @@ def event_for(
         outputs = json.dumps(outcome.outputs)
         fits = outcome.outputs is not None and len(outputs) <= _MAX_OUTPUT_LIST_BYTES
         listed = outputs if fits else None
-        return events.Succeed(token, outcome.result, outcome.integrity, listed, in_turn)
+        return events.Succeed(
+            token, outcome.result, outcome.integrity, listed, in_turn, outcome.code_version
+        )
     if outcome.ending == Ending.SKIPPED:
         return events.Decline(token, outcome.reason, outcome.detail, in_turn)
     assert outcome.reason

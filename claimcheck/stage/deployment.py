@@ -53,6 +53,7 @@ class DeployedConsumer:
     coverage_changes: int | None = None  # since a deploy first dated it
     handler: str | None = None  # module.function
     environment: dict[str, str] = field(default_factory=dict)  # for its workers
+    max_concurrency: int | None = None  # if it is not the usual
 
     @property
     def name(self) -> str:
@@ -130,6 +131,10 @@ class Deployment:
                 else self.session.create_client(service, config=self._client_config)
             )
         return self._clients[service]
+
+    def idle(self, seconds: float) -> None:
+        """Lets the consumers get on for that long."""
+        time.sleep(seconds)
 
     def may_touch(self, key: str) -> bool:
         return not self.confined or key.startswith(self.prefix)
@@ -331,10 +336,14 @@ def in_batches(operation: Any, queue_url: str, entries: Sequence[dict[str, Any]]
     return failures
 
 
-def paced(items: Iterable[T], rate: float) -> Iterator[list[T]]:
-    """Batches of them, no more than `rate` a second."""
+def require_rate(rate: float) -> None:
     if not rate > 0:
         raise UsageError(f"the rate is {rate}, but must be above 0")
+
+
+def paced(items: Iterable[T], rate: float) -> Iterator[list[T]]:
+    """Batches of them, no more than `rate` a second."""
+    require_rate(rate)
     remaining, started, given = iter(items), time.monotonic(), 0
     while batch := list(islice(remaining, max(1, int(min(BATCH, rate))))):
         time.sleep(max(0, started + given / rate - time.monotonic()))

@@ -27,11 +27,13 @@ class Wanted:
     states: Collection[str] = tuple(State)
     since: float = 0
     until: float = math.inf
+    only_outdated: bool = False
 
     def matches(self, status: Status) -> bool:
         at = datetime.fromisoformat(status.updated_at or "").timestamp()
         is_throttled = (status.state, status.reason) == (State.DEFERRED, THROTTLED)
         is_chosen = status.state in self.states or (is_throttled and THROTTLED in self.states)
+        is_chosen &= status.outdated or not self.only_outdated
         return is_chosen and int(self.since) <= at <= self.until
 
 

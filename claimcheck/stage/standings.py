@@ -13,7 +13,7 @@ from claimcheck.ledger.row import Row, Skipped
 from claimcheck.ledger.table import Rows
 from claimcheck.model.checks import Check, Identity
 from claimcheck.model.states import State
-from claimcheck.s3.versions import Version, versions, whole_keys
+from claimcheck.s3.versions import Version, versions, versions_of, whole_keys
 from claimcheck.stage.deployment import DeployedConsumer, Deployment
 
 DEFAULT_AGE_SECONDS = 2 * 3600
@@ -67,6 +67,10 @@ class Standing:
         """A dead version is not, since its letter speaks for it."""
         goes_on = isinstance(self.need, Held | Runnable) and not self.row.ended
         return goes_on and judge.is_stalled(self.row, self.view.now)
+
+    @property
+    def outdated(self) -> bool:
+        return judge.is_outdated(self.view)
 
     @property
     def holds(self) -> bool:
@@ -138,6 +142,20 @@ def of_key(
     return found
 
 
+def afresh(
+    deployment: Deployment,
+    consumers: Sequence[DeployedConsumer],
+    key: str,
+    even_if_gone: Sequence[Identity] = (),
+) -> list[Standing]:
+    """One key as it is now, by consumer and then newest first."""
+    listed = versions_of(deployment.client("s3"), deployment.bucket, key)
+    stored = [each.check.identity for each in listed]
+    gone = [each for each in even_if_gone if each not in stored]
+    rows = {x.name: x.ledger.rows([*stored, *gone]) for x in deployment.with_upstreams(consumers)}
+    return [each for x in consumers for each in of_key(deployment, x, listed, rows, gone)]
+
+
 def unlisted(deployment: Deployment, identity: Identity) -> Check:
     """Stands for a version that the bucket no longer holds."""
     return Check(deployment.bucket, *identity, 0, datetime.now(UTC))
@@ -170,16 +188,18 @@ def all_versions(deployment: Deployment) -> Iterator[Version]:
 def all_standings(
     deployment: Deployment, consumers: Sequence[DeployedConsumer], older_than: float
 ) -> Iterator[list[Standing]]:
-    """A list for each page and consumer, even if it is empty. No key is split between two.
-
-    A stalled version is there however young, since its key's trouble is older than it is.
-    """
+    """A list for each page and consumer, even if it is empty. No key is split between two."""
     for keys in whole_keys(all_versions(deployment)):
         checks = [each.check for listed in keys for each in listed]
         rows = read_rows(deployment.with_upstreams(consumers), checks)
         for consumer in consumers:
             found = (x for listed in keys for x in of_key(deployment, consumer, listed, rows))
-            yield [x for x in found if x.stalled or is_older(x.check.time.timestamp(), older_than)]
+            yield [each for each in found if is_old_enough(each, older_than)]
+
+
+def is_old_enough(each: Standing, older_than: float) -> bool:
+    """A stalled version is, however young, since its key's trouble is older than it is."""
+    return each.stalled or is_older(each.check.time.timestamp(), older_than)
 
 
 def is_older(moment: float, seconds: float) -> bool:

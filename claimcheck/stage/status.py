@@ -51,6 +51,8 @@ class Status:
     note: Any = None  # from the `Later` that its run goes on from
     failing_since: str | None = None  # when its key began to fail or be throttled
     stalled: bool = False  # that was two hours ago or more, and it is still being tried
+    code_version: str | None = None  # that its last commit recorded
+    outdated: bool = False  # the consumer now has another
 
 
 class StatusReader:
@@ -121,6 +123,8 @@ class StatusReader:
             note=row.note if row.run.paused and not row.final else None,
             failing_since=iso(row.failing_since) if row.failing_since and not row.final else None,
             stalled=each.stalled,
+            code_version=row.code_version,
+            outdated=each.outdated,
             **facts,
         )
 

@@ -308,10 +308,12 @@ class Stage(client.Stage):
             self._bus.rules.append((pattern, config.queue_url))
         since = self._describe(f"coverage/{name}", coverage | {"after": sorted(chosen.after)})
         unused = {"function": None, "log_group": name, "poller": None}
-        self._describe(f"consumers/{name}", asdict(config) | unused)
+        concurrency = {"max_concurrency": chosen.unusual_concurrency}
+        self._describe(f"consumers/{name}", asdict(config) | unused | concurrency)
         clients = Clients(*map(self._deployment.client, ("s3", "sqs", "dynamodb", "events")))
         telemetry = _Recorder(config, self.failures)
-        return Setup(handler, config, clients, telemetry, clock.time, clock.sleep, lambda: since)
+        setup = Setup(handler, config, clients, telemetry, clock.time, clock.sleep, lambda: since)
+        return replace(setup, code_version=config.code_version)
 
     def _describe(self, part: str, value: object) -> float:
         """Writes a parameter only if it has changed, as CloudFormation does. Returns its date."""
@@ -324,6 +326,7 @@ class Stage(client.Stage):
         """A deployment whose clients reach the stand-ins."""
         settings = self._settings
         deployment = Deployment(settings.name, settings.stage, cast(Any, None), paths=False)
+        vars(deployment)["idle"] = self.settle  # here, nothing runs unless it is made to
         services = {"s3": self._s3, "sqs": self._sqs, "ssm": self._ssm, "dynamodb": self._tables}
         for name, service in (services | {"events": self._bus}).items():
             deployment._clients[name] = _Client(service, self._lock, on_call)

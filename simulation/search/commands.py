@@ -10,6 +10,7 @@ from claimcheck.model.checks import Check, Token
 from claimcheck.model.errors import ClaimCheckError
 from claimcheck.ops import dlq, resend
 from claimcheck.ops.erasure import Erasure
+from claimcheck.ops.replays import Choice, Replay
 from claimcheck.runtime.leaving import NotTold
 from claimcheck.stage.deployment import Deployment
 from claimcheck.stage.standings import DEFAULT_AGE_SECONDS, all_standings
@@ -61,12 +62,14 @@ class Operator:
 
         return self._command(f"replay {version}", work)
 
-    def replay_all(self, consumer: str, **options: bool) -> Command:
+    def replay_all(
+        self, consumer: str, *, obsolete: bool = False, outdated: bool = False
+    ) -> Command:
         def work(stage: Deployment) -> None:
-            chosen, ever = stage.consumer(consumer), (0, actors.clock.now)
-            list(resend.replay_period(stage, chosen, ever, actors.log, **options))
+            choice = Choice(only_outdated=outdated, even_obsolete=obsolete)
+            list(Replay(stage, stage.consumer(consumer), actors.log).chosen(choice))
 
-        return self._command("replay --since", work)
+        return self._command("replay --outdated" if outdated else "replay --since", work)
 
     def tag(self, version: str, type: str) -> Command:
         check = self._checks[version]

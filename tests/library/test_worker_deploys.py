@@ -150,3 +150,17 @@ def test_pausing_and_resuming_wait_for_a_poller_that_is_changing(deployment, mon
     update.side_effect = aws_error("AccessDeniedException")
     with pytest.raises(ClientError):
         set_polling(stage, polled, enabled=enabled)
+
+
+def test_a_running_worker_keeps_the_code_version_that_it_started_with(rig, worker, deployment):
+    rig.configure(code_version="old"), rig.publish(), deployment.refresh()
+    with worker() as seen:
+        rig.configure(code_version="new", max_attempts=3), rig.publish()
+        config = seen.send().config
+    assert (config.code_version, config.max_attempts) == ("old", 3)
+
+
+def test_what_dev_commits_has_no_code_version(rig, worker, deployment):
+    rig.configure(code_version="new"), rig.publish(), deployment.refresh()
+    program, _ = working._programs(deployment, deployment.consumers[0], None, {}, for_terminal=True)
+    assert program.config.code_version is None

@@ -7,7 +7,7 @@ import pytest
 
 from claimcheck.bundling.bundles import bundle
 from claimcheck.cdk.validation import require_prefix
-from claimcheck.model.config import CONFIG_VARIABLE, HANDLER_VARIABLE
+from claimcheck.model.config import CODE_VERSION_FILE, CONFIG_VARIABLE, HANDLER_VARIABLE
 from claimcheck.model.errors import SettingsError
 from tests.stacks.test_bundles import READ, project  # noqa: F401
 from tests.stacks.test_construct import CODE, host  # noqa: F401
@@ -151,3 +151,19 @@ def test_no_file_ships_an_indexs_password(project):  # noqa: F811
 def test_a_prefix_holds_no_wildcard_of_iam():
     with pytest.raises(SettingsError, match="literal start"):
         require_prefix("claims/?/")
+
+
+def test_a_code_version_goes_with_the_code_and_not_with_its_settings(host):  # noqa: F811
+    claims = host.add()
+    read = claims.add_consumer("read", code=CODE, code_version="chunker-2", max_concurrency=3)
+    (template,) = host.synth()
+    settings = json.dumps(template["ClaimsReadFunction"]["Environment"])
+    assert "chunker-2" not in settings
+    assert (read.description["code_version"], read.description["max_concurrency"]) == (
+        "chunker-2",
+        3,
+    )
+    built = [bundle(CODE, local=True, code_version=x).path for x in (None, "1", "chunker-2")]
+    assert len(set(built)) == 3
+    assert zipfile.ZipFile(built[2]).read(CODE_VERSION_FILE) == b"chunker-2"
+    assert CODE_VERSION_FILE not in zipfile.ZipFile(built[0]).namelist()

@@ -87,7 +87,7 @@ def rows():
         yield replace(
             plain,
             run=replace(USED_RUN, turn=None) if isinstance(phase, Deferred) else USED_RUN,
-            commit=Commit(2, PAST, INPUTS, '"secret"', "sha256", '{"secret": "v0"}'),
+            commit=Commit(2, PAST, INPUTS, '"secret"', "sha256", '{"secret": "v0"}', "old-code"),
             place=Place("v0", (Follower("v2", 7, PAST),), unnamed_followers=True, calls=2),
             deaths=1,
             failing_since=PAST,
@@ -102,7 +102,7 @@ def events_for(row):
         *(events.Lease(token, SOON, INPUTS, True, "1 A") for token in ("ours", "theirs")),
         events.Renew("ours", SOON + 1),
         *(events.GiveBack("ours", why) for why in Returned),
-        events.Succeed("ours", "1", "sha256", "{}", in_turn=True),
+        events.Succeed("ours", "1", "sha256", "{}", in_turn=True, code_version="new-code"),
         events.Decline("ours", Reason.BY_HANDLER, "not wanted"),
         events.Retry("ours", Reason.FAILED, "it failed", SOON, called=True),
         events.Retry("ours", Reason.UNTAGGED, "no tag", 0, called=False),
