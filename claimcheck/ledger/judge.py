@@ -350,7 +350,11 @@ def _may_replace(newer: View) -> bool:
     """Whether it is the consumer's to run, or will be if its upstreams commit."""
     if is_ready(newer) or newer.row.commit:
         return is_owed(newer) and newer.has_taken_type()
-    return isinstance(_own_need(newer), Blocked) and is_owed(newer)
+    if not isinstance(blocked := _own_need(newer), Blocked):
+        return False
+    # In a backfill, the step owes nothing yet. The commits that its upstreams owe will change that.
+    is_coming = newer.covered and all(newer.ancestors[name].on_record for name in blocked.by)
+    return is_coming or is_owed(newer)
 
 
 def trouble_left_by(older: Row, uploaded: float) -> int:
