@@ -3,20 +3,30 @@
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from claimcheck.ledger import judge
-from claimcheck.ledger.judge import NeedsOperator
+from claimcheck.ledger.judge import Blocked, Held, Hold, NeedsOperator, Runnable
 from claimcheck.model.checks import Check, Identity
 from claimcheck.model.config import DEFAULT_CONCURRENCY
+from claimcheck.model.errors import ClaimCheckError
 from claimcheck.model.states import FINAL, Reason, State
 from claimcheck.model.text import Notify
-from claimcheck.stage.deployment import DeployedConsumer, Deployment, require_rate
+from claimcheck.stage.deployment import DeployedConsumer, Deployment, require_rate, send_checks
 from claimcheck.stage.standings import Standing, afresh, read_rows, view_of
 
 _QUICKEST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.1, 5.0
 _LINE_SECONDS = 2  # the longest that a live upload should wait behind our claims, under a rate
 _PROGRESS_SECONDS = 10
-_RELIST_SECONDS = 30
+_FIRST_DOUBT_SECONDS = 30  # that a claim may stand still before its key is listed. It then doubles
+_LOST_SECONDS = 240  # after which its check is sent again, since a spare one is harmless
+
+
+@dataclass
+class _Sent:
+    check: Check
+    still_since: float  # it has been due, with nothing happening to it
+    patience: float = _FIRST_DOUBT_SECONDS
 
 
 class Window:
@@ -30,16 +40,16 @@ class Window:
         self, deployment: Deployment, consumer: DeployedConsumer, notify: Notify, rate: float
     ) -> None:
         require_rate(rate)
-        self.ended: dict[Identity, State] = {}  # `dead` if a later step is
+        self.ended: dict[Identity, State] = {}  # `dead` or `waiting` if a later step is stuck
         self.counts = Counter[State]()
         self._deployment, self._notify, self._rate = deployment, notify, rate
         steps = map(deployment.consumer, deployment.steps_after(consumer))
         self._consumers = [consumer, *steps]
         self._size = min(each.max_concurrency or DEFAULT_CONCURRENCY for each in self._consumers)
-        self._open: dict[Identity, Check] = {}
+        self._open: dict[Identity, _Sent] = {}
         self._in_line = Counter[str]()  # by consumer: those that have yet to get a start
         self._still_outdated = 0
-        self._next_send = self._told_at = self._relisted_at = time.monotonic()
+        self._next_send = self._told_at = time.monotonic()
 
     @property
     def in_trouble(self) -> int:
@@ -54,7 +64,7 @@ class Window:
         self._deployment.idle(max(0, self._next_send - time.monotonic()))
 
     def add(self, check: Check) -> None:
-        self._open[check.identity] = check
+        self._open[check.identity] = _Sent(check, time.monotonic())
         self._in_line.update(each.name for each in self._consumers)
         self._next_send = time.monotonic() + 1 / self._rate
 
@@ -65,6 +75,7 @@ class Window:
         if self.ended:
             self._tell_progress()
         if self._still_outdated:
+            self._require_no_deploy()
             self._notify(
                 f"{self._still_outdated:,} ran again and are still outdated, so some of "
                 f"{self._consumers[0].name} runs other code. Restart its workers, or end `dev`."
@@ -86,40 +97,69 @@ class Window:
             seconds = slower if len(self._open) == before else _QUICKEST_POLL_SECONDS
             if time.monotonic() >= self._told_at + _PROGRESS_SECONDS:
                 self._tell_progress()
+                self._require_no_deploy()
+
+    def _require_no_deploy(self) -> None:
+        """All that the command has judged rests on the settings that it began with."""
+        self._deployment.refresh()
+        for each in self._consumers:
+            if self._deployment.configs.get(each.name) != each.config:
+                raise ClaimCheckError(
+                    f"{each.name} has been deployed with other settings. Nothing is lost: "
+                    "run this again"
+                )
 
     def _look(self) -> None:
         self._in_line.clear()
-        for check, standings in self._standings():
-            unsettled = [each for each in standings if not each.is_settled(self._deployment)]
-            lines = {each.consumer.name for each in unsettled if _is_in_line(each)}
+        checks = [each.check for each in self._open.values()]
+        rows = read_rows(self._deployment.with_upstreams(self._consumers), checks)
+        for sent in list(self._open.values()):
+            views = [(each, view_of(each, sent.check, rows)) for each in self._consumers]
+            standings = [Standing(each, view, judge.need(view)) for each, view in views]
+            if not any(map(self._stands_still, standings)):
+                sent.still_since, sent.patience = time.monotonic(), _FIRST_DOUBT_SECONDS
+            elif time.monotonic() >= sent.still_since + sent.patience:
+                standings = self._look_closely(sent)
+            awaited = list(filter(self._is_awaited, standings))
+            lines = {each.consumer.name for each in awaited if _is_in_line(each)}
             # One that waits to start will soon be in the later steps' lines too.
             self._in_line.update(x.name for x in self._consumers if lines & set(x.lineage))
-            if not unsettled:
-                self._end(check, standings)
+            if not awaited:
+                self._end(sent.check, standings)
 
-    def _standings(self) -> list[tuple[Check, list[Standing]]]:
-        """From the rows alone. Now and then it lists the keys too, since only that shows a claim
-        whose payload has gone, or that holds back for a newer version which has died."""
-        checks, deployment = list(self._open.values()), self._deployment
-        found: dict[Identity, list[Standing]] = {each.identity: [] for each in checks}
-        if time.monotonic() >= self._relisted_at + _RELIST_SECONDS:
-            self._relisted_at = time.monotonic()
-            for key in dict.fromkeys(each.key for each in checks):
-                open_ones = [each.identity for each in checks if each.key == key]
-                for each in afresh(deployment, self._consumers, key, open_ones):
-                    found.get(each.check.identity, []).append(each)
-        else:
-            rows = read_rows(deployment.with_upstreams(self._consumers), checks)
-            for consumer in self._consumers:
-                for view in (view_of(consumer, each, rows) for each in checks):
-                    found[view.check.identity].append(Standing(consumer, view, judge.need(view)))
-        return [(each, found[each.identity]) for each in checks]
+    def _stands_still(self, each: Standing) -> bool:
+        is_queued = (each.check.key, each.row.place.ahead) in self._open
+        return isinstance(each.need, Runnable) and not is_queued
+
+    def _look_closely(self, sent: _Sent) -> list[Standing]:
+        """Only a listing shows that its payload has gone, or that it waits for another version."""
+        identity = sent.check.identity
+        found = afresh(self._deployment, self._consumers, sent.check.key, [identity])
+        standings = [each for each in found if each.check.identity == identity]
+        for each in standings:
+            if sent.patience >= _LOST_SECONDS and judge.needs_a_check(each.view, each.need):
+                send_checks(self._deployment.client("sqs"), each.consumer, [each.check.to_body()])
+        sent.patience *= 2
+        return standings
+
+    def _is_awaited(self, each: Standing) -> bool:
+        """A later step is not, while it waits for another branch or a newer version. This very
+        command may have yet to send those."""
+        if each.consumer is not self._consumers[0]:
+            match each.need:
+                case Blocked(by) if by.keys().isdisjoint(x.name for x in self._consumers):
+                    return False
+                case Held(Hold.CORRECTION):
+                    return False
+        return not each.is_settled(self._deployment)
 
     def _end(self, check: Check, standings: Sequence[Standing]) -> None:
         own = next((x for x in standings if x.consumer is self._consumers[0]), None)
         state = own.state if own else State.SKIPPED  # a version that has gone, and had no row
         if any(isinstance(each.need, NeedsOperator) for each in standings):
             state = State.DEAD
+        elif any(x.state == State.WAITING and x.is_settled(self._deployment) for x in standings):
+            state = State.WAITING
         self._still_outdated += bool(own and own.state == State.DONE and own.outdated)
         self.ended[check.identity] = state
         self.counts[state] += 1
@@ -133,4 +173,4 @@ class Window:
 
 
 def _is_in_line(each: Standing) -> bool:
-    return isinstance(each.need, judge.Runnable) or each.row.reason == Reason.RATE_LIMITED
+    return isinstance(each.need, Runnable) or each.row.reason == Reason.RATE_LIMITED

@@ -7,7 +7,7 @@ import pytest
 
 from claimcheck import Later, Reject, Skip, consumer
 from claimcheck.model.config import CODE_VERSION_VARIABLE
-from claimcheck.model.errors import SettingsError, UsageError
+from claimcheck.model.errors import ClaimCheckError, SettingsError, UsageError
 from claimcheck.ops import resend
 from claimcheck.testing import Stage
 from tests.support.scenes import DAY, KEY, MODES, command, recorder, states, upload_each
@@ -280,3 +280,88 @@ def test_a_request_that_makes_no_sense_is_refused():
         stage.replay(KEY, consumer="index", outdated=True)
     with pytest.raises(UsageError, match="goes with --fix"):
         stage.reconcile(wait=True)
+
+
+def test_a_backfill_of_a_join_does_not_wait_for_a_branch_that_it_has_yet_to_send():
+    stage = Stage()
+    for number in range(15):
+        stage.upload(b"a", id=str(number))
+    stage.add_consumer("a", recorder())
+    stage.add_consumer("b", recorder())
+    stage.add_consumer("join", join := recorder(), after=["a", "b"])
+    began = stage.now
+    stage.reconcile(fix=True, wait=True)
+    assert (len(join.calls), (stage.now - began).total_seconds() < 10) == (15, True)
+
+
+def test_a_join_that_waits_for_a_dead_branch_is_trouble():
+    stage, _ = made_by_old_code(1)
+    stage.add_consumer("other", other := recorder())
+    stage.add_consumer("join", recorder(), after=["index", "other"])
+    other.faults["0"] = Reject("no")
+    stage.replay("0000", consumer="other", wait=True)
+    assert command(stage, "replay", "--consumer=index", "--outdated", "--wait").code == 1
+
+
+@pytest.mark.parametrize("wait", [False, True])
+def test_in_a_backfill_a_step_under_latest_runs_only_the_newest(wait):
+    stage = Stage()
+    upload_each(stage, *map(str, range(15)))
+
+    @consumer
+    def slow(claim):
+        if not claim.note:
+            raise Later(5, note="begun")
+
+    stage.add_consumer("index", slow)
+    stage.add_consumer("step", step := recorder(), after=["index"], versions="latest")
+    stage.reconcile(fix=True, wait=wait)
+    stage.settle()
+    assert step.calls == ["14"]
+
+
+@pytest.mark.parametrize("change", ["delete", "erase", "overwrite"])
+def test_a_named_key_that_changes_while_the_window_is_full_is_left(change):
+    stage, new = made_by_old_code(30)
+    acts = {
+        "overwrite": lambda: stage.upload(b"newer", id="0025"),
+        "delete": lambda: stage.delete("claims/0025"),
+        "erase": lambda: stage.erase("0025"),
+    }
+    once_it_idles(stage, 1, acts[change])
+    sent = stage.replay(*(f"{number:04}" for number in range(30)), consumer="index", wait=True)
+    assert (len(sent), "25" in new.calls) == (29, False)
+
+
+@pytest.mark.parametrize("change", [{"match": "*.csv"}, {"code_version": "3"}])
+def test_a_deploy_stops_a_replay_that_is_waiting(change):
+    stage, _ = made_by_old_code(100, rate_per_second=2)
+    once_it_idles(stage, 5, lambda: stage.redeploy("index", **change))
+    with pytest.raises(ClaimCheckError, match="deployed with other settings"):
+        stage.replay(consumer="index", outdated=True, wait=True)
+
+
+def test_a_lost_check_is_sent_again_within_minutes():
+    stage, new = made_by_old_code(1)
+    began = stage.now
+    with mock.patch.object(resend, "send_checks"):
+        stage.replay(consumer="index", outdated=True, wait=True)
+    assert (new.calls, (stage.now - began).total_seconds() < 300) == (["0"], True)
+
+
+def test_waiting_for_a_key_of_many_slow_versions_is_not_quadratic():
+    @consumer
+    def slow(claim):
+        if not claim.note:
+            raise Later(40, note="begun")
+
+    def listed(count):
+        stage = Stage()
+        stage.add_consumer("index", recorder())
+        upload_each(stage, *["a"] * count)
+        stage.redeploy("index", slow, code_version="2")
+        stage.usage.clear()
+        stage.replay(consumer="index", outdated=True, wait=True)
+        return stage.usage["versions_listed"]
+
+    assert listed(60) < 4 * listed(20)
