@@ -46,7 +46,6 @@ from claimcheck.cdk.storage import (
     require_beside,
 )
 from claimcheck.cdk.sweep import Sweep
-from claimcheck.cdk.uploaders import UploadGrant
 from claimcheck.cdk.validation import build, one_of, require, require_prefix
 from claimcheck.model.config import OperationsConfig
 from claimcheck.model.errors import SettingsError
@@ -247,14 +246,14 @@ class ClaimCheck(Construct):
 
     def grant_relay(self, grantee: iam.IGrantable, *, prefix: str = "claims/") -> iam.Grant:
         """Lets it commit and abort tickets. It can list versions and read tags, but no payload."""
-        return UploadGrant(self._storage, prefix, relay=True).give(grantee)
+        return self._storage.grant_relay(grantee, prefix)
 
     def grant_upload(self, grantee: iam.IGrantable, *, prefix: str = "claims/") -> iam.Grant:
         """Lets it write and tag under the prefix, and find the stage. It can read no payload.
 
         A principal in another account is named in the policies of the bucket and its key.
         """
-        return UploadGrant(self._storage, prefix).give(grantee)
+        return self._storage.grant_upload(grantee, prefix)
 
     def grant_status(self, grantee: iam.IGrantable, *, prefix: str = "claims/") -> None:
         """Lets a role, user or group read statuses and outputs under the prefix, of consumers

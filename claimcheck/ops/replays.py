@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
-from itertools import islice
 
 from claimcheck.ledger import events, judge
 from claimcheck.ledger.events import Cause
@@ -16,7 +15,7 @@ from claimcheck.model.states import State
 from claimcheck.model.text import Notify, period
 from claimcheck.ops import resend
 from claimcheck.ops.window import Window
-from claimcheck.s3.versions import history, versions, whole_keys
+from claimcheck.s3.versions import versions, whole_keys
 from claimcheck.stage.deployment import DEFAULT_RATE, DeployedConsumer, Deployment
 from claimcheck.stage.standings import Standing, afresh, obsolete_among, of_key, read_rows
 
@@ -64,10 +63,10 @@ class Replay:
             yield from checks
             return
         resend.require_covered(consumer, checks)
-        as_named = {check.key: self._newest(check.key) for check in checks}
+        as_named = {check.key: resend.newest_of(deployment, check.key) for check in checks}
         for check in checks:
             self.window.make_room()
-            if self._newest(check.key) != as_named[check.key]:
+            if resend.newest_of(deployment, check.key) != as_named[check.key]:
                 self._notify(f"Left {check.key} alone: it has since been overwritten or deleted.")
                 continue
             resend.replay(deployment, consumer, [check], self._notify)
@@ -93,12 +92,6 @@ class Replay:
         if self._dead:
             redrive = self._deployment.command(f"dlq redrive --consumer {consumer.name}")
             self._notify(f"Left {self._dead:,} outdated and dead alone. To run those: {redrive}")
-
-    def _newest(self, key: str) -> list[tuple[Check, bool]]:
-        """The key's newest version, if it has any, and whether the key is deleted."""
-        deployment = self._deployment
-        listed = islice(history(deployment.client("s3"), deployment.bucket, key), 1)
-        return [(x.check, bool(x.deleted_at(deployment.storage.retention_days))) for x in listed]
 
     def _restart(self, each: Standing) -> bool:
         replaying = events.Restart(Cause.REPLAY, each.row, even_if_deleted=each.view.deleted)

@@ -157,8 +157,8 @@ def retag(deployment: Deployment, check: Check, type: str, notify: Notify) -> li
         raise ClaimCheckError(f"{check.uri} has S3's limit of {MAX_TAGS} tags: remove one first")
     tag_set = [{"Key": name, "Value": value} for name, value in (tags | {TYPE_TAG: wanted}).items()]
     s3.put_object_tagging(**check.address, Tagging={"TagSet": tag_set})
-    newest = next(history(s3, check.bucket, check.key), None)
-    overtaken = newest is not None and newest.check.identity != check.identity
+    newest, _ = newest_of(deployment, check.key)
+    overtaken = newest is not None and newest.identity != check.identity
 
     def takes_it(consumer: DeployedConsumer) -> bool:
         view = view_of(consumer, check, read_lineage(consumer, [check.identity]))
@@ -183,6 +183,14 @@ def replay(
     _restart(deployment, consumer, checks, Cause.REPLAY, notify)
 
 
+def newest_of(deployment: Deployment, key: str) -> tuple[Check | None, bool]:
+    """The key's newest version, if it has any, and whether the key is deleted."""
+    newest = next(history(deployment.client("s3"), deployment.bucket, key), None)
+    if newest is None:
+        return None, False
+    return newest.check, bool(newest.deleted_at(deployment.storage.retention_days))
+
+
 def require_covered(consumer: DeployedConsumer, checks: Sequence[Check]) -> None:
     for check in checks:
         if not consumer.config.covers(check.key, check.time):
@@ -199,8 +207,7 @@ def _restart(
     """For versions that a person has named. Returns whether any row started again."""
 
     def restarts(check: Check) -> bool:
-        newest = next(history(deployment.client("s3"), check.bucket, check.key), None)
-        deleted = bool(newest and newest.deleted_at(deployment.storage.retention_days))
+        _, deleted = newest_of(deployment, check.key)
         row = consumer.ledger.row(check)  # as it is now that its letter has been collected
         restart = events.Restart(cause, row, even_if_deleted=deleted)
         return not consumer.ledger.apply(row, restart).refused

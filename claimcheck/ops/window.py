@@ -41,7 +41,6 @@ class Window:
     ) -> None:
         require_rate(rate)
         self.ended: dict[Identity, State] = {}  # `dead` or `waiting` if a later step is stuck
-        self.counts = Counter[State]()
         self._deployment, self._notify, self._rate = deployment, notify, rate
         steps = map(deployment.consumer, deployment.steps_after(consumer))
         self._consumers = [consumer, *steps]
@@ -54,7 +53,7 @@ class Window:
     @property
     def in_trouble(self) -> int:
         """How many have died, or cannot go on without an operator."""
-        return sum(count for state, count in self.counts.items() if state not in FINAL)
+        return sum(state not in FINAL for state in self.ended.values())
 
     def make_room(self) -> None:
         """Returns once one more claim may be sent."""
@@ -162,12 +161,12 @@ class Window:
             state = State.WAITING
         self._still_outdated += bool(own and own.state == State.DONE and own.outdated)
         self.ended[check.identity] = state
-        self.counts[state] += 1
         del self._open[check.identity]
 
     def _tell_progress(self) -> None:
         self._told_at = time.monotonic()
-        parts = [f"{count:,} {state}" for state, count in sorted(self.counts.items())]
+        counts = Counter(self.ended.values())
+        parts = [f"{count:,} {state}" for state, count in sorted(counts.items())]
         parts += [f"{len(self._open):,} unfinished"] * bool(self._open)
         self._notify(f"{self._consumers[0].name}: {', '.join(parts)}.")
 
