@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from aws_cdk import RemovalPolicy
     from aws_cdk import aws_iam as iam
 
-Versions = Literal["ordered", "latest", "unordered"]
+Versions = Literal["ordered", "latest", "unordered", "mirror"]
 EVENTBRIDGE_RETRY_DAYS = 1
 # The values that CloudWatch Logs accepts.
 LOG_RETENTION_DAYS = (
@@ -472,6 +472,7 @@ class ConsumerOptions:
             code_version=self.code_version,
             tag_wait_seconds=settings.tag_wait_seconds,
             ledger_ttl_days=row_days,
+            keeps_rows=self.versions == "mirror",
             unfinished_days=storage.unfinished_days or 0,
             dlq_retention_days=settings.dlq_retention_days,
             lease_seconds=self.worker_lease_seconds,

@@ -57,7 +57,7 @@ class ConsumerConfig:
     ignore: list[str] = field(default_factory=list)
     since: float = 0
     versions: str = "unordered"  # as in a description that does not say
-    retention_days: int | None = None  # None for a bucket that the stage did not make
+    retention_days: int | None = None  # None if no rule of the stage's expires current versions
     output_bucket: str | None = None
     timeout_seconds: int = 60
     max_payload_bytes: int = 256 * 2**20
@@ -66,6 +66,7 @@ class ConsumerConfig:
     retry_max_seconds: int = 900
     tag_wait_seconds: int = 300
     ledger_ttl_days: int | None = 60  # None keeps rows for ever
+    keeps_rows: bool = False  # a row gets its expiry only when the sweep finds its payload gone
     unfinished_days: int = 0  # by which a version can outlive that, and so must its row
     dlq_retention_days: int = 14
     log_exception_text: bool = False
@@ -87,6 +88,16 @@ class ConsumerConfig:
     def service(self) -> str:
         return service_name(self.app, self.stage, self.name)
 
+    @property
+    def mirrors(self) -> bool:
+        """Whether it has one row for each key, which follows what that key holds now."""
+        return self.versions == "mirror"
+
+    @property
+    def keeps_order(self) -> bool:
+        """Whether a key's versions take turns."""
+        return self.versions in ("ordered", "latest")
+
     def covers(self, key: str, uploaded: datetime | None = None) -> bool:
         """Whether a version is this consumer's concern. Folder markers never are."""
         if self.intake or not key.startswith(self.prefix) or key.endswith(FOLDER_MARKS):
@@ -102,6 +113,8 @@ class ConsumerConfig:
     @property
     def row_life_seconds(self) -> int | None:
         """Of a final row. It outlasts its version even if no sweep runs."""
+        if self.keeps_rows:
+            return None
         return self.ledger_ttl_days and (self.ledger_ttl_days + self.unfinished_days) * 86_400
 
     @property
@@ -169,8 +182,8 @@ class StorageConfig:
     bucket: str
     types: list[str]
     noncurrent_days: int | None = None  # None for a bucket that the stage did not make
-    retention_days: int | None = None  # the same
     unfinished_days: int | None = None  # the same
+    retention_days: int | None = None  # the same, and for one that keeps its current versions
 
     @property
     def existing_bucket(self) -> bool:
