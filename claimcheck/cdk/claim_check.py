@@ -313,7 +313,7 @@ class ClaimCheck(Construct):
 
     def _options(self, name: str, given: Mapping[str, Any], share: StackShare) -> ConsumerOptions:
         chosen = build(ConsumerOptions, {"name": name, **given}, "an option")
-        chosen.validate(self._stage.settings)
+        chosen.validate(self._stage.settings, existing_bucket=self._stage.existing_bucket)
         taken = chosen.construct_id in self._added or share.scope.node.try_find_child(
             chosen.construct_id
         )

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from datetime import UTC, date, datetime
 from glob import escape
-from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, get_args
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, cast, get_args
 
 from claimcheck.cdk.validation import (
     covers_nothing,
@@ -70,6 +70,10 @@ _FOR_OWN_BUCKET = {
 }
 
 
+class _LeftOut(str):
+    """A default that can be told from the same word when the user gave it."""
+
+
 class SettingKeywords(TypedDict, total=False):
     """The fields of `StageSettings`, as keywords that an editor and mypy can see."""
 
@@ -85,7 +89,7 @@ class SettingKeywords(TypedDict, total=False):
     extra_endpoints: Sequence[str]
     existing_endpoints: Sequence[str]
     alarm_email: str | None
-    retention_days: int
+    retention_days: int | None
     delete_after_done_hours: int | None
     queue_retention_days: int
     dlq_retention_days: int
@@ -118,7 +122,7 @@ class StageSettings:
     extra_endpoints: Sequence[str] = ()
     existing_endpoints: Sequence[str] = ()
     alarm_email: str | None = None
-    retention_days: int = 30
+    retention_days: int | None = 30  # None keeps a key's current version until someone deletes it
     delete_after_done_hours: int | None = None
     queue_retention_days: int = 4
     dlq_retention_days: int = 14
@@ -169,7 +173,9 @@ class StageSettings:
         self._validate_lifetimes()
 
     def _validate_lifetimes(self) -> None:
-        require_int("retention_days", self.retention_days, 1, 3650)
+        if self.retention_days is not None:
+            why = ", or None to keep current versions"
+            require_int("retention_days", self.retention_days, 1, 3650, why)
         if self.delete_after_done_hours is not None:
             require_int("delete_after_done_hours", self.delete_after_done_hours, 0, 3650 * 24)
         why = ", so that a check reaches the DLQ, and has time left there"
@@ -200,6 +206,8 @@ class StageSettings:
     @property
     def version_life_days(self) -> int:
         """Of a finished version, or of a late check for it. Two clocks round up to midnight."""
+        if self.retention_days is None:  # a row's time then starts once its version has gone
+            return self.check_life_days + 2
         return self.retention_days + max(self.noncurrent_life_days, self.check_life_days) + 2
 
     @property
@@ -227,6 +235,16 @@ class StageSettings:
         from aws_cdk import RemovalPolicy  # here, so that the settings load without the CDK
 
         return RemovalPolicy.DESTROY if self.ephemeral else RemovalPolicy.RETAIN_ON_UPDATE_OR_DELETE
+
+
+def _require_lasting_payloads(settings: StageSettings) -> None:
+    """A mirror cannot tell the stage's own deletion of a payload from a user's."""
+    why = "since a mirror would take each payload that the stage removes for a deleted file"
+    days, hours = settings.retention_days, settings.delete_after_done_hours
+    wanted = f"None for versions='mirror', {why}. Give the stage retention_days=None, or bucket="
+    require(days is None, "the stage's retention_days", days, wanted)
+    wanted = f"left out for versions='mirror', {why}"
+    require(hours is None, "the stage's delete_after_done_hours", hours, wanted)
 
 
 def require_variable(name: str, value: object) -> None:
@@ -281,7 +299,7 @@ class ConsumerOptions:
     match: str | Sequence[str] = ()
     ignore: str | Sequence[str] = UNFINISHED_FILES
     since: str | date | None = None
-    versions: Versions = "ordered"
+    versions: Versions = cast(Versions, _LeftOut("ordered"))  # a mirror's step inherits "mirror"
     after: Sequence[str] = ()
     announce: bool = False
     worker: bool = False
@@ -308,6 +326,10 @@ class ConsumerOptions:
     def construct_id(self) -> str:
         """Part of its resources' logical ids: a change here would strand their data."""
         return "".join(word.capitalize() for word in self.name.split("-"))
+
+    @property
+    def mirrors(self) -> bool:
+        return self.versions == "mirror"
 
     @property
     def since_seconds(self) -> float:
@@ -367,7 +389,7 @@ class ConsumerOptions:
         return max(3, self.max_attempts) * self.timeout_seconds + math.ceil(1.2 * waits)
 
     def inheriting(self, added: Mapping[str, Self]) -> Self:
-        """A step takes only what all of its upstreams take."""
+        """A step takes only what all of its upstreams take, and is a mirror if they are."""
         for name in (each for each in self.after if each not in added):
             choices = f", {one_of(name, added)}" if added else ""
             raise SettingsError(
@@ -384,9 +406,26 @@ class ConsumerOptions:
             raise SettingsError(
                 "its upstreams have no type or prefix in common, so it could never run"
             )
-        step = replace(self, prefix=prefix, types=types)
+        step = replace(self, prefix=prefix, types=types, versions=self._versions_after(upstreams))
         step._require_some_key(added)
         return step
+
+    def _versions_after(self, upstreams: Sequence[Self]) -> Versions:
+        """A mirror has a row for each key and others one for each version, so no chain has both."""
+        mirrors = " and ".join(each.name for each in upstreams if each.mirrors)
+        others = " and ".join(each.name for each in upstreams if not each.mirrors)
+        if others and (mirrors or self.mirrors):
+            what = f"after names the mirror {mirrors}" if mirrors else "versions is 'mirror'"
+            raise SettingsError(
+                f"{what}, but a mirror can come only after other mirrors. Give versions='mirror' "
+                f"to {others} too, or take {others} out of after"
+            )
+        if not mirrors:
+            return self.versions
+        wanted = f"left out, since a step that comes after the mirror {mirrors} is a mirror too"
+        is_left_out = isinstance(self.versions, _LeftOut)
+        require(is_left_out or self.mirrors, "versions", self.versions, wanted)
+        return "mirror"
 
     def _require_some_key(self, added: Mapping[str, Self]) -> None:
         lineage, names = [self], list(self.after)
@@ -452,6 +491,7 @@ class ConsumerOptions:
         """`places` names its queues and its table."""
         # An existing bucket's objects may live for ever, and so must their rows.
         row_days = settings.ledger_ttl_days if storage.existing_bucket else settings.row_life_days
+        keeps_payloads = not storage.existing_bucket and storage.retention_days is None
         return ConsumerConfig(
             app=settings.name,
             stage=settings.stage,
@@ -472,7 +512,7 @@ class ConsumerOptions:
             code_version=self.code_version,
             tag_wait_seconds=settings.tag_wait_seconds,
             ledger_ttl_days=row_days,
-            keeps_rows=self.versions == "mirror",
+            keeps_rows=self.mirrors or keeps_payloads,
             unfinished_days=storage.unfinished_days or 0,
             dlq_retention_days=settings.dlq_retention_days,
             lease_seconds=self.worker_lease_seconds,
@@ -480,11 +520,13 @@ class ConsumerOptions:
             **places,
         )
 
-    def validate(self, settings: StageSettings) -> None:
+    def validate(self, settings: StageSettings, *, existing_bucket: bool = False) -> None:
         require_name("name", self.name, 40)
         require(self.name not in _TAKEN_NAMES, "name", self.name, "one the stack does not use")
         modes = get_args(Versions)
         require(self.versions in modes, "versions", self.versions, one_of(self.versions, modes))
+        if self.mirrors and not existing_bucket:
+            _require_lasting_payloads(settings)
         if self.types is not None:
             require(settings.types, "types", self.types, "left out, since the stage lists none")
             listed = isinstance(self.types, list | tuple) and self.types

@@ -167,6 +167,7 @@ class Storage(Construct):
     def _new_bucket(self, settings: StageSettings, key: kms.IKey | None) -> s3.IBucket:
         # The sweep deletes a finished version after noncurrent_days. This ends the held ones.
         last_resort = settings.noncurrent_life_days + settings.unfinished_days
+        days = settings.retention_days
         bucket = private_bucket(
             self,
             "Payloads",
@@ -174,7 +175,7 @@ class Storage(Construct):
             key=key,
             logs=access_log_bucket(self, settings),
             rules=[
-                s3.LifecycleRule(expiration=Duration.days(settings.retention_days)),
+                *([s3.LifecycleRule(expiration=Duration.days(days))] if days else []),
                 # S3 refuses the marker flag beside `expiration`, and CloudFormation wants
                 # another action in its rule.
                 s3.LifecycleRule(
