@@ -11,7 +11,7 @@ from typing import IO, TYPE_CHECKING
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from claimcheck.model.checks import Check, Token
+from claimcheck.model.checks import CURRENT, Check, Token
 from claimcheck.model.errors import (
     ClaimCheckError,
     NoSuchClaim,
@@ -20,7 +20,7 @@ from claimcheck.model.errors import (
     UsageError,
 )
 from claimcheck.model.names import CLAIMS_PREFIX
-from claimcheck.model.states import State
+from claimcheck.model.states import State, Unit
 from claimcheck.model.text import Notify, period
 from claimcheck.ops import dlq, downloads, resend
 from claimcheck.ops.dlq import LetterReport
@@ -105,11 +105,15 @@ class Stage:
         is up."""
         deadline = time.monotonic() + timeout
         found = self.status(claim, version_id=version_id)
-        own = [each for each in found if each.version_id == found[0].version_id]
+        # A mirror's status is shown under the key's newest version, whichever was asked for.
+        chosen = next((x for x in found if x.unit == Unit.VERSION), found[0])
+        if not (version_id or isinstance(claim, Upload)):
+            chosen = found[0]
+        own = [each for each in found if each.is_about(chosen.version_id)]
         if timeout <= 0 or all(each.settled for each in own):
             return own
         with self._asking():
-            own = statuses.wait_for(self._deployment, [(own[0].key, own[0].version_id)], timeout)
+            own = statuses.wait_for(self._deployment, [(chosen.key, chosen.version_id)], timeout)
         # An intake's row gives way to the version that it stores, which is then the one to follow.
         return own or self.wait(claim, timeout=deadline - time.monotonic(), version_id=version_id)
 
@@ -348,6 +352,11 @@ def replayed(
     if is_bulk:
         return replay.chosen(replace(choice, prefix=deployment.within_prefix(choice.prefix)))
     named = (_named(deployment, each, version_id) for each in claims)
+    if replay.consumer.config.mirrors:
+        if version_id not in (None, CURRENT):
+            raise UsageError("a mirror runs on what a key holds now, so it takes no --version-id")
+        keys = {x.key: x for x in (statuses.mirrored_key(deployment, name) for name, _ in named)}
+        return replay.named(list(keys.values()))
     found = (statuses.replayable(deployment, *x, obsolete=choice.even_obsolete) for x in named)
     return replay.named(list(dict.fromkeys(found)))
 

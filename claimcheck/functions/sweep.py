@@ -9,7 +9,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from aws_lambda_powertools import Logger
@@ -26,8 +26,9 @@ from claimcheck.ledger.table import Marker, Rows
 from claimcheck.model.checks import Check
 from claimcheck.model.config import SWEEP_SECONDS, service_name
 from claimcheck.model.errors import describe
-from claimcheck.model.names import version_prefix
+from claimcheck.model.names import output_prefix, payload_of, version_and_name, version_prefix
 from claimcheck.model.states import State
+from claimcheck.runtime.mirror import listed_content
 from claimcheck.runtime.reporting import count
 from claimcheck.s3.versions import Version, versions, versions_of, whole_keys
 from claimcheck.stage.deployment import (
@@ -42,9 +43,12 @@ from claimcheck.stage.standings import (
     DEFAULT_AGE_SECONDS,
     Standing,
     is_older,
+    newest_version,
     of_key,
     unlisted,
     view_of,
+    view_of_key,
+    with_their_tags,
 )
 
 MAX_LOGGED = 100
@@ -124,13 +128,20 @@ class Sweep:
         }
         found = [self._of_key(own, rows) for own in keys]
         standings = (x for own in found for each in own for x in each.standings)
-        self._repair([each for each in standings if each.view.covered])
+        mirrors = [each for each in deployment.consumers if each.config.mirrors]
+        mirrored = [
+            x for each in mirrors for own in keys for x in of_key(deployment, each, own, rows)
+        ]
+        self._repair(
+            [x for x in [*standings, *with_their_tags(deployment, mirrored)] if x.view.covered]
+        )
         self._delete(retention, [own for own in found if own[0].version.check.key in due])
         return {"after": checks[-1].key}
 
     def _of_key(self, listed: list[Version], rows: Rows) -> list[Listed]:
+        """A mirror has no say in what is deleted, since it needs no version but the current."""
         found = {each.check: Listed(each) for each in listed}
-        for consumer in self._deployment.consumers:
+        for consumer in (each for each in self._deployment.consumers if not each.config.mirrors):
             for each in of_key(self._deployment, consumer, listed, rows):
                 found[each.check].standings.append(each)
                 found[each.check].held |= each.holds or self._predates_upgrade(each)
@@ -141,7 +152,7 @@ class Sweep:
         been owed. It is kept and put on record, but only `reconcile --fix` sends it."""
         consumer = each.consumer
         unowed = isinstance(each.need, NotOurs) and each.reported
-        if not unowed or each.row.exists or each.row_may_have_expired:
+        if not unowed or each.row.exists or each.row_may_have_expired or consumer.config.mirrors:
             return False
         unchanged = consumer.coverage_changes == 0 and not self._deployment.storage.existing_bucket
         return unchanged and each.check.time.timestamp() > self._made_at(consumer.name)
@@ -220,6 +231,9 @@ class Sweep:
         config, bucket = consumer.config, self._deployment.bucket
         rows, following = consumer.ledger.page_of_loose_ends(marker)
         rows = [row for row in rows if row.exists]
+        if config.mirrors:
+            self._mirrored(consumer, rows)
+            return following
         # A dead row stays as it is, unless it is a step's and an upstream has been withdrawn.
         in_doubt = [x for x in rows if x.state != State.DEAD or config.after or x.is_unreadable]
         keys = list({row.key for row in in_doubt if row.state == State.DONE or not config.intake})
@@ -248,6 +262,39 @@ class Sweep:
             elif not (check or keep_for_get(self._s3, consumer, row, not row.sealed_until)):
                 let_expire(consumer, row)
         return following
+
+    def _mirrored(self, consumer: DeployedConsumer, rows: Sequence[Row]) -> None:
+        """For a mirror's keys that have no version left, are no longer covered, or were erased."""
+        deployment, config = self._deployment, consumer.config
+        own = {row.identity: row for row in rows}
+        lineage = {config.name: own, **consumer.ledger.rows_of_ancestors(list(own))}
+        with ThreadPoolExecutor(_THREADS) as pool:
+            listed = list(pool.map(lambda row: newest_version(deployment, row.key), rows))
+        vanished = []
+        for row, newest in zip(rows, listed, strict=True):
+            view = view_of_key(deployment, consumer, row.key, newest, lineage)
+            if row.erasure and is_older(row.erasure.at, self._older_than):
+                self._find_leftovers(consumer, row, newest)
+            if not view.covered and not row.final:
+                self._mind(consumer, view)
+            elif newest is None:
+                vanished.append(each := Standing(consumer, view, judge.need(view)))
+                # While a version is left, an undelete may come, and only a row would hear of it.
+                if each.need == Finished() and not row.expires_at:
+                    let_expire(consumer, row)
+        self._repair(vanished)
+
+    def _find_leftovers(self, consumer: DeployedConsumer, row: Row, newest: Version | None) -> None:
+        """Of a key that was erased from a mirror. Its first consumer speaks for the payload."""
+        config = consumer.config
+        stored = listed_content(newest and replace(newest, replaced_at=None))
+        if newest and row.erasure and row.erasure.covers(stored) and not config.after:
+            self._left_behind("erased claim still has its payload", newest.check)
+        if config.output_bucket:
+            outputs = versions(self._s3, config.output_bucket, output_prefix(row.key))
+            folders = (version_and_name(row.key, each.check.key)[0] for each in outputs)
+            if any(payload_of(each) != row.generation for each in folders):
+                self._left_behind("erased claim still has an output", row, consumer=config.name)
 
     def _mind(self, consumer: DeployedConsumer, view: View) -> None:
         """Keeps and reports a row that is not final, unless the walk of the bucket has."""

@@ -6,9 +6,10 @@ unless it means something other than what its absence does.
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any
 
+from claimcheck.ledger.content import Content, Erasure
 from claimcheck.ledger.row import (
     FORMAT,
     UNREAD,
@@ -28,12 +29,14 @@ from claimcheck.ledger.row import (
     Phase,
     Place,
     RateSlot,
+    Reminder,
     Row,
     Run,
     Running,
     Skipped,
 )
 from claimcheck.model.checks import Identity
+from claimcheck.model.config import ConsumerConfig
 from claimcheck.model.states import WAITS, Reason, State
 
 Value = str | float | bool | None  # None is an attribute that is absent
@@ -79,7 +82,7 @@ def _number(text: str) -> float:
 
 
 def decode(item: Item, *, whole: bool = True) -> Row:
-    """Unless the item is `whole`, it was read with only its `SMALL` attributes.
+    """Unless the item is `whole`, it was read with only its `small_attributes`.
 
     It raises nothing, so that one spoilt item stops no sweep, command or neighbour.
     """
@@ -142,6 +145,10 @@ def _row(stored: Mapping[str, Any], item: Mapping[str, Any]) -> Row:
         updated_at=get("updated_at"),
         expires_at=get("expires_at"),
         format=get("format", FORMAT),
+        content=Content(*json.loads(stored["content"])) if "content" in stored else None,
+        mirrored=get("mirrored", False),
+        reminder=Reminder(get("reminder", 0), get("reminder_at", 0)),
+        erasure=Erasure(*json.loads(stored["erasure"])) if "erasure" in stored else None,
         item=item,
     )
 
@@ -177,6 +184,7 @@ def _phase(stored: Mapping[str, Any]) -> Phase:
 _OF_A_RUN = (
     *("attempts", "failures", "open_leases", "even_if_deleted", "paused", "note", "written"),
     *("answer", "wakes", "answers", "wakes_seen", "answers_seen", "waited", "hop", "throttles"),
+    "in_doubt",
 )
 
 
@@ -185,6 +193,7 @@ def _run(stored: Mapping[str, Any], phase: Phase) -> Run:
         number=stored.get("reruns", 0) + 1,
         inputs=_inputs(stored.get("died_on" if isinstance(phase, Dead) else "began_on")),
         turn=RateSlot(stored.get("due_at", 0), stored["rate"]) if "rate" in stored else None,
+        id=stored.get("run_id"),
         **{name: stored[name] for name in _OF_A_RUN if name in stored},
     )
 
@@ -201,6 +210,8 @@ def _commit(stored: Mapping[str, Any], phase: Phase) -> Commit | None:
         stored.get("integrity"),
         None if isinstance(phase, Erased) else stored.get("outputs"),
         stored.get("code_version"),
+        stored.get("commit_run_id"),
+        stored.get("deletion", False),
     )
 
 
@@ -273,6 +284,14 @@ def encode(row: Row) -> dict[str, Value]:
         "updated_at": row.updated_at,
         "expires_at": row.expires_at,
         "format": row.updated_at and row.format,
+        "content": row.content and json.dumps(astuple(row.content)),
+        "mirrored": row.mirrored,
+        "run_id": run.id,
+        "commit_run_id": commit.run_id,
+        "deletion": commit.deletion,
+        "reminder": row.reminder.number,
+        "reminder_at": row.reminder.due_at,
+        "erasure": row.erasure and json.dumps(astuple(row.erasure)),
     }
     even_if_empty = {"ahead": place.ahead, "calls": place.calls or (0 if row.format == 1 else None)}
     return {name: value or None for name, value in values.items()} | even_if_empty
@@ -289,7 +308,12 @@ def _inputs_text(inputs: Inputs) -> JsonText:
 
 
 LARGE = ("result", "outputs", "note", "answer", "written")  # and private
-SMALL = ["key", "version_id", "revision", *(x for x in encode(Row("", "")) if x not in LARGE)]
+_ALL_SMALL = ["key", "version_id", "revision", *(x for x in encode(Row("", "")) if x not in LARGE)]
+_OF_A_MIRROR = (
+    *("content", "mirrored", "run_id", "in_doubt", "commit_run_id", "deletion", "erasure"),
+    *("reminder", "reminder_at"),
+)
+SMALL = [name for name in _ALL_SMALL if name not in _OF_A_MIRROR]  # of a version's row
 # IAM cannot tell an attribute in a condition from one that is set, and lets a waker set both.
 # So its write names nothing that decides what runs, and it may only read the rest.
 WAKER_READS = ["key", "version_id", "state", "reruns"]
@@ -297,15 +321,24 @@ WAKER_WRITES = ["key", "version_id", "answer", "answers", "wakes", "runs_ended"]
 _TEXTS = (
     *("key", "version_id", "state", "reason", "detail", "lease_token", "began_on", "died_on"),
     *("rate", "basis", "integrity", "followers", "stamp", "uploaded", "ahead", "code_version"),
+    *("content", "run_id", "commit_run_id", "erasure"),
     *LARGE,
 )
-_SWITCHES = ("even_if_deleted", "paused", "followed", "in_turn", "reopened", "owed")
+_SWITCHES = (
+    *("even_if_deleted", "paused", "followed", "in_turn", "reopened", "owed"),
+    *("mirrored", "in_doubt", "deletion"),
+)
 _TYPES: dict[str, tuple[type, ...]] = {
-    **dict.fromkeys(SMALL, (int, float)),
+    **dict.fromkeys(_ALL_SMALL, (int, float)),
     **dict.fromkeys(("revision", "reruns", "wakes", "answers"), (int,)),
     **dict.fromkeys(_TEXTS, (str,)),
     **dict.fromkeys(_SWITCHES, (bool,)),
 }
+
+
+def small_attributes(config: ConsumerConfig) -> list[str]:
+    """What someone reads, and IAM lets them read, of that ledger's rows without their results."""
+    return _ALL_SMALL if config.mirrors else SMALL
 
 
 def swap(before: Row, after: Row) -> Update | None:

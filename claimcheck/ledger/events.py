@@ -7,7 +7,8 @@ does not apply to work that has moved on since.
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from claimcheck.ledger.row import Follower, Inputs, JsonText, RateSlot, Row
+from claimcheck.ledger.content import NOTHING, Content
+from claimcheck.ledger.row import Follower, Inputs, JsonText, RateSlot, Reminder, Row
 from claimcheck.model.states import Reason
 
 
@@ -20,6 +21,16 @@ class Lease:
     uploaded: str | None = None
     stamp: str | None = None
     failing_since: int = 0  # what the version before it leaves to its first lease
+    content: Content | None = None  # for a mirror, what the look before the lease found
+    restart: "Restart | None" = None  # which comes first, in the same write
+
+
+@dataclass(frozen=True)
+class Retarget:
+    """Under a mirror's lease, the key turns out to hold something else."""
+
+    token: str
+    content: Content
 
 
 @dataclass(frozen=True)
@@ -131,6 +142,8 @@ class Cause(StrEnum):
     NEW_INPUTS = "new inputs"  # an upstream has committed since it began
     OTHER_BYTES = "other bytes"  # another upload has taken over the version id `null`
     CURRENT_AGAIN = "current again"  # it was passed over, and an undelete or a rollback undid that
+    CHANGED = "changed"  # a mirrored key holds something else
+    DOUBT = "doubt"  # a mirror's store may no longer hold what the row says
 
 
 @dataclass(frozen=True)
@@ -140,6 +153,7 @@ class Restart:
     inputs: Inputs = field(default_factory=dict)  # the new ones
     stamp: str | None = None  # of the other bytes
     even_if_deleted: bool = False
+    content: Content | None = None  # the new one
 
 
 @dataclass(frozen=True)
@@ -161,6 +175,7 @@ class Erase:
     at: int
     stranded: JsonText = None
     together_with: frozenset[str] = frozenset()  # the key's other versions that are being erased
+    newest: Content = NOTHING  # of those versions, for a mirror
 
 
 @dataclass(frozen=True)
@@ -216,6 +231,35 @@ class ForgetCalls(Note):
 
 
 @dataclass(frozen=True)
+class Move(Note):
+    """A mirrored key holds the same as before, in another version."""
+
+    content: Content
+    shown: Row
+
+
+@dataclass(frozen=True)
+class Doubt(Note):
+    """A mirror's handler has run, and then found that this lease was no longer its own."""
+
+    token: str
+
+
+@dataclass(frozen=True)
+class Expect(Note):
+    """A reminder has been sent."""
+
+    reminder: Reminder
+
+
+@dataclass(frozen=True)
+class Arrive(Note):
+    """That reminder is about to look, so no check may be dropped on its account any more."""
+
+    number: int
+
+
+@dataclass(frozen=True)
 class Keep(Note):
     """Puts unfinished work on record, for good."""
 
@@ -249,5 +293,6 @@ class SetUploaded(Note):
     uploaded: str
 
 
-Change = Lease | Renew | GiveBack | Verdict | Restart | Supersede | Discard | Erase | TakeOver
+OfTheLease = Lease | Retarget | Renew | GiveBack | Verdict
+Change = OfTheLease | Restart | Supersede | Discard | Erase | TakeOver
 Event = Change | Note

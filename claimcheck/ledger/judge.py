@@ -5,13 +5,14 @@ Other versions of the key come as iterables, which are read only as far as the a
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, StrEnum
 from functools import cached_property
 from itertools import takewhile
 from typing import Self
 
+from claimcheck.ledger.content import NOTHING, Content
 from claimcheck.ledger.events import Cause
 from claimcheck.ledger.row import (
     Dead,
@@ -51,6 +52,7 @@ class View:
     stored: bool = True  # the bucket holds it
     current: bool = False  # S3 serves it for its key
     deleted: bool = False  # someone has deleted its key
+    held: Content | None = None  # what a mirrored key holds now, if the feeder has looked
 
     def with_row(self, row: Row, now: float) -> Self:
         return replace(self, row=row, now=now)
@@ -58,6 +60,9 @@ class View:
     @cached_property
     def covered(self) -> bool:
         uploaded = self.check.time if self.stored else None
+        # `since` only keeps a key from being taken on. A rollback or a delete must still be seen.
+        if self.config.mirrors and (self.row.on_record or not (self.content or NOTHING).version_id):
+            uploaded = None
         return bool(self.config.intake) or self.config.covers(self.check.key, uploaded)
 
     @property
@@ -67,6 +72,11 @@ class View:
     @property
     def inputs(self) -> Inputs:
         return {name: _input(row) for name, row in self.upstreams.items()}
+
+    @property
+    def content(self) -> Content | None:
+        """What a mirror's next run would be on, if that is known."""
+        return self._chain.content(self.config.name) if self.config.mirrors else None
 
     @cached_property
     def _chain(self) -> "_Chain":
@@ -216,13 +226,26 @@ def is_ready(view: View) -> bool:
     return not view._chain.obstacles_among(view.config.after)
 
 
+def has_moved(view: View) -> bool:
+    """Whether a mirrored key holds what its row says, but in another version.
+
+    A step needs no such note, since it reads the version that its first ancestors stand on.
+    """
+    row, content = view.row, view.content
+    if view.config.after or not (content and row.content) or row.lease or restart_cause(view):
+        return False
+    return content != row.content
+
+
 class _Chain:
     """One version's rows with a consumer and with all its ancestors, by name."""
 
     def __init__(self, view: View) -> None:
         config = view.config
         # Becoming current again restarts nothing for a version that is no longer covered.
-        self._check, self._current = view.check, view.current and view.covered
+        self._check = view.check
+        self._current = not config.mirrors and view.current and view.covered
+        self._mirrors, self._held = config.mirrors, view.held
         self._rows = {config.name: view.row, **view.ancestors}
         self._after = {config.name: tuple(config.after)}
         self._after |= {name: each.after for name, each in config.ancestors.items()}
@@ -234,17 +257,51 @@ class _Chain:
         row = self._rows[name]
         if row.is_unreadable:  # it may be done, so only a person may run it again
             return None
+        if self._mirrors:
+            return self._cause_in_a_mirror(name)
         if _is_for_other_bytes(row, self._check):
             return Cause.OTHER_BYTES
         if row.was_passed_over and self._current and self._modes[name] == "latest":
             return Cause.CURRENT_AGAIN
         if row.final and not _follows_upstreams(row):
             return None
-        behind = any(_is_behind(row, each, self._rows[each]) for each in self._after[name])
-        return Cause.NEW_INPUTS if behind else None
+        return Cause.NEW_INPUTS if self._is_behind(name) else None
+
+    def _is_behind(self, name: str) -> bool:
+        return any(_is_behind(self._rows[name], x, self._rows[x]) for x in self._after[name])
+
+    def _cause_in_a_mirror(self, name: str) -> Cause | None:
+        """Only a row that is done speaks for the store. Any other runs, whatever the key holds."""
+        row, content = self._rows[name], self.content(name)
+        gave_up = isinstance(row.phase, Dying | Dead | Discarded)
+        if self._is_behind(name) and not row.is_being_erased:
+            return Cause.NEW_INPUTS
+        if content and row.content and not content.is_unchanged_from(row.content):
+            return Cause.CHANGED
+        # Even the same bytes are a new chance, since the last version may have been unreadable.
+        if content and gave_up and not (row.content and content.is_same_upload(row.content)):
+            return Cause.CHANGED
+        return Cause.DOUBT if row.run.in_doubt and not gave_up else None
+
+    def content(self, name: str) -> Content | None:
+        """For a step, it is what the first consumers of its chain stand on."""
+        row, held = self._rows[name], self._held
+        if row.is_being_erased:
+            return NOTHING
+        if self._after[name]:
+            held = _agreed([self._rows[each] for each in self._roots(self._after[name])])
+        return NOTHING if held and row.erasure and row.erasure.covers(held) else held
+
+    def _roots(self, names: Iterable[str]) -> list[str]:
+        found = list(names)
+        for name in found:  # which grows as ancestors are found
+            found += [each for each in self._after[name] if each not in found]
+        return [name for name in found if not self._after[name]]
 
     def obstacles(self, name: str) -> Obstacles:
         """What keeps that consumer from running, or will make it run again."""
+        if self._rows[name].is_being_erased:  # which must not wait for a dead upstream
+            return {}
         if name not in self._obstacles:
             row, upstreams = self._rows[name], self._after[name]
             # Finished work does not depend on an upstream that was added since, or has expired.
@@ -256,10 +313,14 @@ class _Chain:
             self._obstacles[name] = self.obstacles_among(upstreams)
         return self._obstacles[name]
 
-    def obstacles_among(self, upstreams: Iterable[str]) -> Obstacles:
+    def obstacles_among(self, upstreams: Collection[str]) -> Obstacles:
         found: dict[str, State] = {}
         for name in upstreams:
             found |= self._obstacles_through(name)
+        roots = self._roots(upstreams) if self._mirrors and not found else []
+        # Two mirrors of one key hear of a change at different times.
+        if len(roots) > 1 and not _agreed([self._rows[each] for each in roots]):
+            return dict.fromkeys(roots, State.PENDING)
         return found
 
     def _obstacles_through(self, upstream: str) -> Obstacles:
@@ -269,6 +330,17 @@ class _Chain:
         if row.final and not cause and not _follows_upstreams(row):
             return own
         return self.obstacles(upstream) or ({} if own[upstream] == State.DONE else own)
+
+
+def _agreed(roots: list[Row]) -> Content | None:
+    """The content that all of them are done with, if there is one."""
+    contents = [row.content for row in roots if row.content and isinstance(row.phase, Done)]
+    if len(contents) < len(roots):
+        return None
+    is_the_same = len({(each.digest, each.tags) for each in contents}) == 1
+    if not (is_the_same or all(each.deleted for each in contents)):
+        return None
+    return max(contents, key=lambda each: (each.deleted, each.uploaded))
 
 
 def _input(upstream: Row) -> Input:
@@ -404,7 +476,7 @@ def obsolete(
     for each in newest_first:
         if each.deleted or overtaken:
             yield each, Obsolete.DELETED if each.deleted else Obsolete.OVERTAKEN
-        elif each.config.versions != "unordered":
+        elif each.config.keeps_order:
             overtaken = _has_run(each.row) and not sent_back(each)
 
 
@@ -482,7 +554,7 @@ def is_reported(view: View, need: Need, obsolete: Obsolete | None) -> bool:
     """
     match need:
         case NotOurs():
-            return is_open(view, need) and not obsolete
+            return is_open(view, need) and not (obsolete or (view.held and view.held.deleted))
         case Held(Hold.TURN | Hold.CORRECTION):
             return False
         case Held(Hold.WAIT):
@@ -503,7 +575,8 @@ def is_outdated(view: View) -> bool:
     """Whether other code made its last commit. One that has since been given up is not."""
     row, wanted = view.row, view.config.code_version
     stands = row.commit is not None and (isinstance(row.phase, Done) or not row.final)
-    return bool(wanted) and stands and row.code_version != wanted
+    is_deletion = bool(row.commit and row.commit.deletion)  # which left nothing to make again
+    return bool(wanted) and stands and row.code_version != wanted and not is_deletion
 
 
 def is_far_back_in_line(view: View) -> bool:
@@ -523,6 +596,8 @@ def needs_a_check(view: View, need: Need) -> bool:
 
 
 def holds_its_payload(view: View, need: Need, obsolete: Obsolete | None) -> bool:
+    if view.config.mirrors:  # it needs only the current version, which is never deleted under it
+        return False
     match need:
         case Blocked():  # a step that has nothing under way leaves that to its upstream
             return view.row.exists and not view.row.final

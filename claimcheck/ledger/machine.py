@@ -10,6 +10,7 @@ from enum import Enum
 from typing import Any, TypeVar
 
 from claimcheck.ledger import events
+from claimcheck.ledger.content import NOTHING, Content, Erasure
 from claimcheck.ledger.events import Cause, Event, Returned
 from claimcheck.ledger.row import (
     FORMAT,
@@ -25,6 +26,7 @@ from claimcheck.ledger.row import (
     Follower,
     Pending,
     Phase,
+    Reminder,
     Row,
     Run,
     Running,
@@ -129,10 +131,18 @@ def _not_failing(row: Row) -> Row:
 def _lease(row: Row, event: events.Lease, config: ConsumerConfig, now: float) -> Row | Refused:
     if row.is_leased_to(event.token):
         return row
+    if event.restart:
+        if isinstance(restarted := _restart(row, event.restart, config, now), Refused):
+            return restarted
+        row = restarted
     if row.ended:
         return Refused.ENDED
     if row.held_until(config) > now:
         return Refused.HELD
+    if event.content:
+        if row.content and not event.content.is_unchanged_from(row.content):
+            return Refused.OUTDATED
+        row = _aimed(row, event.content, event.token)
     # A run has one set of inputs, or a note about the old ones could reach a commit on the new.
     shared = [(x, row.run.inputs[k]) for k, x in event.inputs.items() if k in row.run.inputs]
     other_bytes = event.stamp and row.stamp and event.stamp != row.stamp
@@ -159,6 +169,25 @@ def _lease(row: Row, event: events.Lease, config: ConsumerConfig, now: float) ->
         stamp=event.stamp or row.stamp,
         uploaded=row.uploaded or event.uploaded,
     )
+
+
+def _aimed(row: Row, content: Content, token: str) -> Row:
+    """A mirror's run takes its id from its first lease."""
+    row = _with_run(row, id=row.run.id or f"{row.generation}~{token}")
+    is_shown = bool(content.taken and not content.deleted)
+    return replace(row, content=content, mirrored=row.mirrored or is_shown)
+
+
+@_rule(events.Retarget)
+def _retarget(
+    row: Row, event: events.Retarget, config: ConsumerConfig, now: float
+) -> Row | Refused:
+    if not row.is_leased_to(event.token):
+        return Refused.NO_LEASE
+    if row.content and not event.content.is_unchanged_from(row.content):
+        run = Run(row.run.number + 1, row.run.inputs, open_leases=1, turn=row.run.turn)
+        row = replace(row, phase=Running(event.token, row.handler_until), run=run, reopened_at=now)
+    return _aimed(row, event.content, event.token)
 
 
 @_rule(events.Renew)
@@ -230,9 +259,25 @@ def _succeed(row: Row, event: events.Succeed, config: ConsumerConfig, now: float
         event.integrity,
         event.outputs,
         event.code_version,
+        row.run.id,
+        deletion=bool(row.content and row.content.deleted),
     )
     row = _in_order(_without_wait(_counted(_not_failing(row))), in_turn=event.in_turn)
-    return replace(_recorded(row, event, Done()), commit=commit)
+    return _wiped_if_erased(replace(_recorded(row, event, Done()), commit=commit))
+
+
+def _wiped_if_erased(row: Row) -> Row:
+    """A mirror keeps an erased key's last result only until its handler has removed the key."""
+    if not (row.erasure and row.erasure.pending):
+        return row
+    return replace(
+        _without_wait(row),
+        commit=row.commit
+        and Commit(
+            row.commits, row.commit.first_at, row.commit.inputs, outputs="{}", deletion=True
+        ),
+        erasure=replace(row.erasure, pending=False),
+    )
 
 
 @_rule(events.Decline)
@@ -337,7 +382,8 @@ def _restart(row: Row, event: events.Restart, config: ConsumerConfig, now: float
         return Refused.SEALED
     if event.cause == Cause.ORDER and isinstance(row.phase, Dead | Dying):
         return replace(row, run=run)  # only a redrive revives it, which must then not resume
-    return replace(_fenced(row, Pending()), run=run, reopened_at=now)
+    content = event.content or row.content
+    return replace(_fenced(row, Pending()), run=run, reopened_at=now, content=content)
 
 
 def _next_run(row: Row, event: events.Restart, now: float) -> Run | Refused | None:
@@ -369,6 +415,9 @@ def _next_run(row: Row, event: events.Restart, now: float) -> Run | Refused | No
             return _resumed(row, event)
         case Cause.CURRENT_AGAIN, _ if row.was_passed_over:
             return new
+        case Cause.NEW_INPUTS | Cause.CHANGED | Cause.DOUBT, _ if event.content:
+            # It keeps its turn under a rate, or a key that changes often would never get a start.
+            return replace(new, turn=row.run.turn)
         case Cause.NEW_INPUTS, _ if not isinstance(row.phase, Discarded):
             return new
     return Refused.MOVED_ON
@@ -438,12 +487,16 @@ def _discard(row: Row, event: events.Discard, config: ConsumerConfig, now: float
     # That delivery may have sent the very letter that is being discarded, and be about to say so.
     if row.lease and row.handler_until > now:
         return Refused.HELD
+    if row.is_being_erased:  # the detail may come from the last result
+        return _wiped_if_erased(_with_place(_fenced(row, Discarded(event.reason)), calls=0))
     return _with_place(_fenced(row, Discarded(event.reason, row.detail)), calls=0)
 
 
 @_rule(events.Erase)
 def _erase(row: Row, event: events.Erase, config: ConsumerConfig, now: float) -> Row:
     """Nothing is left that came from the payload or a handler."""
+    if config.mirrors:
+        return _erase_from_a_mirror(row, event, now)
     later_uploads = (x for x in row.place.followers if x.version_id not in event.together_with)
     return replace(
         _with_place(_fenced(row, Erased()), followers=tuple(later_uploads)),
@@ -454,6 +507,52 @@ def _erase(row: Row, event: events.Erase, config: ConsumerConfig, now: float) ->
         stranded=event.stranded,
         updated_at=max(row.updated_at or 0, event.at),  # dates the `null` upload that it is for
     )
+
+
+def _erase_from_a_mirror(row: Row, event: events.Erase, now: float) -> Row:
+    """The row cannot end yet, since only its handler can remove the key from the store."""
+    newest = row.erasure if row.erasure and not event.newest.version_id else event.newest
+    erasure = Erasure(event.at, newest.version_id, newest.uploaded)
+    if row.erasure == erasure:
+        return row
+    run = Run(row.run.number + 1 if row.updated_at else 1)
+    return replace(
+        _fenced(row, Pending()), run=run, content=NOTHING, erasure=erasure, reopened_at=now
+    )
+
+
+# A mirror's notes.
+
+
+@_rule(events.Move)
+def _move(row: Row, event: events.Move, config: ConsumerConfig, now: float) -> Row | Refused:
+    """The look came after `shown` was read, so it is newer than any that the row knows of."""
+    if row.content == event.content:
+        return row
+    if row.content != event.shown.content or not row.is_unchanged_since(event.shown):
+        return Refused.MOVED_ON
+    return replace(row, content=event.content, repaired_at=0, expires_at=None)
+
+
+@_rule(events.Doubt)
+def _doubt(row: Row, event: events.Doubt, config: ConsumerConfig, now: float) -> Row:
+    """The doubt is part of the run, so it outlasts that run's commit. A new run ends it."""
+    if row.is_leased_to(event.token) or row.recorded_by == event.token:  # nobody has run since
+        return row
+    return _with_run(_on_record(row), in_doubt=True)
+
+
+@_rule(events.Expect)
+def _expect(row: Row, event: events.Expect, config: ConsumerConfig, now: float) -> Row:
+    """One that has already arrived is not expected again."""
+    is_new = event.reminder.number > row.reminder.number
+    return replace(row, reminder=event.reminder) if is_new else row
+
+
+@_rule(events.Arrive)
+def _arrive(row: Row, event: events.Arrive, config: ConsumerConfig, now: float) -> Row:
+    is_expected = row.exists and event.number >= row.reminder.number
+    return replace(row, reminder=Reminder(event.number)) if is_expected else row
 
 
 # The order of a key's versions.

@@ -1,5 +1,7 @@
 """What a ledger knows of one version: its phase, its present run, its last commit and its place.
 
+A mirror's row stands for a key instead, and holds its content in place of a place.
+
 These are only values. `machine.step` changes them, and `codec` stores them.
 """
 
@@ -9,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from claimcheck.ledger.content import Content, Erasure
 from claimcheck.model.checks import Check, Identity
 from claimcheck.model.config import ConsumerConfig
 from claimcheck.model.states import ENDED, FINAL, Reason, State
@@ -160,6 +163,9 @@ class Run:
     waited: float = 0  # seconds spent of `max_wait_days`, the whole of a present wait included
     turn: RateSlot | None = None
     hop: int = 0  # a check with at least this number is in the queue for its present wait
+    # Only a mirror's run has these two.
+    id: str | None = None  # random, from its first lease
+    in_doubt: bool = False  # a handler that had lost its lease may have written after it began
 
 
 @dataclass(frozen=True)
@@ -173,6 +179,16 @@ class Commit:
     integrity: str | None = None
     outputs: JsonText = None  # version ids by name. None if they were too many, or not recorded
     code_version: str | None = None  # of the code that made it
+    run_id: str | None = None  # of a mirror's run, whose outputs are under it
+    deletion: bool = False  # the handler removed a mirrored key from its store
+
+
+@dataclass(frozen=True)
+class Reminder:
+    """The last delayed check that was sent so that a mirror's other checks could be dropped."""
+
+    number: int = 0
+    due_at: float = 0  # 0 once it has arrived
 
 
 @dataclass(frozen=True)
@@ -223,6 +239,11 @@ class Row:
     updated_at: int | None = None  # None until a delivery or an operator has given it a phase
     expires_at: int | None = None
     format: int = FORMAT
+    # Only a mirror's row has these four.
+    content: Content | None = None  # what its present run is on
+    mirrored: bool = False  # a handler may have put the key into its store, at some time
+    reminder: Reminder = Reminder()
+    erasure: Erasure | None = None
     # The item that it was read from, or None if there was none. Only the codec looks inside.
     item: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
 
@@ -259,6 +280,24 @@ class Row:
     def is_unreadable(self) -> bool:
         """Its item is not one that any release wrote. It counts as dead, and has no letter."""
         return isinstance(self.phase, Dead) and self.phase.reason == Reason.UNREADABLE_ROW
+
+    @property
+    def is_being_erased(self) -> bool:
+        return self.erasure is not None and self.erasure.pending
+
+    @property
+    def generation(self) -> str:
+        """Starts a mirror's run ids. An erasure goes by it, to spare a later upload's outputs."""
+        return f"{self.version_id}-{self.erasure.at}" if self.erasure else self.version_id
+
+    @property
+    def run_folder(self) -> str:
+        """Where its present run writes outputs, under its key's prefix."""
+        return self.run.id or self.version_id
+
+    @property
+    def commit_folder(self) -> str:
+        return (self.commit and self.commit.run_id) or self.version_id
 
     @property
     def on_record(self) -> bool:
@@ -386,7 +425,12 @@ class Row:
         return [*(UNLISTED if unlisted else self.outputs or {}).items(), *self.written.items()]
 
     def idempotency_scope(self, config: ConsumerConfig, check: Check) -> list[str]:
-        """A row of format 1 may have been run with the key that all consumers shared."""
+        """A row of format 1 may have been run with the key that all consumers shared.
+
+        Each run of a mirror has its own, or an API would drop the second A of A, B and A.
+        """
+        if self.run.id:
+            return [config.service, self.run.id]
         return [config.service, check.stamp or ""] if self.format > 1 else []
 
 

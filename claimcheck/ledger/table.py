@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from botocore.exceptions import ClientError
@@ -13,7 +14,7 @@ from claimcheck.ledger.codec import Condition, Item, Update, Value
 from claimcheck.ledger.events import Event
 from claimcheck.ledger.machine import Refused, step
 from claimcheck.ledger.row import JsonText, Row
-from claimcheck.model.checks import Check, Identity
+from claimcheck.model.checks import CURRENT, Check, Identity
 from claimcheck.model.config import TROUBLE_INDEX, Client, ConsumerConfig
 from claimcheck.model.errors import DENIED, ClaimCheckError, aws_code
 from claimcheck.model.states import FINAL, WAITS, Reason, State
@@ -21,7 +22,6 @@ from claimcheck.model.states import FINAL, WAITS, Reason, State
 MAX_BATCH = 100
 _MAX_FRUITLESS_READS = 10
 _CONSISTENT = {"ConsistentRead": True}
-_SMALL = Condition(", ".join(f"#{name}" for name in codec.SMALL))
 _FOR_A_WAKER = Condition(", ".join(f"#{name}" for name in codec.WAKER_READS))
 _NO_TROUBLE = {Reason.SUPERSEDED, Reason.DELETED, Reason.BY_HANDLER, Reason.UNFINISHED, *WAITS}
 _NO_TROUBLE |= {Reason.OBSOLETE, Reason.UNREADABLE_ROW}  # which are never stored
@@ -50,6 +50,10 @@ class Ledger:
         self._config = config
         self._table = config.table
         self._clock = clock or time.time
+
+    @cached_property
+    def _small(self) -> Condition:
+        return Condition(", ".join(f"#{name}" for name in codec.small_attributes(self._config)))
 
     # Writing.
 
@@ -115,10 +119,14 @@ class Ledger:
     # Reading given versions.
 
     def row(self, version: Check | Row) -> Row:
-        return self.rows([version.identity])[version.identity]
+        [row] = self.rows([version.identity]).values()
+        return row
 
     def rows(self, identities: Sequence[Identity]) -> dict[Identity, Row]:
-        """A row for each identity, even where the table has no item."""
+        """A row for each identity, even where the table has no item. In a mirror, that is one row
+        for each of their keys."""
+        if self._config.mirrors:
+            identities = [(key, CURRENT) for key, _ in identities]
         found = {identity: Row(*identity) for identity in identities}
         keys = list(map(codec.primary_key, found))
         for start in range(0, len(keys), MAX_BATCH):
@@ -204,10 +212,14 @@ class Ledger:
             yield from filter(is_wanted, rows)
 
     def page_of_loose_ends(self, marker: Marker) -> tuple[list[Row], Marker]:
-        """Rows that are unfinished, erased or past their usual life, and the next marker."""
+        """Rows that are unfinished, erased or past their usual life, and the next marker.
+
+        Any row of a mirror may be one, since its key may have gone without trace.
+        """
         now, days = self._clock(), self._config.unfinished_days and self._config.ledger_ttl_days
         wanted = codec.loose_ends(now, now - (days - 1) * 86_400 if days else None)
-        request = self._request(Filter=wanted) | ({"ExclusiveStartKey": marker} if marker else {})
+        request = self._request() if self._config.mirrors else self._request(Filter=wanted)
+        request |= {"ExclusiveStartKey": marker} if marker else {}
         page = self._dynamodb.scan(TableName=self._table, **request)
         return list(self._decoded(page["Items"])), page.get("LastEvaluatedKey")
 
@@ -218,7 +230,7 @@ class Ledger:
 
     def _request(self, **conditions: Condition) -> dict[str, Any]:
         if not self._results:
-            conditions["Projection"] = _SMALL
+            conditions["Projection"] = self._small
         return _expressions(**conditions) | _CONSISTENT
 
     def _decoded(self, items: Iterable[Item]) -> Iterator[Row]:

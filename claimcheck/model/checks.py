@@ -1,12 +1,16 @@
-"""The check: an event that names one version of one object. S3 sends it, or an earlier step."""
+"""The check: an event that says which row to look at. S3 sends it, or an earlier step.
+
+It names one version of one object or, for a mirror, only the key.
+"""
 
 import base64
 import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import astuple, dataclass, field, fields
+from dataclasses import astuple, dataclass, field, fields, replace
 from datetime import UTC, datetime
+from enum import Enum
 from typing import Any, Self
 
 from claimcheck.model.config import CLAIM_DONE, EVENT_SOURCE, ConsumerConfig
@@ -17,16 +21,36 @@ from claimcheck.model.states import Reason
 
 Identity = tuple[str, str]  # key, version id
 NULL_VERSION = "null"
+CURRENT = "current"  # in place of a version id, for a row that follows whatever its key holds
 # The attributes that a check may have.
 REDRIVEN = "redriven"  # a person has chosen to send it back, with `dlq redrive`
 LETTER_MARKS = frozenset({"reason", "ERROR_CODE"})  # the console's redrive keeps a letter's own
 HOP = "claimcheck_hop"  # on a check that a wait or a wake sent: how many came before it
 LOST_LEASES = "claimcheck_lost_leases"  # the tokens of leases that could not be given back
-CHECK_ATTRIBUTES = (REDRIVEN, *sorted(LETTER_MARKS), HOP, LOST_LEASES)
+REMINDER = "claimcheck_reminder"  # its number, on a delayed check that stands for dropped ones
+CHECK_ATTRIBUTES = (REDRIVEN, *sorted(LETTER_MARKS), HOP, LOST_LEASES, REMINDER)
 # Where each kind of event holds the bucket, the key, the version id and the size.
 _PATHS = {
     ("aws.s3", "Object Created"): ("bucket.name", "object.key", "object.version-id", "object.size"),
     (EVENT_SOURCE, CLAIM_DONE): ("bucket", "key", "version_id", "size"),
+}
+
+
+class News(Enum):
+    """What a check was sent about."""
+
+    UPLOAD = "a version was uploaded"
+    REMOVAL = "a version or a delete marker was removed, or a marker was added"
+    TAGS = "a version's tags were changed"
+    COMMIT = "an earlier step committed"
+    REQUEST = "a command, the sweep or a wake asks for a look"
+
+
+S3_EVENTS = {
+    "Object Created": News.UPLOAD,
+    "Object Deleted": News.REMOVAL,
+    "Object Tags Added": News.TAGS,
+    "Object Tags Deleted": News.TAGS,
 }
 
 
@@ -39,37 +63,47 @@ class Check:
     time: datetime
     sequencer: str = ""
     etag: str = field(default="", compare=False)  # only where S3 itself was asked
+    news: News = field(default=News.REQUEST, compare=False)  # only a mirror's has any other
+
+    @classmethod
+    def read(cls, body: str, config: ConsumerConfig) -> Self:
+        """What the body means to that consumer."""
+        if config.mirrors:
+            return cls._parse_for_a_mirror(body, config.bucket)
+        return cls.parse(body, config.bucket)
 
     @classmethod
     def parse(cls, body: str, bucket: str) -> Self:
-        try:
-            event = json.loads(body)
-        except (ValueError, RecursionError):
-            raise _malformed("the body is not JSON") from None
+        event = _event(body)
         kind = (_field(event, "source", str), _field(event, "detail-type", str))
         if kind not in _PATHS:
             raise _malformed("the body is not an S3 Object Created event")
         bucket_at, key_at, version_at, size_at = (f"detail.{path}" for path in _PATHS[kind])
-        if _field(event, bucket_at, str) != bucket:
-            raise _malformed(f"the event is for a bucket other than {bucket}")
-        # EventBridge carries the key raw: decoding it would turn a+b into another claim.
-        key = _field(event, key_at, str)
+        key = _key(event, bucket_at, key_at, bucket)
         size = _field(event, size_at, int)
         # While versioning is suspended, S3's event names no version.
         unnamed = "aws.s3" in kind and "version-id" not in event["detail"]["object"]
-        version_id = NULL_VERSION if unnamed else _field(event, version_at, str)
-        for text in (key, version_id):
-            encoded = text.encode(errors="replace")
-            if len(encoded) > MAX_KEY_BYTES or encoded.decode() != text:
-                raise _malformed("the event's key or version id is not one that S3 could have")
-        try:
-            time = datetime.fromisoformat(_field(event, "time", str))
-        except ValueError:
-            raise _malformed("the event's time is not a date") from None
-        sequencer = str(event["detail"]["object"].get("sequencer", "")) if "aws.s3" in kind else ""
-        return cls(
-            bucket, key, version_id, size, time.replace(tzinfo=time.tzinfo or UTC), sequencer
-        )
+        version_id = NULL_VERSION if unnamed else _storable(_field(event, version_at, str))
+        return cls(bucket, key, version_id, size, _time(event), _sequencer(event))
+
+    @classmethod
+    def _parse_for_a_mirror(cls, body: str, bucket: str) -> Self:
+        """Whatever has happened to a key, the check only means that it is to be looked at."""
+        event = _event(body)
+        source, kind = _field(event, "source", str), _field(event, "detail-type", str)
+        if (source, kind) == (EVENT_SOURCE, CLAIM_DONE):
+            key, news = _key(event, "detail.bucket", "detail.key", bucket), News.COMMIT
+        elif source == "aws.s3" and kind in S3_EVENTS:
+            key = _key(event, "detail.bucket.name", "detail.object.key", bucket)
+            is_ours = event["detail"]["object"].get("version-id") == CURRENT
+            news = News.REQUEST if is_ours else S3_EVENTS[kind]
+        else:
+            raise _malformed("the body is not an S3 event about an object")
+        return cls(bucket, key, CURRENT, 0, _time(event), _sequencer(event), news=news)
+
+    def for_consumer(self, config: ConsumerConfig) -> Self:
+        """The check of the row that speaks for this version there."""
+        return replace(self, version_id=CURRENT, size=0, etag="") if config.mirrors else self
 
     def to_body(self) -> str:
         """The event that S3 would have sent, for a version whose own is gone."""
@@ -134,6 +168,12 @@ class Token:
         return base64.urlsafe_b64encode(text.encode()).decode().rstrip("=")
 
     @classmethod
+    def of(cls, consumer: str, run: int, check: Check) -> Self:
+        """A mirror's run may move on to an identical upload, so its token gives no time."""
+        uploaded = 0 if check.version_id == CURRENT else int(check.time.timestamp())
+        return cls(consumer, run, *check.identity, check.size, uploaded)
+
+    @classmethod
     def parse(cls, text: str) -> Self:
         with suppress(ValueError, TypeError, AttributeError, RecursionError):
             parts = json.loads(base64.urlsafe_b64decode(text.strip() + "==").decode())
@@ -149,6 +189,40 @@ class Token:
 
 def hop_attributes(hop: int | str) -> dict[str, dict[str, str]]:
     return {HOP: {"DataType": "Number", "StringValue": str(hop)}}
+
+
+def _event(body: str) -> Any:
+    try:
+        return json.loads(body)
+    except (ValueError, RecursionError):
+        raise _malformed("the body is not JSON") from None
+
+
+def _key(event: Any, bucket_at: str, key_at: str, bucket: str) -> str:
+    if _field(event, bucket_at, str) != bucket:
+        raise _malformed(f"the event is for a bucket other than {bucket}")
+    # EventBridge carries the key raw: decoding it would turn a+b into another claim.
+    return _storable(_field(event, key_at, str))
+
+
+def _storable(text: str) -> str:
+    encoded = text.encode(errors="replace")
+    if len(encoded) > MAX_KEY_BYTES or encoded.decode() != text:
+        raise _malformed("the event's key or version id is not one that S3 could have")
+    return text
+
+
+def _time(event: Any) -> datetime:
+    try:
+        time = datetime.fromisoformat(_field(event, "time", str))
+    except ValueError:
+        raise _malformed("the event's time is not a date") from None
+    return time.replace(tzinfo=time.tzinfo or UTC)
+
+
+def _sequencer(event: Any) -> str:
+    is_from_s3 = event["source"] == "aws.s3"
+    return str(event["detail"]["object"].get("sequencer", "")) if is_from_s3 else ""
 
 
 def _field(event: Any, path: str, kind: type) -> Any:

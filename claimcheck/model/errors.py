@@ -103,6 +103,10 @@ class FetchInterrupted(ClaimCheckError):
     """The payload stopped arriving, or arrived too slowly to finish in time."""
 
 
+class KeyChanged(ClaimCheckError):
+    """A mirrored key no longer holds what a look found, so it has to be looked at again."""
+
+
 class NoSuchOutput(ClaimCheckError, LookupError):
     """A handler asked an upstream for an output that it did not write."""
 

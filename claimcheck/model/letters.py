@@ -2,7 +2,7 @@
 
 from urllib.parse import quote, urlencode
 
-from claimcheck.model.checks import Check
+from claimcheck.model.checks import CURRENT, Check
 from claimcheck.model.config import ConsumerConfig, command
 from claimcheck.model.states import Reason
 from claimcheck.model.text import plain, shell_word
@@ -26,7 +26,8 @@ def bucket_link(region: str, bucket: str) -> str:
 
 
 def object_link(region: str, bucket: str, key: str, version_id: str) -> str:
-    query = urlencode({"region": region, "prefix": key, "versionId": version_id}, quote_via=quote)
+    version = {} if version_id == CURRENT else {"versionId": version_id}
+    query = urlencode({"region": region, "prefix": key} | version, quote_via=quote)
     return _console(region, f"s3/object/{bucket}?{query}")
 
 
@@ -61,7 +62,22 @@ _REMEDIES: dict[str, str] = {
     Reason.UNDELIVERABLE: "Repair the queue's policy or its key, then:\n{redrive}",
     Reason.RECEIVES_EXHAUSTED: "See that it starts and reaches its ledger, then:\n{redrive}",
 }
+# A new upload revives a mirror's row, so there is nothing left to discard after it.
+_REMEDIES_IN_A_MIRROR: dict[str, str] = {
+    Reason.PAYLOAD_UNREADABLE: "Have it uploaded again. Or, if it is archived, restore it, then:\n"
+    "{redrive}",
+    Reason.CHECKSUM_MISMATCH: "Have it uploaded again, and it runs by itself. To give it up:\n"
+    "{discard}",
+    Reason.REJECTED: "If the payload is at fault, have it uploaded again or deleted, and it runs "
+    "by itself. If the handler is, fix it, deploy, then:\n{redrive}",
+}
 REASONS = tuple(_REMEDIES)
+
+
+def naming(check: Check) -> str:
+    """The words by which a command names that row."""
+    version = "" if check.version_id == CURRENT else f" --version-id={shell_word(check.version_id)}"
+    return shell_word(check.uri) + version
 
 
 def remedy(
@@ -70,10 +86,10 @@ def remedy(
     def run(words: str) -> str:
         return command(words, config.app, config.stage)
 
-    target = f"--reason {reason}"
-    if check:
-        target = f"{shell_word(check.uri)} --version-id={shell_word(check.version_id)}"
+    target = naming(check) if check else f"--reason {reason}"
     steps = _REMEDIES.get(reason, "{redrive}")
+    if config.mirrors:
+        steps = _REMEDIES_IN_A_MIRROR.get(reason, steps)
     if config.intake and reason == Reason.UNKNOWN_TYPE:  # there is no object to tag
         steps = "Add that type to `types`, deploy, then:\n{redrive}"
     if config.intake and reason == Reason.TOO_LARGE:

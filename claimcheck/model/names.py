@@ -124,6 +124,11 @@ def version_and_name(key: str, stored_as: str) -> tuple[str, str]:
     return unquote(version_id), name
 
 
+def payload_of(folder: str) -> str:
+    """The version id in the name of a run's folder of outputs. See `Row.run_folder`."""
+    return folder.partition("~")[0]
+
+
 def output_key(key: str, version_id: str, name: object) -> str:
     if not isinstance(name, str):
         raise Unprocessable(

@@ -17,6 +17,13 @@ class State(StrEnum):
     ERASED = "erased"
 
 
+class Unit(StrEnum):
+    """What one row of a consumer's ledger stands for."""
+
+    VERSION = "version"
+    KEY = "key"
+
+
 FINAL = (State.DONE, State.SKIPPED, State.DISCARDED, State.ERASED)
 ENDED = (*FINAL, State.DEAD)  # such a version no longer holds up the next
 

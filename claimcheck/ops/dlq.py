@@ -14,6 +14,7 @@ from claimcheck.ledger import events, judge
 from claimcheck.ledger.events import Cause
 from claimcheck.ledger.judge import Finished, NeedsOperator, Obsolete, Trouble, View
 from claimcheck.ledger.row import Dead, Dying, Row
+from claimcheck.ledger.table import Rows
 from claimcheck.model.checks import (
     HOP,
     NULL_VERSION,
@@ -36,11 +37,13 @@ from claimcheck.stage.deployment import DeployedConsumer, Deployment, paced, sen
 from claimcheck.stage.names import intake_of, is_known, no_such_claim, possible_keys
 from claimcheck.stage.standings import (
     Standing,
+    newest_version,
     obsolete_among,
     of_key,
     read_lineage,
     unlisted,
     view_of,
+    view_of_key,
 )
 
 
@@ -86,6 +89,13 @@ class LetterGroup:
         return self.view.row if self.view else None
 
     @property
+    def version_id(self) -> str | None:
+        """Of the payload. For a mirror, that is the version that its last run was on."""
+        if self.row and self.row.content and self.row.content.version_id:
+            return self.row.content.version_id
+        return self.row.version_id if self.row else None
+
+    @property
     def attributes(self) -> Attributes:
         return {k: v for letter in self.letters for k, v in letter.attributes.items()}
 
@@ -110,10 +120,19 @@ def grouped(
         if check := newest.check:
             if check.version_id == NULL_VERSION:  # the letter may be about an earlier upload
                 check = _stored_versions(deployment, check.key).get(NULL_VERSION, check)
-            view = view_of(consumer, check, rows, has_check=True)
+            view = replace(_view(deployment, consumer, check, rows), has_check=True)
         said = newest.reason, newest.detail, newest.body, newest.sent_at
         groups.append(LetterGroup(own, view, *said))
     return groups
+
+
+def _view(
+    deployment: Deployment, consumer: DeployedConsumer, check: Check, rows: Rows, **facts: bool
+) -> View:
+    """A mirror's letter is about whatever its key holds now."""
+    if not consumer.config.mirrors:
+        return view_of(consumer, check, rows, **facts)
+    return view_of_key(deployment, consumer, check.key, newest_version(deployment, check.key), rows)
 
 
 def _stored_versions(deployment: Deployment, key: str) -> dict[str, Check]:
@@ -135,7 +154,7 @@ def without_letters(
         check = listed or unlisted(deployment, row.identity)
         above = consumer.ledger.rows_of_ancestors([row.identity])
         lineage = {consumer.name: {row.identity: row}, **above}
-        view = view_of(consumer, check, lineage, stored=bool(listed))
+        view = _view(deployment, consumer, check, lineage, stored=bool(listed))
         reason, detail = row.reason or Reason.UNFINISHED, row.detail or ""
         if isinstance(row.phase, Dead) and not is_dead(view):  # an upstream has moved on since
             reason, detail = Reason.UNFINISHED, ""
@@ -166,7 +185,7 @@ def selected(groups: list[LetterGroup], selection: Selection, key: str | None) -
         for group in groups
         if selection.reason in (None, group.reason)
         and key in (None, group.check and group.check.key)
-        and selection.version_id in (None, group.check and group.check.version_id)
+        and selection.version_id in (None, group.check and group.check.version_id, group.version_id)
         and (group.stale or not selection.only_stale)
         and group.sent_at >= selection.since
     ]
@@ -336,7 +355,8 @@ def _named_rows(
     rows = {row.version_id: row for row in consumer.ledger.rows_for_key(key)}
     stored = [x.check for x in versions_of(deployment.client("s3"), deployment.bucket, key)]
     for check in (each for each in stored if consumer.config.covers(key, each.time)):
-        rows.setdefault(check.version_id, Row(*check.identity))
+        own = check.for_consumer(consumer.config)
+        rows.setdefault(own.version_id, Row(*own.identity))
     sparing = State.RETRYING in selection.states and not selection.version_id
     spared = _corrections(deployment, key, [x.version_id for x in stored]) if sparing else set()
     for row in (each for each in rows.values() if each.state in selection.states):
@@ -351,7 +371,7 @@ def _named_rows(
 
 def _corrections(deployment: Deployment, key: str, newest_first: list[str]) -> set[str]:
     """The versions that came after one that some consumer has not finished, or gave up on."""
-    ledgers = (each.ledger for each in deployment.consumers if not each.config.intake)
+    ledgers = (x.ledger for x in deployment.consumers if not (x.config.intake or x.config.mirrors))
     rows = (row for each in ledgers for row in each.rows_for_key(key) if row.exists)
     finished, place = (State.DONE, State.SKIPPED, State.ERASED), dict(zip(newest_first, count()))
     places = (place.get(x.version_id, len(place)) for x in rows if x.state not in finished)
@@ -388,7 +408,7 @@ def explain(
     reports = []
     for group in groups:
         view, row = group.view, group.row
-        version = stored.get(row.identity) if row else None
+        version = stored.get((row.key, str(group.version_id))) if row else None
         warning = warning_if_obsolete(obsolete.get(row.identity) if row else None)
         reports.append(
             LetterReport(
@@ -406,7 +426,7 @@ def explain(
                 if group.stale
                 else warning + remedy(consumer.config, group.check, group.reason),
                 sent_at=iso(group.sent_at),
-                overtaken=bool(row and version and newest[row.key] != row.version_id),
+                overtaken=bool(row and version and newest[row.key] != group.version_id),
             )
         )
     return reports

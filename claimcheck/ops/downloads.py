@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from claimcheck.ledger.row import Row
-from claimcheck.model.checks import Check, upload_rank
+from claimcheck.model.checks import CURRENT, Check, upload_rank
 from claimcheck.model.config import Client
 from claimcheck.model.errors import ClaimCheckError, NoSuchClaim, UsageError
 from claimcheck.model.names import (
@@ -24,7 +24,7 @@ from claimcheck.model.names import (
 from claimcheck.model.states import State
 from claimcheck.model.text import plain
 from claimcheck.s3.downloads import Payload
-from claimcheck.s3.versions import versions, versions_of
+from claimcheck.s3.versions import Version, versions, versions_of
 from claimcheck.stage.deployment import DeployedConsumer, Deployment
 from claimcheck.stage.names import confined_if_denied, possible_keys
 from claimcheck.stage.status import stored_check
@@ -66,13 +66,19 @@ def _find_output(
         raise ClaimCheckError(f"{consumer.name} has no output bucket; its result is in `status`")
     for key in possible_keys(deployment, claim):
         outputs = _outputs_by_version(s3, bucket, key)
-        live = [each.check.version_id for each in versions_of(s3, deployment.bucket, key)]
+        live = versions_of(s3, deployment.bucket, key)
         if not outputs and not live:
             continue
-        chosen = version_id or (
-            live[0] if live else _newest(s3, outputs, consumer.ledger.rows_for_key(key))
-        )
-        row = consumer.ledger.row(Row(key, chosen))
+        if consumer.config.mirrors:
+            row = _mirrored(consumer, key, live, version_id)
+            chosen = row.commit_folder
+        else:
+            chosen = version_id or (
+                live[0].check.version_id
+                if live
+                else _newest(s3, outputs, consumer.ledger.rows_for_key(key))
+            )
+            row = consumer.ledger.row(Row(key, chosen))
         named = outputs.get(chosen, {})
         if row.exists and (not row.commits or row.state == State.ERASED):
             named = {}
@@ -84,6 +90,8 @@ def _find_output(
                 for k, v in row.outputs.items()
                 if (prefix + k, v) in stored
             }
+        if not named and consumer.config.mirrors:
+            raise ClaimCheckError(f"{consumer.name} has committed no output for {key}")
         if not named:
             others = ", ".join(each for each in outputs if each != chosen)
             raise ClaimCheckError(
@@ -98,6 +106,24 @@ def _find_output(
         file_name = f"{payload.stem}.{output.name}" if output.suffix else payload.name
         return Download(named[name], file_name, row.outputs is not None or None)
     raise NoSuchClaim(f"no claim {claim!r}, in the bucket or in the output of {consumer.name}")
+
+
+def _mirrored(
+    consumer: DeployedConsumer, key: str, listed: list[Version], version_id: str | None
+) -> Row:
+    """A mirror serves the outputs of its last commit, for as long as the key holds anything."""
+    row = consumer.ledger.row(Row(key, CURRENT))
+    if not listed or listed[0].replaced_at or (row.commit and row.commit.deletion):
+        raise ClaimCheckError(
+            f"{key} is deleted, so the mirror {consumer.name} has no output for it"
+        )
+    if version_id not in (None, CURRENT, listed[0].check.version_id):
+        raise ClaimCheckError(f"the mirror {consumer.name} has output only for a current version")
+    if not row.commit or row.is_being_erased:
+        raise ClaimCheckError(
+            f"{consumer.name} has committed no output for {key}; `claimcheck status` says why"
+        )
+    return row
 
 
 def destination(given: str, name: str) -> Path:

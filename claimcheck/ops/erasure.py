@@ -6,20 +6,22 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Literal
 
 from botocore.exceptions import ClientError
 
 from claimcheck.ledger import events
+from claimcheck.ledger.content import NOTHING, Content
 from claimcheck.ledger.row import Row
-from claimcheck.model.checks import NO_VERSION
+from claimcheck.model.checks import CURRENT, NO_VERSION
 from claimcheck.model.errors import UsageError, aws_code
 from claimcheck.model.names import (
     CLAIMS_PREFIX,
     extension_of,
     output_prefix,
+    payload_of,
     version_and_name,
     version_prefix,
 )
@@ -27,9 +29,10 @@ from claimcheck.model.states import State
 from claimcheck.model.text import Notify, iso
 from claimcheck.ops.resend import leaving
 from claimcheck.ops.scan import scan
+from claimcheck.runtime.mirror import listed_content
 from claimcheck.runtime.order import Sealed
-from claimcheck.s3.versions import listing
-from claimcheck.stage.deployment import DeployedConsumer, Deployment
+from claimcheck.s3.versions import listing, versions_of
+from claimcheck.stage.deployment import DeployedConsumer, Deployment, send_checks
 from claimcheck.stage.names import (
     composed,
     intake_of,
@@ -86,18 +89,25 @@ def traces(deployment: Deployment, key: str) -> list[Trace]:
     for consumer in deployment.consumers:
         name, config = consumer.name, consumer.config
         for row in consumer.ledger.rows_for_key(key):
-            kind: Kind = "erased_row" if row.state == State.ERASED else "row"
+            kind: Kind = "erased_row" if _is_erased(row) else "row"
             found.append(Trace(kind, name, config.table, *row.identity))
         if config.output_bucket:
             found += _stored(deployment, config.output_bucket, output_prefix(key), name)
     return found
 
 
+def _is_erased(row: Row) -> bool:
+    """A mirror's row is, from its erasure until it runs on a later upload."""
+    if row.erasure:
+        return row.erasure.pending or (row.content == NOTHING and row.result is None)
+    return row.state == State.ERASED
+
+
 def payload_version(key: str, trace: Trace) -> str | None:
     """The version of the claim that a trace belongs to. A marker or an upload may have none."""
     if trace.kind in ("payload", "row", "erased_row", "letter"):
         return trace.version_id
-    return version_and_name(key, trace.key)[0] if trace.consumer else None
+    return payload_of(version_and_name(key, trace.key)[0]) if trace.consumer else None
 
 
 def _in_an_intakes_dlq(deployment: Deployment, key: str, notify: Notify) -> list[Trace]:
@@ -158,6 +168,7 @@ class Erasure:
         self._only_leftovers = only_leftovers
         if only_leftovers:
             erased = {each.version_id for each in self.found if each.kind == "erased_row"}
+            erased = (erased - {CURRENT}) | self._erased_from_mirrors()
             if not erased:
                 raise UsageError(f"no ledger shows {self.key!r} as erased, so it has no leftovers")
             self.found = [x for x in self.found if payload_version(self.key, x) in erased]
@@ -166,10 +177,33 @@ class Erasure:
             each
             for each in deployment.consumers
             if each.config.covers(self.key) or any(x.consumer == each.name for x in self.found)
+            if not (only_leftovers and each.config.mirrors)  # it may hold a later upload by now
         ]
         self._erased: dict[tuple[str, str], Row] = {}  # by consumer and version
         self.deleted: list[Trace] = []
         self.left: dict[Trace, str] = {}  # with why
+
+    def _erased_from_mirrors(self) -> set[str]:
+        """The versions, and the folders of outputs, that a mirror's row shows as erased."""
+        deployment, erased = self._deployment, set[str]()
+        for consumer in (each for each in deployment.consumers if each.config.mirrors):
+            row = consumer.ledger.row(Row(self.key, CURRENT))
+            if not row.erasure:
+                continue
+            listed = versions_of(self._s3, deployment.bucket, self.key)
+            contents = (listed_content(replace(each, replaced_at=None)) for each in listed)
+            erased |= {each.version_id for each in contents if row.erasure.covers(each)}
+            outputs = (x for x in self.found if (x.kind, x.consumer) == ("output", consumer.name))
+            erased |= self._versions_in(list(outputs)) - {row.generation, CURRENT}
+        return erased
+
+    @property
+    def mirrors_to_hear(self) -> list[str]:
+        """The mirrors whose handlers have yet to remove the key from their stores."""
+        mirrors = [each for each in self._consumers if each.config.mirrors]
+        if not self._erased:  # it has not been run
+            return [each.name for each in mirrors]
+        return [x.name for x in mirrors if x.ledger.row(Row(self.key, CURRENT)).is_being_erased]
 
     def plan(self) -> list[Trace]:
         stored = [each for each in self.found if each.kind not in ("erased_row", "letter")]
@@ -198,7 +232,10 @@ class Erasure:
             self._delete([each for each in ours if each.kind == "delete_marker"])
         self._leave()
         for each in traces(self._deployment, self.key):
-            if each.kind != "erased_row" and (self._is_ours(each) or not self._only_leftovers):
+            # A mirror's row may have gone on to a later upload, whose payload is reported.
+            if each.kind == "erased_row" or (each.kind, each.version_id) == ("row", CURRENT):
+                continue
+            if self._is_ours(each) or not self._only_leftovers:
                 late = "it was still there afterwards"
                 new = "it came after this erasure began, so it belongs to a new claim"
                 self.left.setdefault(each, late if self._is_ours(each) else new)
@@ -208,9 +245,15 @@ class Erasure:
     def _leave(self) -> None:
         """A later upload may be queued behind these versions, or have run before one of them."""
         for (name, _), row in self._erased.items():
-            check = unlisted(self._deployment, row.identity)
+            check, consumer = (
+                unlisted(self._deployment, row.identity),
+                self._deployment.consumer(name),
+            )
+            if consumer.config.mirrors:  # its handler has the rest to do
+                send_checks(self._sqs, consumer, [check.to_body()])
+                continue
             with suppress(Sealed):  # that upload is being deleted, and so cannot run again
-                leaving(self._deployment, self._deployment.consumer(name), check).leave(row)
+                leaving(self._deployment, consumer, check).leave(row)
 
     def _note_stranded(self) -> Stranded:
         """The outputs that rows list in a bucket that the stage gave up."""
@@ -222,9 +265,14 @@ class Erasure:
         for consumer in (x for x in self._consumers if not (self._outputs_gone or x.config.intake)):
             name, bucket = consumer.name, consumer.config.output_bucket
             for row in consumer.ledger.rows_for_key(self.key):
-                if row.version_id not in self._versions or not row.all_outputs:
+                if (
+                    row.version_id not in self._versions
+                    or not row.all_outputs
+                    or row.is_being_erased
+                ):
                     continue
-                prefix = version_prefix(*row.identity)
+                # Each run of a mirror has a folder of its own.
+                prefix = output_prefix(self.key) if row.content else version_prefix(*row.identity)
                 stored = _stored(self._deployment, bucket, prefix, name) if bucket else ()
                 ids = {each.version_id for each in stored}
                 for output, version_id in row.all_outputs:
@@ -254,21 +302,38 @@ class Erasure:
 
     def _fence(self, stranded: Stranded) -> list[Row]:
         """Makes the rows that are absent too, since a check may still be on its way."""
-        rows, everything = [], frozenset(self._versions)
+        rows, everything, newest = [], frozenset(self._versions), self._newest()
         for consumer in self._consumers:
             own = [each for each in self.found if each.consumer == consumer.name]
-            # An intake's row stands for a message, and not for a version.
-            versions = [NO_VERSION] if consumer.config.intake else self._versions - {NO_VERSION}
-            found = consumer.ledger.rows([(self.key, each) for each in sorted(versions)])
+            found = consumer.ledger.rows([(self.key, each) for each in self._rows_of(consumer)])
             for (_, version_id), row in found.items():
                 unreached = stranded.get((consumer.name, version_id))
                 outputs = json.dumps(unreached) if unreached else None
-                erasing = events.Erase(int(time.time()), outputs, everything)
+                # A mirror's runs so far wrote under this name, and none will again.
+                self._versions |= {row.generation, CURRENT} if consumer.config.mirrors else set()
+                erasing = events.Erase(int(time.time()), outputs, everything, newest)
                 row = consumer.ledger.apply(row, erasing).row
                 self._erased[consumer.name, version_id] = row
                 rows.append(row)
-                self.deleted += [x for x in own if (x.kind, x.version_id) == ("row", version_id)]
+                if not row.is_being_erased:
+                    self.deleted += [
+                        x for x in own if (x.kind, x.version_id) == ("row", version_id)
+                    ]
         return rows
+
+    def _rows_of(self, consumer: DeployedConsumer) -> list[str]:
+        """An intake's row stands for a message, and a mirror's for the key."""
+        if consumer.config.intake or consumer.config.mirrors:
+            return [NO_VERSION if consumer.config.intake else CURRENT]
+        return sorted(x for x in self._versions if x != NO_VERSION and not x.startswith(CURRENT))
+
+    def _newest(self) -> Content:
+        """Of the versions that are being erased. Only a mirror needs to know it."""
+        if not any(each.config.mirrors for each in self._consumers):
+            return NOTHING
+        listed = versions_of(self._s3, self._deployment.bucket, self.key)
+        newest = next((each for each in listed if each.check.version_id in self._versions), None)
+        return listed_content(newest and replace(newest, replaced_at=None))
 
     def _wait(self, rows: list[Row]) -> None:
         if (seconds := max((row.handler_until for row in rows), default=0) - time.time()) > 0:

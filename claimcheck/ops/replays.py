@@ -50,13 +50,13 @@ class Replay:
         dry_run: bool = False,
     ) -> None:
         self.window = Window(deployment, consumer, notify, rate) if wait and not dry_run else None
-        self._deployment, self._consumer, self._notify = deployment, consumer, notify
+        self._deployment, self.consumer, self._notify = deployment, consumer, notify
         self._rate, self._dry_run = rate, dry_run
         self._obsolete, self._dead = Counter[Obsolete](), 0  # what it has left alone
 
     def named(self, checks: Sequence[Check]) -> Iterator[Check]:
         """Yields each check once it is sent."""
-        deployment, consumer = self._deployment, self._consumer
+        deployment, consumer = self._deployment, self.consumer
         if not self.window:
             if not self._dry_run:
                 resend.replay(deployment, consumer, checks, self._notify)
@@ -66,7 +66,8 @@ class Replay:
         as_named = {check.key: resend.newest_of(deployment, check.key) for check in checks}
         for check in checks:
             self.window.make_room()
-            if resend.newest_of(deployment, check.key) != as_named[check.key]:
+            has_changed = resend.newest_of(deployment, check.key) != as_named[check.key]
+            if has_changed and not consumer.config.mirrors:
                 self._notify(f"Left {check.key} alone: it has since been overwritten or deleted.")
                 continue
             resend.replay(deployment, consumer, [check], self._notify)
@@ -76,7 +77,7 @@ class Replay:
 
     def chosen(self, choice: Choice) -> Iterator[Check]:
         """Yields each check once it is sent."""
-        consumer, keys = self._consumer, self._keys(choice)
+        consumer, keys = self.consumer, self._keys(choice)
         _ = choice.period  # refuses a wrong one, even if the bucket is empty
         if choice.only_outdated and not consumer.config.code_version:
             raise UsageError(f"{consumer.name} has no code_version, so nothing of it is outdated")
@@ -95,7 +96,7 @@ class Replay:
 
     def _restart(self, each: Standing) -> bool:
         replaying = events.Restart(Cause.REPLAY, each.row, even_if_deleted=each.view.deleted)
-        if refused := self._consumer.ledger.apply(each.row, replaying).refused:
+        if refused := self.consumer.ledger.apply(each.row, replaying).refused:
             self._notify(f"Left {each.check.key} alone: it is being deleted or erased.")
         return not refused
 
@@ -109,8 +110,8 @@ class Replay:
             # While the window was full, the key may have been overwritten, deleted or replayed.
             if self.window and any(_is_chosen(each, choice) for each in own):
                 self.window.make_room()
-                own = afresh(self._deployment, [self._consumer], own[0].check.key)
-            if self._consumer.config.versions == "latest":
+                own = afresh(self._deployment, [self.consumer], own[0].check.key)
+            if self.consumer.config.versions == "latest":
                 own = [each for each in own if each.state != State.SKIPPED][:1] or own[:1]
             if choice.only_outdated:
                 self._dead += sum(each.outdated and each.state == State.DEAD for each in own)
@@ -120,7 +121,7 @@ class Replay:
             yield [each for each in chosen if each.check.identity not in left]
 
     def _listed(self, prefix: str) -> Iterator[list[Standing]]:
-        deployment, consumer = self._deployment, self._consumer
+        deployment, consumer = self._deployment, self.consumer
         start = max(prefix, consumer.config.prefix, key=len)
         for keys in whole_keys(versions(deployment.client("s3"), deployment.bucket, start)):
             checks = [each.check for listed in keys for each in listed]

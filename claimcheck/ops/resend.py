@@ -22,7 +22,6 @@ from claimcheck.runtime.leaving import Leaving
 from claimcheck.runtime.results import storable_as
 from claimcheck.s3.clients import Clients
 from claimcheck.s3.downloads import Payload
-from claimcheck.s3.versions import history
 from claimcheck.stage.deployment import (
     DEFAULT_RATE,
     DeployedConsumer,
@@ -33,6 +32,7 @@ from claimcheck.stage.deployment import (
 )
 from claimcheck.stage.standings import (
     Standing,
+    newest_version,
     obsolete_among,
     read_lineage,
     view_of,
@@ -157,7 +157,7 @@ def retag(deployment: Deployment, check: Check, type: str, notify: Notify) -> li
         raise ClaimCheckError(f"{check.uri} has S3's limit of {MAX_TAGS} tags: remove one first")
     tag_set = [{"Key": name, "Value": value} for name, value in (tags | {TYPE_TAG: wanted}).items()]
     s3.put_object_tagging(**check.address, Tagging={"TagSet": tag_set})
-    newest, _ = newest_of(deployment, check.key)
+    newest, deleted = newest_of(deployment, check.key)
     overtaken = newest is not None and newest.identity != check.identity
 
     def takes_it(consumer: DeployedConsumer) -> bool:
@@ -169,11 +169,13 @@ def retag(deployment: Deployment, check: Check, type: str, notify: Notify) -> li
             return False
         return True
 
-    return [
-        consumer.name
-        for consumer in filter(takes_it, covering)
-        if _restart(deployment, consumer, [check], Cause.TAG, notify)
-    ]
+    def reopens(consumer: DeployedConsumer) -> bool:
+        if not consumer.config.mirrors:
+            return takes_it(consumer) and _restart(deployment, consumer, [check], Cause.TAG, notify)
+        # A mirror follows the current version's tags, and S3's own event tells it of them.
+        return not (overtaken or deleted or consumer.config.after)
+
+    return [consumer.name for consumer in covering if reopens(consumer)]
 
 
 def replay(
@@ -185,8 +187,7 @@ def replay(
 
 def newest_of(deployment: Deployment, key: str) -> tuple[Check | None, bool]:
     """The key's newest version, if it has any, and whether the key is deleted."""
-    newest = next(history(deployment.client("s3"), deployment.bucket, key), None)
-    if newest is None:
+    if (newest := newest_version(deployment, key)) is None:
         return None, False
     return newest.check, bool(newest.deleted_at(deployment.storage.retention_days))
 
@@ -209,7 +210,8 @@ def _restart(
     def restarts(check: Check) -> bool:
         _, deleted = newest_of(deployment, check.key)
         row = consumer.ledger.row(check)  # as it is now that its letter has been collected
-        restart = events.Restart(cause, row, even_if_deleted=deleted)
+        is_obsolete = deleted and not consumer.config.mirrors
+        restart = events.Restart(cause, row, even_if_deleted=is_obsolete)
         return not consumer.ledger.apply(row, restart).refused
 
     sqs = deployment.client("sqs")

@@ -18,6 +18,7 @@ from claimcheck.model.throttling import is_throttling
 from claimcheck.runtime.claim import Claim, Handler, Upstream, run_handler
 from claimcheck.runtime.code_version import running_version
 from claimcheck.runtime.intakes import Intakes
+from claimcheck.runtime.mirror import Withdrawn
 from claimcheck.runtime.outcomes import (
     Ending,
     Outcome,
@@ -35,6 +36,11 @@ from claimcheck.runtime.results import storable_as
 from claimcheck.s3.clients import Clients
 from claimcheck.s3.downloads import Payload
 from claimcheck.s3.files import remove_abandoned_folders
+
+SKIP_IN_A_MIRROR = (
+    'the handler raised Skip, which in a mirror could mean "keep the old entry" or "drop it". '
+    "Do whichever you mean, and return"
+)
 
 
 @dataclass(frozen=True)
@@ -72,7 +78,7 @@ class Setup:
 @dataclass
 class Attempt:
     setup: Setup
-    payload: Payload
+    payload: Payload | Withdrawn
     row: Row
     upstreams: Mapping[str, Row]
     read_tags: Callable[[], dict[str, str]]
@@ -88,7 +94,8 @@ class Attempt:
     @cached_property
     def _outputs(self) -> Outputs:
         bucket, check = self.setup.config.output_bucket, self.payload.check
-        outputs = Outputs(self.setup.clients.s3, bucket, check, self.row.uploaded or "")
+        row = self.row
+        outputs = Outputs(self.setup.clients.s3, bucket, check, row.uploaded or "", row.run_folder)
         outputs.written |= self.row.written
         return outputs
 
@@ -138,15 +145,15 @@ class Attempt:
                 s3, config.after[name]["output_bucket"], row, self.out_of_time
             )
             claim.upstream[name] = Upstream(row.result, written, claim._download)
-        if config.types is not None:
-            declared = claim._declared_types()
-            if not declared:
-                return without_type(config, self.setup.clock() - check.time.timestamp())
-            if listed_type(declared, config.known_types) not in config.types:
-                return Outcome(Ending.SKIPPED)
-        if not config.after:  # a later step may never open the payload, and is refused if it does
+        if verdict := self._judge_the_type(claim):
+            return verdict
+        # A later step may never open the payload, and is refused if it does.
+        if isinstance(self.payload, Payload) and not config.after:
             self.payload.require_within_limit()
         claim.note, claim.answer = self.row.note, self.row.unseen_answer
+        claim.previous = self.row.result
+        if config.mirrors:
+            claim._row = check.for_consumer(config)
         claim._consumer = config.name
         if intakes := self.setup.intakes:
             claim._is_from_intake = partial(intakes.stored, check, sleep=self.setup.sleep)
@@ -162,6 +169,20 @@ class Attempt:
             code_version=self.setup.code_version,
             outputs=outputs.written if all(outputs.written.values()) else None,
         )
+
+    def _judge_the_type(self, claim: Claim) -> Outcome | None:
+        """None if the handler is to be called."""
+        config, content = self.setup.config, self.row.content
+        # A mirror's step follows its upstreams, which turn a type that they drop into a deletion.
+        if config.types is None or (config.mirrors and config.after):
+            return None
+        if content and content.deleted:
+            was_never_taken = content.version_id and not self.row.mirrored
+            return Outcome(Ending.SKIPPED) if was_never_taken else None
+        if not (declared := claim._declared_types()):
+            return without_type(config, self.setup.clock() - self.payload.check.time.timestamp())
+        is_taken = listed_type(declared, config.known_types) in config.types
+        return None if is_taken else Outcome(Ending.SKIPPED)
 
     def _wait_for_rate(self) -> Outcome | None:
         setup, config, row = self.setup, self.setup.config, self.row
@@ -180,6 +201,8 @@ def outcome_of(work: Callable[[], Outcome], config: ConsumerConfig, row: Row) ->
                 return replace(dead(failure.reason, failure.detail), error=failure)
             case Reject() as rejection:
                 return replace(dead(Reason.REJECTED, str(rejection)), error=rejection)
+            case Skip() as skip if config.versions == "mirror":
+                return replace(dead(Reason.REJECTED, SKIP_IN_A_MIRROR), error=skip)
             case Skip() as skip:
                 return Outcome(Ending.SKIPPED, Reason.BY_HANDLER, readable(str(skip)))
             case KeyboardInterrupt() as stop:  # of the process, which is not the handler's failure

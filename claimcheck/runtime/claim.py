@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from types import SimpleNamespace
@@ -64,9 +65,10 @@ class Upstream:
 
 
 class Claim:
-    """One version of one object. Nothing is downloaded until the handler asks.
+    """One version of one object or, in a mirror, its deletion.
 
-    The consumer loop makes these; in a test, `claimcheck.testing.run` does.
+    Nothing is downloaded until the handler asks. The consumer loop makes these; in a test,
+    `claimcheck.testing.run` does.
     """
 
     def __init__(
@@ -80,7 +82,9 @@ class Claim:
         self.run = run  # from 1. It rises with each replay or rerun, and not with a retry
         self.note: Any = None  # from this run's last `Later`
         self.answer: Any = None  # from `Stage.wake`, until the next `Later`
+        self.previous: Any = None  # the last result that was committed
         self._consumer = ""
+        self._row: Check | None = None  # the check of its row, if that does not name its version
         # Says whether an intake stored this version, given the message in its metadata.
         self._is_from_intake: Callable[[str], bool] = lambda packed: False
         self._vouched: bool | None = None
@@ -98,6 +102,11 @@ class Claim:
         self._integrity: str | None = None
         self._fetch_failures: dict[Check | None, Exception] = {}  # None is for the message
         self._refusal: Unprocessable | None = None
+
+    @property
+    def deleted(self) -> bool:
+        """Only in a mirror: the key holds nothing for this consumer, which is to remove it."""
+        return not self.version_id
 
     @property
     def size(self) -> int:
@@ -138,15 +147,20 @@ class Claim:
 
     @property
     def idempotency_key(self) -> str:
-        """The same on every run of this version by this consumer. Pass it to what you call."""
-        identity = json.dumps([self.bucket, self.key, self.version_id, *self._scope])
+        """The same on every run of this version by this consumer. Pass it to what you call.
+
+        In a mirror, it is the same on every attempt of one run.
+        """
+        identity = json.dumps(
+            [self.bucket, *(self._row or self._source.check).identity, *self._scope]
+        )
         return hashlib.sha256(identity.encode()).hexdigest()
 
     @property
     def token(self) -> str:
         """For `Stage.wake`. It names this run, is the same on each attempt, and is no secret."""
-        uploaded = int(self.uploaded_at.timestamp())
-        return str(Token(self._consumer, self.run, self.key, self.version_id, self.size, uploaded))
+        check = self._row or replace(self._source.check, time=self.uploaded_at, size=self.size)
+        return str(Token.of(self._consumer, self.run, check))
 
     def open(self) -> IO[bytes]:
         """Downloads and verifies the payload, and returns it as a seekable file."""

@@ -25,15 +25,14 @@ from claimcheck.ledger.judge import (
 from claimcheck.ledger.machine import Refused, to_tell
 from claimcheck.ledger.row import Dead, Deferred, Dying, Row
 from claimcheck.ledger.table import Applied, Ledger
-from claimcheck.model.checks import (
-    NULL_VERSION,
-    Check,
-)
-from claimcheck.model.errors import Unprocessable, describe
+from claimcheck.model.checks import CURRENT, NULL_VERSION, Check
+from claimcheck.model.errors import KeyChanged, Unprocessable, describe
 from claimcheck.model.states import Reason
 from claimcheck.runtime.attempt import Attempt, Setup
 from claimcheck.runtime.envelope import Envelope
 from claimcheck.runtime.leaving import Leaving, NotTold
+from claimcheck.runtime.looks import KeyLooks
+from claimcheck.runtime.mirror import Withdrawn
 from claimcheck.runtime.neighbours import has_taken_type
 from claimcheck.runtime.order import CLOCK_DOUBT_SECONDS, Sealed
 from claimcheck.runtime.outcomes import (
@@ -45,6 +44,7 @@ from claimcheck.runtime.outcomes import (
     event_for,
     known_beforehand,
 )
+from claimcheck.runtime.reminders import Reminders
 from claimcheck.runtime.reporting import Announcer, Span
 from claimcheck.runtime.retries import AWS_ERRORS, TimeLeft
 from claimcheck.s3.downloads import Payload
@@ -78,6 +78,8 @@ class Delivery:
         self._on_lease = on_lease
         self._check: Check | None = None
         self._leaving: Leaving
+        self._reminders = Reminders(self._ledger, self._envelope, setup.clock)
+        self._looks: KeyLooks | None = None  # for a mirror
         self._uploaded = ""  # its place among its key's versions
         # Guessing that the version has no row saves a first delivery a read.
         self._is_guessing = False
@@ -112,6 +114,9 @@ class Delivery:
             wait = backoff(self._config, self._envelope.receives)
             detail = describe(failure.__cause__ or failure)
             outcome = Outcome(Ending.UNANNOUNCED, detail=detail, retry_after=wait)
+        except KeyChanged as change:
+            wait = backoff(self._config, self._envelope.receives)
+            outcome = Outcome(Ending.BUSY, detail=describe(change), retry_after=wait)
         except Exception as error:
             outcome = self._after_an_outage(error)
         if span:
@@ -121,13 +126,17 @@ class Delivery:
         return outcome
 
     def _read_check(self) -> Check:
-        return Check.parse(self._record["body"], self._config.bucket)
+        return Check.read(self._record["body"], self._config)
 
     def _deliver(self, check: Check) -> Outcome:
         config = self._config
-        if not config.covers(check.key):
+        # The second is a check from when the consumer was a mirror.
+        if not config.covers(check.key) or (check.version_id == CURRENT) != config.mirrors:
             return Outcome(Ending.IGNORED)
-        s3 = self._setup.clients.s3
+        return self._deliver_key(check) if config.mirrors else self._deliver_version(check)
+
+    def _deliver_version(self, check: Check) -> Outcome:
+        config, s3 = self._config, self._setup.clients.s3
         with ThreadPoolExecutor(1) as pool:
             early_tags = pool.submit(Payload(s3, check).read_tags).result
             view = self._look(check)
@@ -140,7 +149,23 @@ class Delivery:
         # The early read may predate an operator's `tag`, whose restart predates our lease.
         # Acting on it would close the row under the old type, with no fence to stop us.
         read_tags = payload.read_tags if leased.row.reopened_at else early_tags
-        attempt = Attempt(
+        return self._run(leased, self._attempt(leased, payload, read_tags).run)
+
+    def _deliver_key(self, check: Check) -> Outcome:
+        self._begin_leaving(check)
+        self._looks = looks = KeyLooks(self._setup, self._ledger, check, self._time.is_nearly_up)
+        row = self._reminders.arrive(self._give_back_lost_leases(self._ledger.row(check)))
+        if self._envelope.lost_leases:  # or each retry of this check would raise the doubt again
+            self._reminders.come_back(row, 0)
+            return Outcome(Ending.RELAYED)
+        if isinstance(leased := self._get_the_lease(looks.view(row)), Outcome):
+            return leased
+        return self._run(leased, self._attempt(leased, *looks.payload(leased)).run)
+
+    def _attempt(
+        self, leased: View, payload: Payload | Withdrawn, read_tags: Callable[[], dict[str, str]]
+    ) -> Attempt:
+        return Attempt(
             self._setup,
             payload,
             leased.row,
@@ -150,7 +175,6 @@ class Delivery:
             self._ledger,
             self._leaving.order.superseded,
         )
-        return self._run(leased, attempt.run)
 
     # Look.
 
@@ -170,14 +194,18 @@ class Delivery:
         if not check.stamp:
             uploaded = float(self._uploaded.partition(" ")[0])
             check = replace(check, time=datetime.fromtimestamp(uploaded, UTC))
-        self._leaving = Leaving(
-            config, setup.clients, check, setup.covered_since, self._clock, self._time
-        )
+        self._begin_leaving(check)
         view = View(
             config, check, row, ancestors, self._clock(), setup.covered_since, has_check=True
         )
         is_latest = config.versions == "latest"
         return self._leaving.order.neighbours.with_key_facts(view) if is_latest else view
+
+    def _begin_leaving(self, check: Check) -> None:
+        setup = self._setup
+        self._leaving = Leaving(
+            setup.config, setup.clients, check, setup.covered_since, self._clock, self._time
+        )
 
     def _as_stored(self, check: Check) -> Check:
         """The id `null` passes from upload to upload, so the event may be about an earlier one."""
@@ -187,8 +215,11 @@ class Delivery:
         return check
 
     def _give_back_lost_leases(self, row: Row) -> Row:
-        for token in filter(row.is_leased_to, self._envelope.lost_leases):
-            row = self._ledger.apply(row, events.GiveBack(token, Returned.LOST)).row
+        for token in self._envelope.lost_leases:
+            if row.is_leased_to(token):
+                row = self._ledger.apply(row, events.GiveBack(token, Returned.LOST)).row
+            elif self._config.mirrors:
+                row = self._ledger.apply(row, events.Doubt(token)).row
         return row
 
     # Lease.
@@ -199,14 +230,38 @@ class Delivery:
             if isinstance(after := self._act_on(view), Outcome):
                 return after
             view, self._is_guessing = view.with_row(after, self._clock()), False
-            if after.is_leased_to(self._token):
+            if self._looks:
+                view = self._look_again(self._looks, view)
+            if view.row.is_leased_to(self._token):
                 self._on_lease()
                 return view
         return Outcome(Ending.BUSY, retry_after=1)
 
+    def _look_again(self, looks: KeyLooks, view: View) -> View:
+        """A mirror runs on what it finds under its lease. Any earlier look may be out of date."""
+        if not view.row.is_leased_to(self._token):
+            return looks.view(view.row)
+        try:
+            view = looks.under_the_lease(view, self._token)
+        except (*AWS_ERRORS, KeyChanged):
+            self._give_back(view.row)
+            raise
+        self._may_hold_lease = view.row.is_leased_to(self._token)
+        return view if self._may_hold_lease else looks.view(view.row)
+
     def _act_on(self, view: View) -> Row | Outcome:
         """Does what the judge says. It returns the row if there is more to do."""
+        if view.content and judge.has_moved(view):
+            moved, refused = self._ledger.apply(view.row, events.Move(view.content, view.row))
+            if refused:
+                return moved
+            view = view.with_row(moved, self._clock())
         match need := judge.need(view):
+            case Runnable(restart=cause) if self._config.mirrors:
+                restart = None
+                if cause:  # in the lease's own write, which saves a call
+                    restart = events.Restart(cause, view.row, view.inputs, content=view.content)
+                return self._lease(view, has_its_turn=False, restart=restart)
             case Runnable(restart=Cause() as cause):
                 return self._restart(view, cause)
             case Runnable():
@@ -217,6 +272,10 @@ class Delivery:
                 self._time_stall(view.row)  # or a long Retry-After would keep the alarm quiet
                 self._leaving.tell(view.row)  # since a deploy, its followers may not have to wait
                 return self._keep_waiting(view.row, until)
+            case Held(Hold.LEASE, until) if self._config.mirrors and not self._is_sent_back:
+                # That run may be on what the key held before, so a check has to come after it.
+                self._reminders.come_back_after_lease(view.row, until, self._config.lease_seconds)
+                return Outcome(Ending.RELAYED)
             case Held(until=until):
                 return busy(self._config, view.row, until, self._envelope.receives, self._clock())
             case NeedsOperator(Trouble.DEAD) if self._is_sent_back:
@@ -249,10 +308,10 @@ class Delivery:
 
     def _redrive(self, view: View) -> Row | Outcome:
         """`dlq redrive` chooses what it sends. The console cannot, so we leave what is obsolete."""
-        if not (self._envelope.was_chosen or self._config.intake):
+        if not (self._envelope.was_chosen or self._config.intake or self._config.mirrors):
             neighbours = self._leaving.order.neighbours
             own = neighbours.with_key_facts(view)
-            newer = () if own.deleted or view.config.versions == "unordered" else neighbours.newer()
+            newer = neighbours.newer() if view.config.keeps_order and not own.deleted else ()
             # The console sends every letter back, and so any newer version that is dead.
             for _, why in judge.obsolete(chain(newer, [own]), _is_dead):
                 died = f"It had died as {view.row.reason}: {view.row.detail}"
@@ -263,7 +322,7 @@ class Delivery:
 
     def _take_turn(self, view: View) -> Row | Outcome:
         order = self._leaving.order
-        if self._config.versions == "unordered":
+        if not self._config.keeps_order:
             return self._lease(view, has_its_turn=False)
         if self._is_guessing and not order.neighbours.is_alone:
             return self._ledger.row(view.check)
@@ -278,7 +337,9 @@ class Delivery:
                 return self._pass_over(view.row, reason)
         return self._lease(view, has_its_turn=order.takes_a_turn(view))
 
-    def _lease(self, view: View, *, has_its_turn: bool) -> Row | Outcome:
+    def _lease(
+        self, view: View, *, has_its_turn: bool, restart: events.Restart | None = None
+    ) -> Row | Outcome:
         until = self._deadline + LEASE_MARGIN_SECONDS
         if self._config.lease_seconds:
             until = self._clock() + self._config.lease_seconds
@@ -291,6 +352,8 @@ class Delivery:
             self._uploaded,
             view.check.stamp,
             self._leaving.order.failing_since,
+            view.content,
+            restart,
         )
         self._may_hold_lease = True
         try:
@@ -326,7 +389,7 @@ class Delivery:
                 outcome = replace(held, started=outcome.started)
         left, refused = self._write(row, event_for(outcome, row, self._token, self._clock()))
         if refused:
-            return self._fenced(outcome)
+            return self._fenced(left, outcome)
         self._leaving.tell(left)
         if isinstance(left.phase, Deferred):
             # Its hops count on from the last wait's, so that any check left from that one is spare.
@@ -352,7 +415,10 @@ class Delivery:
         # This lease is one of the row's calls, and counts only if the handler did something.
         had_effects = row.place.calls > 1 or (outcome.started and outcome.ending != Ending.SKIPPED)
         left = self._leaving.leave(row, end, had_effects=had_effects)
-        return self._fenced(outcome) if left.refused else outcome
+        if left.refused:
+            return self._fenced(left.row, outcome)
+        # An erased key may hold a new version by now, and this may be the only check for it.
+        return replace(outcome, retry_after=1) if row.is_being_erased else outcome
 
     def _write(self, row: Row, event: Event) -> Applied:
         """Giving up on an outcome would cost the handler's run, so it is tried to the end."""
@@ -378,9 +444,12 @@ class Delivery:
             return unsent, events.RetryLetter(self._token, self._clock() + wait)
         return outcome, events.Bury(self._token)
 
-    def _fenced(self, outcome: Outcome) -> Outcome:
+    def _fenced(self, row: Row, outcome: Outcome) -> Outcome:
         """Whoever took the lease may yet die, so this check stays until it sees the row ended."""
-        if outcome.started:
+        if outcome.started and self._config.mirrors:
+            self._may_hold_lease = True  # if this write fails, the next check has to make it
+            self._write(row, events.Doubt(self._token))
+        elif outcome.started:
             with suppress(Sealed):
                 self._leaving.after_losing_the_lease()
         return Outcome(Ending.FENCED, retry_after=1)
@@ -458,12 +527,17 @@ class Delivery:
     def _time_first_commit(self, leased: View) -> None:
         """Not for a check that a command made, which may be for an upload of months ago. Only
         S3's own has a sequencer. Ordering makes checks too, and its wait is part of the time."""
+        if self._config.mirrors:  # each change that S3 tells of is new work
+            if self._check and self._check.sequencer:
+                waited = self._clock() - self._check.time.timestamp()
+                self._timing["upload_to_commit"] = max(0.0, round(waited, 3))
+            return
         rows = (leased.row, *leased.upstreams.values())
         if self._config.intake or leased.row.commit or any(x.run.number > 1 for x in rows):
             return
         at, _, sequencer = self._uploaded.partition(" ")
         timed = bool(sequencer and self._check and self._record["body"] != self._check.to_body())
-        if self._config.versions != "unordered" and not timed:
+        if self._config.keeps_order and not timed:
             with suppress(*AWS_ERRORS):
                 timed = float(at) + 1 > self._setup.covered_since()
         if timed:

@@ -10,6 +10,7 @@ from claimcheck.model.checks import (
     LETTER_MARKS,
     LOST_LEASES,
     REDRIVEN,
+    REMINDER,
     Check,
     carried_attributes,
     hop_attributes,
@@ -37,6 +38,7 @@ class Envelope:
         self.seems_first = self.receives == 1 and not marks  # of its version's deliveries
         self.is_of_a_wait = HOP in marks
         self.hop = int(marks[HOP]) if marks.get(HOP, "").isdecimal() else 0
+        self.reminder = int(marks[REMINDER]) if marks.get(REMINDER, "").isdecimal() else 0
         self.was_chosen = REDRIVEN in marks  # by `dlq redrive`
         self.was_a_letter = self.was_chosen or not LETTER_MARKS.isdisjoint(marks)
         self.lost_leases: list[str] = marks.get(LOST_LEASES, "").split()
@@ -52,6 +54,11 @@ class Envelope:
     def relay(self, hop: int, seconds: float) -> int:
         """Sends the next check of a wait. Returns the delay that SQS was given."""
         return self._send_again(hop_attributes(hop), seconds)
+
+    def remind(self, number: int, seconds: float) -> int:
+        """Sends a reminder. Returns the delay that SQS was given."""
+        attributes = {REMINDER: {"DataType": "Number", "StringValue": str(number)}}
+        return self._send_again(attributes, seconds)
 
     def report_lost_lease(self, token: str) -> bool:
         """With the ledger out of reach, only the queue can tell the next delivery that this lease

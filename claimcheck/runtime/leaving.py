@@ -62,7 +62,7 @@ class Leaving:
         holds_lease, in_turn = had_effects is not None, False
         last_effect = (math.inf if had_effects else None) if holds_lease else self._last_effect(row)
         # Even with no effects, a delivery finds out whether it ran in turn, for the next version.
-        if self._config.versions != "unordered" and (last_effect or holds_lease):
+        if self._config.keeps_order and (last_effect or holds_lease):
             restoring = partial(self.order.restore, row, last_effect)
             in_turn = self._call(restoring, to_the_end=True)
         left = Applied(row)
@@ -84,7 +84,7 @@ class Leaving:
 
     def after_losing_the_lease(self) -> None:
         """A handler that ran on may have had its effects after those of any newer version."""
-        if self._config.versions != "unordered":
+        if self._config.keeps_order:
             self._call(self.order.rerun_the_newest)
 
     def tell(self, row: Row, *, stands_aside: bool = False) -> None:

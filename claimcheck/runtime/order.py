@@ -168,7 +168,7 @@ class Order:
 
     def dated(self, uploaded: str) -> str:
         """An event is dated by its upload's end, so a slow one could pass for the newest."""
-        if self._began_as_newest or self._config.versions == "unordered":
+        if self._began_as_newest or not self._config.keeps_order:
             return uploaded
         return replace(self._check, time=self._uploaded, sequencer=uploaded.partition(" ")[2]).order
 

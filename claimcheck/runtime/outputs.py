@@ -37,7 +37,12 @@ _KEPT_HEADERS = (
 
 
 class Outputs:
-    def __init__(self, s3: Client, bucket: str | None, check: Check, uploaded: str = "") -> None:
+    """They go under the payload's version id, unless the run has a `folder` of its own."""
+
+    def __init__(
+        self, s3: Client, bucket: str | None, check: Check, uploaded: str = "", folder: str = ""
+    ) -> None:
+        self._folder = folder or check.version_id
         self.written: dict[str, str] = {}  # version ids by name; empty where S3 gave none
         self._s3 = s3
         self._bucket = bucket
@@ -129,7 +134,7 @@ class Outputs:
                 Reason.REJECTED,
                 "the handler wrote an output, so its add_consumer call needs output=True",
             )
-        key = output_key(self._check.key, self._check.version_id, name)
+        key = output_key(self._check.key, self._folder, name)
         return {"Bucket": self._bucket, "Key": key}
 
 
@@ -137,7 +142,7 @@ def committed_outputs(
     s3: Client, bucket: str | None, row: Row, out_of_time: Callable[[], bool]
 ) -> dict[str, Payload]:
     """The versions that the commit names, so that a fenced worker's late write is never read."""
-    prefix, named = version_prefix(*row.identity), row.outputs
+    prefix, named = version_prefix(row.key, row.commit_folder), row.outputs
     if not bucket:
         return {}
     if named is None:  # a row of format 1 names none, so the latest in the bucket stand in

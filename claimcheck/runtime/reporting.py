@@ -117,14 +117,14 @@ class Announcer:
 
     def done(self, check: Check, row: Row) -> None:
         occasion = list(filter(None, [row.commits, row.commit and row.commit.first_at]))
-        self._put(check, State.DONE, None, row.commits, occasion)
+        self._put(check, row, State.DONE, None, occasion)
 
     def dead(self, check: Check, leased: Row, reason: str) -> None:
         occasion = [leased.deaths, float(leased.reopened_at) or 0, reason]
-        self._put(check, State.DEAD, reason, leased.commits, occasion)
+        self._put(check, leased, State.DEAD, reason, occasion)
 
     def _put(
-        self, check: Check, state: State, reason: str | None, commit: int, occasion: object
+        self, check: Check, row: Row, state: State, reason: str | None, occasion: object
     ) -> None:
         config, kind = self.config, CLAIM_DEAD if reason else CLAIM_DONE
         if not config.announce:
@@ -133,7 +133,10 @@ class Announcer:
         subject = {"app": config.app, "stage": config.stage, "consumer": config.name}
         subject |= {"bucket": check.bucket, "key": check.key, "version_id": check.version_id}
         id = hashlib.sha256(json.dumps([subject, state, occasion]).encode()).hexdigest()[:32]
-        outcome = {"size": check.size, "state": state, "reason": reason, "commit": commit}
+        outcome = {"size": check.size, "state": state, "reason": reason, "commit": row.commits}
+        if content := row.content:  # not part of the id, since an identical upload changes it
+            outcome |= {"version_id": content.version_id or None, "size": content.size}
+            outcome["deleted"] = content.deleted
         detail = json.dumps({"id": id, **subject, **outcome})
         reply = self.events.put_events(
             Entries=[{"Source": EVENT_SOURCE, "DetailType": kind, "Detail": detail}]

@@ -124,6 +124,7 @@ class Payload:
         out_of_time: Callable[[], bool] = lambda: False,
         max_bytes: int | None = None,
         sha256: str | None = None,
+        headers: dict[str, Any] | None = None,
     ) -> None:
         self.check = check
         self.size = check.size  # the event's word for it, until S3 has given its own
@@ -131,7 +132,7 @@ class Payload:
         self._out_of_time = out_of_time
         self._max_bytes = max_bytes
         self._sha256 = sha256
-        self._headers: dict[str, Any] | None = None
+        self._headers = headers
 
     def require_within_limit(self) -> None:
         """Costs a call only if the event says that it is too large."""

@@ -2,18 +2,25 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cached_property
 from itertools import groupby
+from typing import Any
 
 from claimcheck.ledger import judge
+from claimcheck.ledger.content import Content
 from claimcheck.ledger.judge import Held, Need, Obsolete, Position, Runnable, View
 from claimcheck.ledger.row import Row, Skipped
 from claimcheck.ledger.table import Rows
-from claimcheck.model.checks import Check, Identity
+from claimcheck.model.checks import CURRENT, Check, Identity
+from claimcheck.model.errors import Unprocessable
 from claimcheck.model.states import State
-from claimcheck.s3.versions import Version, versions, versions_of, whole_keys
+from claimcheck.runtime.mirror import check_of, digest_of, listed_content
+from claimcheck.s3.downloads import Payload
+from claimcheck.s3.versions import Version, history, versions, versions_of, whole_keys
 from claimcheck.stage.deployment import DeployedConsumer, Deployment
 
 DEFAULT_AGE_SECONDS = 2 * 3600
@@ -49,7 +56,7 @@ class Standing:
     def is_settled(self, deployment: Deployment) -> bool:
         def as_seen_by(view: View, name: str) -> View:
             rows = {each: {row.identity: row} for each, row in view.ancestors.items()}
-            facts = {"stored": view.stored, "current": view.current}
+            facts = {"stored": view.stored, "current": view.current, "held": view.held}
             return view_of(deployment.consumer(name), view.check, rows, **facts)
 
         return judge.is_settled(self.view, self.need, as_seen_by)
@@ -82,20 +89,25 @@ class Standing:
         view = self.view
         sources = [*self.position.because_of, *([] if self.row.updated_at else view.config.after)]
         rows = [self.row, *(view.ancestors[name] for name in sources)]
-        return max(row.updated_at or 0 for row in rows) or self.check.time.timestamp()
+        changed_at = max(row.updated_at or 0 for row in rows)
+        if view.held and judge.restart_cause(view):  # a mirror's row is older than its new work
+            return max(changed_at, self.check.time.timestamp())
+        return changed_at or self.check.time.timestamp()
 
     @property
     def row_may_have_expired(self) -> bool:
         """It may then be done already. Its row had the life that was set at the time."""
         days = self.consumer.config.ledger_ttl_days
-        if days is None or self.row.exists or judge.is_owed(self.view):
+        is_kept = self.consumer.config.keeps_rows
+        if days is None or is_kept or self.row.exists or judge.is_owed(self.view):
             return False
         return time.time() - self.check.time.timestamp() > min(days, _DEFAULT_ROW_DAYS) * 86_400
 
 
-def view_of(consumer: DeployedConsumer, check: Check, rows: Rows, **facts: bool) -> View:
+def view_of(consumer: DeployedConsumer, check: Check, rows: Rows, **facts: Any) -> View:
     """A row that `rows` leaves out does not exist."""
-    config, identity = consumer.config, check.identity
+    check = check.for_consumer(config := consumer.config)
+    identity = check.identity
     own, *above = (rows.get(x, {}).get(identity) or Row(*identity) for x in consumer.lineage)
     return View(
         config,
@@ -120,6 +132,8 @@ def of_key(
     """Newest first, for each version that it covers or has a row for. Rows outlast their
     versions, and `gone` names those."""
     config, own = consumer.config, rows.get(consumer.name, {})
+    if config.mirrors:
+        return _in_a_mirror(deployment, consumer, listed, rows, gone)
 
     def has_row(identity: Identity) -> bool:
         return identity in own and own[identity].exists
@@ -142,6 +156,73 @@ def of_key(
     return found
 
 
+def _in_a_mirror(
+    deployment: Deployment,
+    consumer: DeployedConsumer,
+    listed: Sequence[Version],
+    rows: Rows,
+    gone: Sequence[Identity],
+) -> list[Standing]:
+    """One for the key, or none."""
+    if not (listed or gone):
+        return []
+    key = listed[0].check.key if listed else gone[0][0]
+    view = view_of_key(deployment, consumer, key, listed[0] if listed else None, rows)
+    is_concerned = view.row.exists or (listed and view.covered)
+    return [Standing(consumer, view, judge.need(view), None, [view])] if is_concerned else []
+
+
+def view_of_key(
+    deployment: Deployment, consumer: DeployedConsumer, key: str, newest: Version | None, rows: Rows
+) -> View:
+    """For a mirror. Its check is dated by the key's last change that a listing shows."""
+    changed = (
+        (newest.replaced_at or newest.check.time) if newest else datetime.fromtimestamp(0, UTC)
+    )
+    check = Check(deployment.bucket, key, CURRENT, 0, changed)
+    return view_of(consumer, check, rows, held=listed_content(newest))
+
+
+def newest_version(deployment: Deployment, key: str) -> Version | None:
+    return next(history(deployment.client("s3"), deployment.bucket, key), None)
+
+
+def with_their_tags(deployment: Deployment, found: Sequence[Standing]) -> list[Standing]:
+    """A listing does not show that a mirrored version's tags have changed, so this reads them.
+
+    It costs a call for each key that seems settled, and nothing if there is no mirror.
+    """
+    s3 = deployment.client("s3")
+
+    def content_to_confirm(each: Standing) -> Content | None:
+        view, held = each.view, each.view.held
+        seems_settled = each.row.ended and not judge.restart_cause(view)
+        is_tagged = held and held.version_id and each.row.content and each.row.content.tags
+        return (
+            held if is_tagged and seems_settled and view.covered and not view.config.after else None
+        )
+
+    def read(check: Check) -> str | None:
+        with suppress(Unprocessable):  # it has been deleted since, which has its own event
+            return digest_of(Payload(s3, check).read_tags())
+        return None
+
+    def judged(each: Standing) -> Standing:
+        if not (held := content_to_confirm(each)):
+            return each
+        tags = digests[check_of(deployment.bucket, each.check.key, held)]
+        view = replace(each.view, held=replace(held, tags=tags))
+        return replace(each, view=view, need=judge.need(view))
+
+    contents = ((each.check.key, content_to_confirm(each)) for each in found)
+    checks = list({check_of(deployment.bucket, key, held) for key, held in contents if held})
+    if not checks:
+        return list(found)
+    with ThreadPoolExecutor(16) as pool:
+        digests = dict(zip(checks, pool.map(read, checks), strict=True))
+    return list(map(judged, found))
+
+
 def afresh(
     deployment: Deployment,
     consumers: Sequence[DeployedConsumer],
@@ -153,7 +234,8 @@ def afresh(
     stored = [each.check.identity for each in listed]
     gone = [each for each in even_if_gone if each not in stored]
     rows = {x.name: x.ledger.rows([*stored, *gone]) for x in deployment.with_upstreams(consumers)}
-    return [each for x in consumers for each in of_key(deployment, x, listed, rows, gone)]
+    found = [each for x in consumers for each in of_key(deployment, x, listed, rows, gone)]
+    return with_their_tags(deployment, found)
 
 
 def unlisted(deployment: Deployment, identity: Identity) -> Check:
@@ -193,7 +275,8 @@ def all_standings(
         checks = [each.check for listed in keys for each in listed]
         rows = read_rows(deployment.with_upstreams(consumers), checks)
         for consumer in consumers:
-            found = (x for listed in keys for x in of_key(deployment, consumer, listed, rows))
+            found = [x for listed in keys for x in of_key(deployment, consumer, listed, rows)]
+            found = with_their_tags(deployment, found)
             yield [each for each in found if is_old_enough(each, older_than)]
 
 

@@ -4,23 +4,23 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import dropwhile
 from typing import Any
 
 from claimcheck.ledger.judge import Blocked, Finished, Held, Hold, NeedsOperator, NotOurs, Trouble
 from claimcheck.ledger.row import Deferred, Dying, Row
-from claimcheck.model.checks import Check, Identity, Token, upload_rank
+from claimcheck.model.checks import CURRENT, Check, Identity, Token, upload_rank
 from claimcheck.model.config import ConsumerConfig
 from claimcheck.model.errors import ClaimCheckError
-from claimcheck.model.letters import remedy, warning_if_obsolete
-from claimcheck.model.states import Reason, State
+from claimcheck.model.letters import naming, remedy, warning_if_obsolete
+from claimcheck.model.states import Reason, State, Unit
 from claimcheck.model.text import Notify, iso, shell_word
 from claimcheck.s3.versions import Version, versions_of
 from claimcheck.stage.deployment import DeployedConsumer, Deployment, depth
 from claimcheck.stage.names import confined_if_denied, find_version, no_such_claim, possible_keys
-from claimcheck.stage.standings import Standing, of_key
+from claimcheck.stage.standings import Standing, of_key, unlisted
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,10 @@ class Status:
     stalled: bool = False  # that was two hours ago or more, and it is still being tried
     code_version: str | None = None  # that its last commit recorded
     outdated: bool = False  # the consumer now has another
+    unit: Unit = Unit.VERSION  # a mirror has one status for the key, under its newest version
+
+    def is_about(self, version_id: str | None) -> bool:
+        return self.unit != Unit.VERSION or version_id in (None, self.version_id)
 
 
 class StatusReader:
@@ -73,14 +77,22 @@ class StatusReader:
         rows = {name: {row.identity: row for row in own} for name, own in stored.items()}
         checks = {each.check.identity: each.check for each in listed}
         left = [(name, x) for name, own in rows.items() for x in own.values() if x.exists]
-        left = [(name, x) for name, x in left if x.identity not in checks]
+        whole = [x.identity for _, x in left if x.version_id == CURRENT][:1]
+        left = [
+            (name, x) for name, x in left if x.identity not in checks and x.identity not in whole
+        ]
         left.sort(key=lambda each: (upload_rank(each[1].uploaded), each[1].updated_at or 0))
         # A row that is kept for `get` may have outlived a newer version's, so it counts as expired.
         shown = dropwhile(lambda x: _has_had_its_time(x[1], deployment.configs[x[0]]), left)
         gone = list(dict.fromkeys(row.identity for _, row in reversed([*shown])))
         found: dict[Identity, list[Standing]] = {identity: [] for identity in [*checks, *gone]}
-        for each in (x for c in consumers for x in of_key(deployment, c, listed, rows, gone)):
-            found[each.check.identity].append(each)
+        newest, is_mirrored = next(iter(found), None), False
+        for consumer in consumers:
+            is_whole = consumer.config.mirrors
+            for each in of_key(deployment, consumer, listed, rows, whole if is_whole else gone):
+                place = (is_whole and newest) or each.check.identity
+                found.setdefault(place, []).append(each)
+                is_mirrored |= is_whole
         deleted_at = listed[0].deleted_at(deployment.storage.retention_days) if listed else None
         for index, (identity, own) in enumerate(found.items()):
             check = checks.get(identity)
@@ -90,22 +102,23 @@ class StatusReader:
                 "uploaded_at": check and iso(check.time.timestamp()),
                 "deleted_at": deleted_at and iso(deleted_at.timestamp()),
             }
-            yield from (self._status(each, facts) for each in own)
-            if check and not own and len(consumers) == len(deployment.consumers):
+            yield from (self._status(each, identity, facts) for each in own)
+            if check and not (own or is_mirrored) and len(consumers) == len(deployment.consumers):
                 facts |= {"updated_at": facts["uploaded_at"], "settled": True}
                 why = "no consumer's prefix, match, ignore and since let it through"
                 yield Status(*identity, consumer=None, state=State.UNCLAIMED, detail=why, **facts)
 
-    def _status(self, each: Standing, facts: dict[str, Any]) -> Status:
+    def _status(self, each: Standing, identity: Identity, facts: dict[str, Any]) -> Status:
         row, where, cause = each.row, each.position, _cause(each)
         is_own_state = where.state == row.state and not cause
         is_deferred = where.state == State.DEFERRED
         due_at = row.phase.due_at if is_deferred and isinstance(row.phase, Deferred) else None
+        is_removed = where.state == State.DONE and row.commit and row.commit.deletion
         return Status(
-            *row.identity,
+            *identity,
             consumer=each.consumer.name,
             state=where.state,
-            reason=row.reason if is_own_state else None,
+            reason=Reason.DELETED if is_removed else row.reason if is_own_state else None,
             detail=row.detail if is_own_state else cause,
             attempts=row.attempts,
             integrity=row.integrity,
@@ -125,6 +138,7 @@ class StatusReader:
             stalled=each.stalled,
             code_version=row.code_version,
             outdated=each.outdated,
+            unit=Unit.KEY if each.view.config.mirrors else Unit.VERSION,
             **facts,
         )
 
@@ -151,10 +165,15 @@ def _cause(each: Standing) -> str | None:
 def status(deployment: Deployment, claim: str, version_id: str | None = None) -> list[Status]:
     for key in possible_keys(deployment, claim):
         if found := status_of_key(deployment, key):
-            if chosen := [each for each in found if version_id in (None, each.version_id)]:
+            if chosen := [each for each in found if each.is_about(version_id)]:
                 return chosen
             break
     raise no_such_claim(deployment, claim, version_id)
+
+
+def mirrored_key(deployment: Deployment, claim: str) -> Check:
+    """For a mirror, which can run a key again even if that has no version left."""
+    return unlisted(deployment, (status(deployment, claim)[0].key, CURRENT))
 
 
 def replayable(
@@ -200,7 +219,7 @@ def wait_for(
     pause, told, found = 0.2, set[str](), []
     for key, version_id in identities:
         while True:
-            own = [x for x in status_of_key(deployment, key) if x.version_id == version_id]
+            own = [x for x in status_of_key(deployment, key) if x.is_about(version_id)]
             if all(each.settled for each in own) or time.monotonic() >= deadline:
                 break
             # Retries can outlast the timeout, so say why the wait goes on.
@@ -239,7 +258,7 @@ def _next_step(
     fix = deployment.command(f"reconcile --older-than 0 --consumer {consumer.name} --fix")
 
     def discard(version_id: str) -> str:
-        target = f"{shell_word(check.uri)} --version-id={shell_word(version_id)}"
+        target = naming(replace(check, version_id=version_id))
         return deployment.command(f"dlq discard {target} --consumer {consumer.name}")
 
     name = consumer.name
@@ -278,8 +297,7 @@ def _next_step(
         return remedy(consumer.config, check, row.reason)
     left = each.need.until - each.view.now if isinstance(each.need, Held) else 0
     if isinstance(row.phase, Deferred) and left:
-        uploaded = int(check.time.timestamp())
-        token = Token(name, row.run.number, *check.identity, check.size, uploaded)
+        token = Token.of(name, row.run.number, check)
         wake = deployment.command(f"wake {token} --answer null")
         woken = (
             f", or when it is woken with any JSON:\n{wake}" if row.reason == Reason.LATER else "."

@@ -83,6 +83,8 @@ class Stage(client.Stage):
         self._tables, self._bus = DynamoDB(), EventBridge(clock.time, self._sqs.send_message)
         self._s3.on_list = lambda count: self.usage.update(versions_listed=count)
         self._tables.on_read = lambda count: self.usage.update(rows_read=count)
+        self._s3.on_event = self._send_event
+        self._event_copies, self._event_delay = 1, 0.0
         self._sqs.on_send = self._sqs.on_hide = self._schedule
         # A heap: when, the consumer's rank, the order of sending, the consumer and the message.
         self._due: list[tuple[float, int, int, str, str]] = []
@@ -110,6 +112,10 @@ class Stage(client.Stage):
         """The stage's own time. Handlers still see the real one."""
         return datetime.fromtimestamp(self._clock.now, UTC)
 
+    @property
+    def _is_on_an_existing_bucket(self) -> bool:
+        return self._deployment.storage.existing_bucket
+
     def add_consumer(
         self, name: str, handler: Callable[..., Any], **options: Unpack[OptionKeywords]
     ) -> None:
@@ -117,7 +123,7 @@ class Stage(client.Stage):
         run = handler_in(handler)
         with _about(name):
             chosen = build(ConsumerOptions, {"name": name, **options}, "an option")
-            chosen.validate(self._settings)
+            chosen.validate(self._settings, existing_bucket=self._is_on_an_existing_bucket)
             require(name not in self._declared, "its name", name, "unique")
             chosen.inheriting(self._options)  # refuses an upstream that has not been added
         self._deploy(self._declared | {name: (run, chosen)})
@@ -134,7 +140,7 @@ class Stage(client.Stage):
             require(name in self._declared, "its name", name, one_of(name, self._declared))
             run, before = self._declared[name]
             chosen = build(ConsumerOptions, vars(before) | dict(options), "an option")
-            chosen.validate(self._settings)
+            chosen.validate(self._settings, existing_bucket=self._is_on_an_existing_bucket)
         self._deploy(self._declared | {name: (handler_in(handler) if handler else run, chosen)})
 
     def upload(
@@ -151,27 +157,14 @@ class Stage(client.Stage):
         delay: float = 0,
     ) -> Upload:
         """As `Producer.upload`, or to any `key`. S3's event comes `delay` seconds late."""
-        copies = _copies(event)
         if key is not None and id is not None:
             raise UsageError("give a key or an id, not both")
-        with self._asking():
+        with self._sending(event, delay), self._asking():
             uploader = _Uploader._on(self._uploading)
             uploader.key = key
-            sent = uploader.upload(
+            return uploader.upload(
                 source, type=type, id=id or key, tags=tags, metadata=metadata, if_absent=if_absent
             )
-        if not sent.created:
-            return sent
-        stored = self._s3.buckets[_BUCKET][sent.key, str(sent.version_id)]
-        check = Check(_BUCKET, stored.key, stored.version_id, len(stored.body), stored.time)
-        body = json.loads(check.to_body())
-        body["detail"]["object"]["sequencer"] = f"{stored.number:018X}"
-        for setup in [*self._setups.values()] * copies:
-            if not setup.config.after and check.key.startswith(setup.config.prefix):
-                url = setup.config.queue_url
-                message = self._sqs.send_message(url, json.dumps(body))["MessageId"]
-                self._sqs.change_message_visibility(url, message, delay)
-        return sent
 
     def delete(
         self,
@@ -180,9 +173,8 @@ class Stage(client.Stage):
         event: Literal["once", "twice", "never"] = "once",
     ) -> str | None:
         """Deletes as S3 does: one version or marker for good, or else the key, by adding a marker.
-        Returns the new marker's id. No consumer listens for S3's event about a delete."""
-        _copies(event)
-        with self._lock:
+        Returns the new marker's id. Only a mirror hears S3's `event` about it."""
+        with self._sending(event), self._lock:
             version = {"VersionId": version_id} if version_id else {}
             return self._s3.delete_object(Bucket=_BUCKET, Key=key, **version).get("VersionId")
 
@@ -212,6 +204,25 @@ class Stage(client.Stage):
             while sweep.advance():
                 pass
         return sweep.cursor.unfinished
+
+    @contextmanager
+    def _sending(self, event: str, delay: float = 0) -> Iterator[None]:
+        """Sets what becomes of S3's events meanwhile."""
+        self._event_copies, self._event_delay = _copies(event), delay
+        try:
+            yield
+        finally:
+            self._event_copies, self._event_delay = 1, 0
+
+    def _send_event(self, event: dict[str, Any]) -> None:
+        """Does what the consumers' rules would."""
+        detail, is_upload = event["detail"], event["detail-type"] == "Object Created"
+        for config in [each.config for each in self._setups.values()] * self._event_copies:
+            hears_it = (is_upload or config.mirrors) and not config.after
+            is_under = detail["object"]["key"].startswith(config.prefix)
+            if hears_it and is_under and detail["bucket"]["name"] == _BUCKET:
+                message = self._sqs.send_message(config.queue_url, json.dumps(event))["MessageId"]
+                self._sqs.change_message_visibility(config.queue_url, message, self._event_delay)
 
     def _step(self, until: float) -> bool:
         """Does the next thing that is due by then. False if nothing was."""
@@ -279,6 +290,9 @@ class Stage(client.Stage):
         for name in _upstreams_first({name: each for name, (_, each) in declared.items()}):
             with _about(name):
                 options[name] = declared[name][1].inheriting(options)
+        for name, before in self._options.items():
+            if before.mirrors != options[name].mirrors:  # it gets a new ledger
+                self._tables.drop(name)
         self._declared, self._options = declared, options
         # A deploy comes after whatever was uploaded before it.
         self._clock.now = math.ceil(self._clock.now + 1)
@@ -306,7 +320,8 @@ class Stage(client.Stage):
         if above:
             pattern = {"detail-type": [CLAIM_DONE], "detail": {"consumer": list(config.after)}}
             self._bus.rules.append((pattern, config.queue_url))
-        since = self._describe(f"coverage/{name}", coverage | {"after": sorted(chosen.after)})
+        dated = coverage | {"after": sorted(chosen.after), "mirrors": chosen.mirrors}
+        since = self._describe(f"coverage/{name}", dated)
         unused = {"function": None, "log_group": name, "poller": None}
         concurrency = {"max_concurrency": chosen.unusual_concurrency}
         self._describe(f"consumers/{name}", asdict(config) | unused | concurrency)

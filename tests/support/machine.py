@@ -7,6 +7,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from claimcheck.ledger import events
+from claimcheck.ledger.content import Content
 from claimcheck.ledger.events import Cause, Returned
 from claimcheck.ledger.machine import step
 from claimcheck.ledger.row import (
@@ -23,6 +24,7 @@ from claimcheck.ledger.row import (
     Pending,
     Place,
     RateSlot,
+    Reminder,
     Row,
     Run,
     Running,
@@ -35,6 +37,7 @@ NOW, PAST, SOON = 1_800_000_000, 1_799_999_900, 1_800_000_100
 _NAMES = ["app", "stage", "name", "bucket", "queue_url", "dlq_url", "table"]
 CONFIG = ConsumerConfig(known_types=[], versions="ordered", **dict.fromkeys(_NAMES, "a"))
 INPUTS = {"first": Input(1, PAST)}
+CONTENT = Content("v1", 7, PAST, "etag", "digest", "tags")
 PHASES = [
     Pending(),
     *(Running("ours", until) for until in (PAST, SOON)),
@@ -67,6 +70,8 @@ USED_RUN = Run(
     waited=60,
     turn=RateSlot(PAST, CONFIG.rate),
     hop=4,
+    id="current~1",
+    in_doubt=True,
 )
 
 
@@ -100,6 +105,7 @@ def events_for(row):
     pause = events.Pause('"note"', "{}", 0, 0)
     return [
         *(events.Lease(token, SOON, INPUTS, True, "1 A") for token in ("ours", "theirs")),
+        events.Retarget("ours", CONTENT),
         events.Renew("ours", SOON + 1),
         *(events.GiveBack("ours", why) for why in Returned),
         events.Succeed("ours", "1", "sha256", "{}", in_turn=True, code_version="new-code"),
@@ -115,6 +121,11 @@ def events_for(row):
         events.RetryLetter("ours", SOON),
         events.Bury("ours"),
         *(events.Restart(cause, row, stamp="etag 5") for cause in Cause),
+        *(events.Restart(cause, row, content=CONTENT) for cause in (Cause.CHANGED, Cause.DOUBT)),
+        events.Move(CONTENT, row),
+        events.Doubt("lost"),
+        events.Expect(Reminder(1, SOON)),
+        events.Arrive(2),
         events.Supersede(Reason.SUPERSEDED, row),
         events.Discard(Reason.REJECTED, row),
         events.Erase(NOW),

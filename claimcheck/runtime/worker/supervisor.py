@@ -61,7 +61,7 @@ class Job:
         self._leased = False
         self._check: Check | None = None
         with suppress(Unprocessable):  # the child sends its letter
-            self._check = Check.parse(record["body"], config.bucket)
+            self._check = Check.read(record["body"], config)
         self._row = self._check and Row(*self._check.identity)  # as it was last seen
 
     def run(self, child: Child, out_of_grace: Callable[[], bool]) -> bool:

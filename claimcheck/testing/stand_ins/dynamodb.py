@@ -34,6 +34,10 @@ class DynamoDB:
         self._page = page
         self._versions: dict[tuple[str, str], set[str]] = defaultdict(set)  # by table and key
 
+    def drop(self, name: str) -> None:
+        self.tables.pop(name, None)
+        self.made_at.pop(name, None)
+
     def put_item(self, TableName: str, Item: Item) -> Reply:
         self._store(TableName, Item)
         return {}

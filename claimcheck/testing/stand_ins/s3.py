@@ -46,6 +46,8 @@ class S3:
         self.buckets: dict[str, dict[tuple[str, str], Stored]] = defaultdict(dict)
         self.on_put: Callable[[Stored], None] = lambda stored: None
         self.on_delete: Callable[[Stored], None] = lambda stored: None
+        # Hears every event that a bucket would give EventBridge.
+        self.on_event: Callable[[Reply], None] = lambda event: None
         self.on_list: Callable[[int], None] = lambda entries: None
         self._clock, self._page, self._numbers = clock, page, itertools.count(1)
         self._versioning: dict[str, str | None] = defaultdict(lambda: "Enabled")
@@ -99,12 +101,22 @@ class S3:
         return {"TagSet": [{"Key": k, "Value": v} for k, v in self._find(**address).tags.items()]}
 
     def put_object_tagging(self, Tagging: Reply, **address: Any) -> Reply:
-        self._find(**address).tags = {each["Key"]: each["Value"] for each in Tagging["TagSet"]}
+        stored = self._find(**address)
+        stored.tags = {each["Key"]: each["Value"] for each in Tagging["TagSet"]}
+        self._announce("Object Tags Added", stored)
+        return {}
+
+    def delete_object_tagging(self, **address: Any) -> Reply:
+        (stored := self._find(**address)).tags = {}
+        self._announce("Object Tags Deleted", stored)
         return {}
 
     def delete_object(self, Bucket: str, Key: str, VersionId: str = "") -> Reply:
         if VersionId or not self._versioning[Bucket]:
+            stored = self.buckets[Bucket].get((Key, VersionId or "null"))
             self._remove(Bucket, Key, VersionId or "null")
+            if stored:
+                self._announce("Object Deleted", stored, "Permanently Deleted")
             return {}
         marker = self._start(Bucket, Key, {})
         marker.is_marker = True
@@ -258,9 +270,25 @@ class S3:
         bisect.insort(self._history.setdefault(place, []), stored, key=lambda each: -each.number)
         stored.body, self.buckets[bucket][key, stored.version_id] = body, stored
         stored.etag = _etag(body)
-        if not stored.is_marker:
+        if stored.is_marker:
+            self._announce("Object Deleted", stored, "Delete Marker Created")
+        else:
             self.on_put(stored)
+            self._announce("Object Created", stored)
         return self._id(stored)
+
+    def _announce(self, kind: str, stored: Stored, deletion: str = "") -> None:
+        about: Reply = {"key": stored.key, "version-id": stored.version_id}
+        if "Tags" not in kind:
+            about["sequencer"] = f"{stored.number:018X}"
+        if kind == "Object Created":
+            about["size"] = len(stored.body)
+        detail = {"bucket": {"name": stored.bucket}, "object": about}
+        time = datetime.fromtimestamp(int(self._clock()), UTC).isoformat()
+        event = {"version": "0", "source": "aws.s3", "detail-type": kind, "time": time}
+        self.on_event(
+            event | {"detail": detail | ({"deletion-type": deletion} if deletion else {})}
+        )
 
     def _remove(self, bucket: str, key: str, version_id: str) -> None:
         if stored := self.buckets[bucket].pop((key, version_id), None):
@@ -271,7 +299,14 @@ class S3:
             if not stored.is_marker:
                 self.on_delete(stored)
 
-    def _find(self, Bucket: str, Key: str, VersionId: str = "", is_head: bool = False) -> Stored:
+    def _find(
+        self,
+        Bucket: str,
+        Key: str,
+        VersionId: str = "",
+        is_head: bool = False,
+        ChecksumMode: str = "",
+    ) -> Stored:
         """A reply to HEAD has no body, so its error is the bare status."""
         newest = next(iter(self._history.get((Bucket, Key), [])), None)
         stored = self.buckets[Bucket].get((Key, VersionId)) if VersionId else newest
@@ -279,7 +314,9 @@ class S3:
             return stored
         if stored and VersionId:
             raise refusal("405" if is_head else "MethodNotAllowed")
-        raise refusal("404" if is_head else "NoSuchVersion" if VersionId else "NoSuchKey")
+        code = "404" if is_head else "NoSuchVersion" if VersionId else "NoSuchKey"
+        headers = {"x-amz-delete-marker": "true"} if stored else {}
+        raise refusal(code, ResponseMetadata={"HTTPHeaders": headers})
 
     def _upload(self, Bucket: str, Key: str, UploadId: str) -> Stored:
         if (Bucket, Key, UploadId) not in self._uploads:

@@ -1,0 +1,59 @@
+"""What a mirrored key holds. A mirror's row is due when this differs from what it last ran on."""
+
+from dataclasses import dataclass
+
+from claimcheck.model.checks import NULL_VERSION
+
+
+@dataclass(frozen=True)
+class Content:
+    """As one look found it. With no version id, the key holds nothing.
+
+    A listing shows only which version it is, and so leaves the two digests unknown.
+    """
+
+    version_id: str = ""
+    size: int = 0
+    uploaded: int = 0
+    etag: str = ""
+    digest: str | None = None  # of its bytes and its metadata
+    tags: str | None = None  # a digest too
+    taken: bool | None = True  # whether the consumer takes its type. None if it has no valid one
+
+    @property
+    def deleted(self) -> bool:
+        """To the consumer, a version of a type that it does not take is as good as none."""
+        return not self.version_id or self.taken is False
+
+    def is_same_upload(self, other: "Content") -> bool:
+        """The version id `null` passes from upload to upload."""
+        if self.version_id == other.version_id == NULL_VERSION:
+            return (self.etag, self.uploaded) == (other.etag, other.uploaded)
+        return self.version_id == other.version_id
+
+    def is_unchanged_from(self, earlier: "Content") -> bool:
+        """Whether a handler would be given the same. When in doubt, it would not."""
+        if self.version_id and self.digest is None:
+            return self.is_same_upload(earlier) and self.tags in (None, earlier.tags)
+        if self.deleted or earlier.deleted:
+            return self.deleted and earlier.deleted
+        return (self.digest, self.tags, self.taken) == (earlier.digest, earlier.tags, earlier.taken)
+
+
+NOTHING = Content()
+
+
+@dataclass(frozen=True)
+class Erasure:
+    """The last erasure of a mirrored key, and the newest version that it covered."""
+
+    at: int
+    version_id: str = ""
+    uploaded: int = 0
+    pending: bool = True  # the handler has yet to remove the key from its store
+
+    def covers(self, content: Content) -> bool:
+        """`erase` deletes the payload last, and until then it must not be mirrored again."""
+        if content.version_id == NULL_VERSION:
+            return content.uploaded <= self.uploaded
+        return content.version_id == self.version_id or content.uploaded < self.uploaded

@@ -1,0 +1,149 @@
+"""Looking at a mirrored key: what it holds now, and the payload that a handler is given for it."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from typing import IO, Any, NoReturn
+
+from botocore.exceptions import ClientError
+
+from claimcheck.ledger.content import NOTHING, Content
+from claimcheck.model.checks import NULL_VERSION, Check
+from claimcheck.model.config import Client, ConsumerConfig
+from claimcheck.model.errors import KeyChanged, Unprocessable, aws_code
+from claimcheck.model.names import declared_types, listed_type
+from claimcheck.model.states import Reason
+from claimcheck.s3.downloads import ALGORITHMS, Payload
+from claimcheck.s3.versions import Version, history
+
+_HEADERS = (
+    *("Metadata", "ContentType", "ContentEncoding", "ContentLanguage"),
+    *("ContentDisposition", "CacheControl"),
+)
+
+
+@dataclass(frozen=True)
+class Sight:
+    """What one look found, with the answers that it was made from."""
+
+    content: Content
+    headers: dict[str, Any] | None = None
+    tags: dict[str, str] = field(default_factory=dict)
+
+
+def look_at(s3: Client, config: ConsumerConfig, key: str) -> Sight:
+    """It takes a HEAD and the version's tags. It raises `KeyChanged` if the two do not fit."""
+    try:
+        headers = s3.head_object(Bucket=config.bucket, Key=key, ChecksumMode="ENABLED")
+    except ClientError as error:
+        return Sight(_after_a_refusal(s3, config.bucket, key, error))
+    content = Content(
+        headers.get("VersionId") or NULL_VERSION,
+        headers["ContentLength"],
+        int(headers["LastModified"].timestamp()),
+        headers["ETag"],
+    )
+    try:
+        tags = Payload(s3, check_of(config.bucket, key, content)).read_tags()
+    except Unprocessable:
+        raise KeyChanged("its current version was deleted while it was being looked at") from None
+    digest = digest_of([_checksum(headers), content.size, *map(headers.get, _HEADERS)])
+    taken = _is_taken(config, tags, headers["Metadata"])
+    return Sight(replace(content, digest=digest, tags=digest_of(tags), taken=taken), headers, tags)
+
+
+def _after_a_refusal(s3: Client, bucket: str, key: str, error: ClientError) -> Content:
+    """A new bucket may answer 404 wrongly, so one with no delete marker needs a listing."""
+    code, headers = aws_code(error), error.response.get("ResponseMetadata", {}).get("HTTPHeaders")
+    if code not in ("404", "400"):
+        raise error
+    if (headers or {}).get("x-amz-delete-marker") == "true":
+        return NOTHING
+    content = listed_content(next(history(s3, bucket, key), None))
+    if content.deleted:
+        return NOTHING
+    if code == "404":
+        raise KeyChanged("S3 lists a current version that it does not serve yet")
+    # Only its uploader has its encryption key. The attempt meets that again, and records it.
+    return replace(content, digest=digest_of([content.version_id, content.etag]), taken=None)
+
+
+def listed_content(newest: Version | None) -> Content:
+    """What a listing shows of a key, given its newest version."""
+    if newest is None or newest.replaced_at:
+        return NOTHING
+    check = newest.check
+    return Content(check.version_id, check.size, int(check.time.timestamp()), check.etag)
+
+
+def _checksum(headers: Mapping[str, Any]) -> str:
+    """A checksum of the whole object is the same however that was cut up or encrypted."""
+    sums = ((name, headers.get(f"Checksum{name}", "")) for name in ALGORITHMS)
+    whole = (f"{name} {value}" for name, value in sums if value and "-" not in value)
+    return next(whole, str(headers["ETag"]))
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _is_taken(
+    config: ConsumerConfig, tags: Mapping[str, str], metadata: Mapping[str, str]
+) -> bool | None:
+    """A missing or unknown type is no deletion: the attempt waits for a tag, or reports it."""
+    if config.types is None:
+        return True
+    with suppress(Unprocessable):
+        if declared := declared_types(tags) or declared_types(metadata):
+            return listed_type(declared, config.known_types) in config.types
+    return None
+
+
+def check_of(bucket: str, key: str, content: Content) -> Check:
+    uploaded = datetime.fromtimestamp(content.uploaded, UTC)
+    return Check(bucket, key, content.version_id, content.size, uploaded, etag=content.etag)
+
+
+class Withdrawn:
+    """Stands for the payload of a deleted claim."""
+
+    size = 0
+
+    def __init__(self, check: Check) -> None:
+        self.check = replace(check, version_id="", size=0)
+
+    def headers(self) -> dict[str, Any]:
+        return {"Metadata": {}, "LastModified": self.check.time}
+
+    def fetch(self, file: IO[bytes] | None) -> NoReturn:
+        raise Unprocessable(
+            Reason.REJECTED,
+            "the handler read the payload of a deleted key. Test claim.deleted first, and remove "
+            "the key from your store",
+        )
+
+
+class Pinned(Payload):
+    """The version that a look found. If it has gone or changed, the key has to be looked at again,
+    so that is a failure to retry, and no dead letter."""
+
+    def read_tags_unless_changed(self, content: Content) -> dict[str, str]:
+        """For a step, whose upstreams' results were made with the tags that they saw."""
+        if digest_of(tags := self.read_tags()) != content.tags:
+            raise KeyChanged("its tags have changed since the step before this one ran")
+        return tags
+
+    def _call(self, operation: Any, **more: Any) -> dict[str, Any]:
+        try:
+            reply = super()._call(operation, **more)
+        except Unprocessable as failure:
+            if failure.reason != Reason.PAYLOAD_MISSING:
+                raise
+            raise KeyChanged("the version that it was to run on has been deleted") from None
+        # Another upload may have taken over the id `null`.
+        if self.check.stamp and "Metadata" in reply and reply["ETag"] != self.check.etag:
+            raise KeyChanged("the version that it was to run on has been overwritten")
+        return reply
