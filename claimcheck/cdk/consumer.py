@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, Self, cast
 
 import jsii
-from aws_cdk import Annotations, Aws, Duration, Stack
+from aws_cdk import Annotations, Duration, Stack
 from aws_cdk import aws_events as events
 from aws_cdk import aws_iam as iam
 from aws_cdk import aws_s3 as s3
@@ -15,6 +15,7 @@ from claimcheck.bundling.bundles import bundle, handler_of, library_bundle
 from claimcheck.bundling.sources import StrPath
 from claimcheck.cdk.function import LambdaOptions, log_group
 from claimcheck.cdk.grantees import NEEDS_PARAMETERS, Account, Grantee, RoleWithOwner
+from claimcheck.cdk.grants import add_copies, holder_for, reading_only, waking, writing_log
 from claimcheck.cdk.intakes import GENERATED_NAME, ledger_arn, may_cover
 from claimcheck.cdk.parameters import describe
 from claimcheck.cdk.permissions import (
@@ -22,14 +23,11 @@ from claimcheck.cdk.permissions import (
     LIST_VERSIONS,
     READ_PARAMETERS,
     READ_VERSIONS,
-    USE_KEY,
     WRITE_OBJECTS,
     acknowledge_wildcards,
     allow,
-    attach,
     give,
     is_immutable,
-    is_upstream,
     owners_policy,
     parameter_arns,
     unique_name,
@@ -44,7 +42,7 @@ from claimcheck.cdk.settings import (
 )
 from claimcheck.cdk.storage import StageResources, private_bucket
 from claimcheck.cdk.validation import one_of, require
-from claimcheck.ledger.codec import SMALL, WAKER_READS, WAKER_WRITES
+from claimcheck.ledger.codec import small_attributes
 from claimcheck.model.config import (
     CLAIM_DEAD,
     CLAIM_DONE,
@@ -167,7 +165,7 @@ class Consumer(Pipeline):
         ]
         if self.function:
             statements.append(allow("lambda:GetFunctionConfiguration", self.function.function_arn))
-        _add_copies(holder, statements)
+        add_copies(holder, statements)
         if hasattr(holder, "node"):
             self._acknowledge(holder)
             acknowledge_wildcards(holder, parameters[1:], ANY_PARAMETER)
@@ -175,30 +173,15 @@ class Consumer(Pipeline):
     def grant_wake(self, grantee: iam.IGrantable) -> None:
         """Gives whatever receives a callback what `Stage.wake` needs for this consumer."""
         holder = self._holder_for(self._ours(grantee, "grant_wake", NEEDS_PARAMETERS))
-        writing = {
-            "ForAllValues:StringEquals": {"dynamodb:Attributes": WAKER_WRITES},
-            "StringEqualsIfExists": {"dynamodb:ReturnValues": "NONE"},
-        }
         parameters = parameter_arns(self, self._settings)
-        statements = [
-            allow(READ_PARAMETERS, *parameters),
-            _reading_only(WAKER_READS, self.ledger.table_arn),
-            allow("dynamodb:UpdateItem", self.ledger.table_arn, conditions=writing),
-            allow("sqs:SendMessage", self.queue.queue_arn),
-            *use_key(self._stage.key),
-        ]
-        _add_copies(holder, statements)
+        add_copies(holder, waking(self, parameters, self._stage.key))
         if hasattr(holder, "node"):
             acknowledge_wildcards(holder, parameters[1:], ANY_PARAMETER)
 
     def grant_logging(self, grantee: iam.IGrantable) -> None:
         """Lets whatever ships a worker's output, such as ECS's execution role, write its log."""
         shipper = self._ours(grantee, "grant_logging", "a worker's log is written from the account")
-        statements = [allow("logs:CreateLogStream logs:PutLogEvents", self.log_group.log_group_arn)]
-        if key := self._stage.key:
-            for_logs = {"StringEquals": {"kms:ViaService": f"logs.{Aws.REGION}.amazonaws.com"}}
-            statements.append(allow(f"{USE_KEY} kms:Encrypt", key.key_arn, conditions=for_logs))
-        _add_copies(self._holder_for(shipper), statements)
+        add_copies(self._holder_for(shipper), writing_log(self, self._stage.key))
 
     @property
     def grant_principal(self) -> iam.IPrincipal:
@@ -244,7 +227,7 @@ class Consumer(Pipeline):
             self.function.add_environment(INTAKES_VARIABLE, " ".join(names))
             holders.append(self._policy_for_intakes(self.role))
         for holder in holders:
-            _add_copies(holder, statements)
+            add_copies(holder, statements)
             if hasattr(holder, "node"):
                 self._acknowledge(holder)
 
@@ -277,14 +260,15 @@ class Consumer(Pipeline):
             if each.output_bucket:
                 self._allow_reading(each.output_bucket)
         if earlier := [each.ledger.table_arn for each in self._ancestors if each not in upstreams]:
-            self._statements.append(_reading_only(SMALL, *earlier))
+            self._statements.append(reading_only(small_attributes(self.config), *earlier))
 
     def _cover(self, upstreams: Sequence["Consumer"]) -> Construct:
         """Returns the parameter that dates what it covers."""
         options = self.options
         coverage = options.coverage([each.config for each in upstreams])
         self.config = replace(self.config, versions=options.versions, **coverage)
-        part, dated = f"coverage/{options.name}", coverage | {"after": sorted(options.after)}
+        part = f"coverage/{options.name}"
+        dated = coverage | {"after": sorted(options.after)} | options.unit.coverage
         return describe(self, self._settings, part, lambda: dated, "Coverage")
 
     def _subscribe(self) -> events.CfnRule:
@@ -294,7 +278,7 @@ class Consumer(Pipeline):
         keys = {"prefix": consumer.prefix} if consumer.prefix else {"anything-but": {"suffix": "/"}}
         pattern: dict[str, object] = {
             "source": ["aws.s3"],
-            "detail-type": ["Object Created"],
+            "detail-type": list(consumer.unit.s3_events),
             "detail": {"bucket": {"name": [bucket.bucket_name]}, "object": {"key": [keys]}},
         }
         if consumer.after:
@@ -342,19 +326,7 @@ class Consumer(Pipeline):
         return grantee
 
     def _holder_for(self, grantee: Grantee) -> Any:
-        """Its principal, or a policy in this stack: one for an immutable role's owner, or one that
-        is attached from here because the identity's own stack cannot refer to this one."""
-        identity = grantee.identity
-        if identity and grantee.is_immutable:
-            return owners_policy(self, identity, self._settings)
-        if not (identity and is_upstream(identity, self, self._earlier)):
-            return grantee.principal
-        id = f"Work{identity.node.addr[:8]}"
-        policy = cast(iam.Policy | None, self.node.try_find_child(id))
-        if policy is None:
-            policy = iam.Policy(self, id, policy_name=f"{unique_name(self, self._settings)}-work")
-            attach(policy, identity)
-        return policy
+        return holder_for(self, grantee, self._settings, self._earlier)
 
     def _allow_reading(self, bucket: s3.IBucket, prefix: str = "") -> None:
         # GetObject is for a neighbour, such as a manifest, whose version the handler does not know.
@@ -382,7 +354,7 @@ class Consumer(Pipeline):
         statements = [allow("events:PutEvents", bus, conditions=ours)]
         self._statements += statements
         if self.function and self.role and is_immutable(self.role):
-            _add_copies(owners_policy(self, self.role, self._settings), statements)
+            add_copies(owners_policy(self, self.role, self._settings), statements)
         elif self.function and self.role:
             iam.Policy(
                 self,
@@ -392,7 +364,7 @@ class Consumer(Pipeline):
                 roles=[self.role],
             )
         for holder in self._workers:
-            _add_copies(holder, statements)
+            add_copies(holder, statements)
 
     def _output(self, logs: s3.IBucket | None) -> s3.Bucket:
         rules = []
@@ -405,23 +377,6 @@ class Consumer(Pipeline):
         return private_bucket(
             self, "Output", self._settings, key=self._stage.key, logs=logs, rules=rules
         )
-
-
-def _reading_only(attributes: Sequence[str], *ledger_arns: str) -> iam.PolicyStatement:
-    """A read with no projection names only the key, so `Select` has to rule that out."""
-    conditions = {
-        "ForAllValues:StringEquals": {"dynamodb:Attributes": attributes},
-        "StringEqualsIfExists": {"dynamodb:Select": "SPECIFIC_ATTRIBUTES"},
-    }
-    return allow("dynamodb:BatchGetItem", *ledger_arns, conditions=conditions)
-
-
-def _add_copies(holder: Any, statements: Sequence[iam.PolicyStatement]) -> None:
-    """`holder` is a policy or a principal."""
-    is_policy = isinstance(holder, iam.Policy | iam.ManagedPolicy)
-    add = holder.add_statements if is_policy else holder.add_to_principal_policy
-    for statement in statements:
-        add(statement.copy())
 
 
 def upstreams_of(

@@ -1,4 +1,5 @@
-"""Warning of a consumer that may write keys whose upload would start it again.
+"""Warning of a consumer that may write keys whose upload would start it again. A mirror is
+also started by a delete or a change of tags.
 
 Lambda's recursion guard is off for consumers, so nothing else would stop such a loop.
 """
@@ -34,10 +35,17 @@ def warn_of_loops(consumers: Mapping[str, Consumer], buckets: Sequence[s3.IBucke
     if not consumers:
         return
     policies = HeldPolicies(next(iter(consumers.values())))
+    actions = {action for each in consumers.values() for action in each.options.unit.actions}
     writes: dict[str, dict[str, str]] = {}  # by writer, then by reader: a key that shows it
     for name, writer in consumers.items():
-        writing = list(_writing((x for each in writer.runs_as for x in policies.of(each)), buckets))
-        writes[name] = {k: key for k, each in consumers.items() if (key := _key_for(each, writing))}
+        held = [x for each in writer.runs_as for x in policies.of(each)]
+        writing = {action: list(_writing(held, action, buckets)) for action in actions}
+        writes[name] = {
+            reader.options.name: key
+            for reader in consumers.values()
+            for action in reader.options.unit.actions
+            if (key := _key_for(reader, writing[action]))
+        }
     starts = {
         name: {*writes[name], *(k for k, x in consumers.items() if name in x.options.after)}
         for name in consumers
@@ -46,10 +54,13 @@ def warn_of_loops(consumers: Mapping[str, Consumer], buckets: Sequence[s3.IBucke
         if readers := [each for each in written if name in _reached(each, starts)]:
             reader = name if name in readers else readers[0]
             covers = "it covers" if reader == name else f"start {reader}, and so itself"
+            mirrors = consumers[reader].config.mirrors
+            verb = "write, tag or delete" if mirrors else "write"
+            effect = "Each change is a new run" if mirrors else "Each is a new claim"
             Annotations.of(consumers[name]).add_warning_v2(
                 "claimcheck:writes-where-it-reads",
-                f"The consumer {name} may write keys that {covers}, such as {written[reader]!r}. "
-                "Each is a new claim, so it could run for ever, and Lambda's loop guard is off. "
+                f"The consumer {name} may {verb} keys that {covers}, such as {written[reader]!r}. "
+                f"{effect}, so it could run for ever, and Lambda's loop guard is off. "
                 "Use output=True and claim.write_output, or keep what its role may write apart "
                 f"from what the prefix, match and ignore of {reader} let through.",
             )
@@ -64,7 +75,7 @@ def _reached(first: str, starts: Mapping[str, set[str]]) -> set[str]:
 
 
 def _key_for(reader: Consumer, writing: Sequence[_Writing]) -> str | None:
-    """A key that may be written, and whose upload would start the reader.
+    """A key that may be written, and whose change would start the reader.
 
     A condition may always hold or never, so an `Allow` with one counts and a `Deny` does not.
     """
@@ -90,8 +101,10 @@ def _key_for(reader: Consumer, writing: Sequence[_Writing]) -> str | None:
     return None
 
 
-def _writing(held: Iterable[Held], buckets: Sequence[s3.IBucket]) -> Iterator[_Writing]:
-    for stack, statement in (each for each in held if _is_about_writing(each[1])):
+def _writing(
+    held: Iterable[Held], action: str, buckets: Sequence[s3.IBucket]
+) -> Iterator[_Writing]:
+    for stack, statement in (each for each in held if _is_about(action, each[1])):
         allows = statement["Effect"] == "Allow"
         if keys := _keys_among(statement.get("Resource", ["*"] * allows), stack, buckets):
             not_keys = _keys_among(statement.get("NotResource"), stack, buckets)
@@ -121,7 +134,7 @@ def _from_service(arn: str) -> str:
     return arn.replace("<AWS::Partition>", "aws").split(":", 2)[-1]
 
 
-def _is_about_writing(statement: Statement) -> bool:
+def _is_about(action: str, statement: Statement) -> bool:
     actions = listed(statement.get("Action", statement.get("NotAction")))
-    is_named = any(fnmatchcase("s3:putobject", str(each).lower()) for each in actions)
+    is_named = any(fnmatchcase(action.lower(), str(each).lower()) for each in actions)
     return is_named != ("NotAction" in statement)

@@ -192,7 +192,7 @@ class Pipeline(Construct):
         text = dynamodb.AttributeType.STRING
         table = dynamodb.Table(
             self,
-            "Ledger",
+            self.options.unit.ledger_id,
             partition_key=dynamodb.Attribute(name="key", type=text),
             sort_key=dynamodb.Attribute(name="version_id", type=text),
             billing_mode=dynamodb.BillingMode.PAY_PER_REQUEST,

@@ -6,11 +6,11 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from datetime import UTC, date, datetime
-from glob import escape
 from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, cast, get_args
 
+from claimcheck.cdk import units
+from claimcheck.cdk.reach import require_some_key
 from claimcheck.cdk.validation import (
-    covers_nothing,
     holds_token,
     matches,
     one_of,
@@ -36,7 +36,7 @@ from claimcheck.model.config import (
     StorageConfig,
 )
 from claimcheck.model.errors import SettingsError
-from claimcheck.model.unfinished import UNFINISHED_FILES, fits_only_unfinished
+from claimcheck.model.unfinished import UNFINISHED_FILES
 
 if TYPE_CHECKING:
     from aws_cdk import RemovalPolicy
@@ -72,6 +72,9 @@ _FOR_OWN_BUCKET = {
 
 class _LeftOut(str):
     """A default that can be told from the same word when the user gave it."""
+
+
+_USUAL_VERSIONS = cast(Versions, _LeftOut("ordered"))
 
 
 class SettingKeywords(TypedDict, total=False):
@@ -299,7 +302,7 @@ class ConsumerOptions:
     match: str | Sequence[str] = ()
     ignore: str | Sequence[str] = UNFINISHED_FILES
     since: str | date | None = None
-    versions: Versions = cast(Versions, _LeftOut("ordered"))  # a mirror's step inherits "mirror"
+    versions: Versions = _USUAL_VERSIONS  # a mirror's step inherits "mirror"
     after: Sequence[str] = ()
     announce: bool = False
     worker: bool = False
@@ -330,6 +333,10 @@ class ConsumerOptions:
     @property
     def mirrors(self) -> bool:
         return self.versions == "mirror"
+
+    @property
+    def unit(self) -> units.Unit:
+        return units.KEY if self.mirrors else units.VERSION
 
     @property
     def since_seconds(self) -> float:
@@ -434,40 +441,7 @@ class ConsumerOptions:
             names += [each for each in added[name].after if each not in names]
         match = [list(x) for x in dict.fromkeys(tuple(x.globs("match")) for x in lineage) if x]
         ignore = sorted({glob for each in lineage for glob in each._own_ignore()})
-        # To ignore everything is no slip: it retires a consumer, and keeps its ledger and outputs.
-        if "*" in ignore:
-            return
-        if not covers_nothing(self.prefix, match, ignore):
-            self._require_some_finished_key(match, ignore, names)
-            return
-        needs = [f"starts with {self.prefix!r}"] if self.prefix else []
-        needs += [f"matches {' or '.join(map(repr, each))}" for each in match]
-        needs += [f"escapes ignore={ignore}"] if ignore else []
-        why = f". A step takes only keys that {' and '.join(names)} took" if names else ""
-        raise SettingsError(
-            f"no file's key {' and '.join(needs)}, so it could never run{why}. "
-            "Change match or ignore"
-        )
-
-    def _require_some_finished_key(
-        self, match: list[list[str]], ignore: list[str], upstreams: list[str]
-    ) -> None:
-        def is_temporary(glob: str) -> bool:
-            return not holds_token(glob) and fits_only_unfinished(glob, ignore)
-
-        if is_temporary(f"{escape(self.prefix)}*"):
-            what = f"prefix={self.prefix!r}"
-        else:
-            temporary = [glob for globs in match for glob in globs if is_temporary(glob)]
-            rest = [[glob for glob in globs if glob not in temporary] for globs in match]
-            if not temporary or not covers_nothing(self.prefix, rest, ignore):
-                return
-            what = f"match={temporary}"
-        whom = f" to it and to {' and '.join(upstreams)}" if upstreams else ""
-        raise SettingsError(
-            f"{what} takes only temporary names, which the default of ignore leaves, so it could "
-            f"never run. To take such files, give ignore=[]{whom}"
-        )
+        require_some_key(self.prefix, match, ignore, names)
 
     def _own_ignore(self) -> list[str]:
         """The default is for files, and a step's upstreams have already chosen theirs."""

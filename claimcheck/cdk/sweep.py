@@ -41,7 +41,7 @@ class Sweep(Construct):
     def __init__(self, scope: Construct, *, stage: StageResources, alarms: Alarms) -> None:
         super().__init__(scope, "Sweep")
         settings = stage.settings
-        self._deletes = not stage.existing_bucket
+        self._bucket, self._deletes = stage.bucket, not stage.existing_bucket
         parameters, payloads = parameter_arns(self, settings), stage.bucket.arn_for_objects("*")
         sweeper = Function(
             self,
@@ -142,6 +142,10 @@ class Sweep(Construct):
         if consumer.poller and sending:
             poller = consumer.poller.event_source_mapping_arn
             permissions.append(Permission("lambda:GetEventSourceMapping", poller, POLLER_ARN_CHARS))
+        if consumer.config.mirrors and not consumer.config.after:  # tags are part of its input
+            keys = f"{consumer.config.prefix}*"
+            arn, chars = self._bucket.arn_for_objects(keys), BUCKET_ARN_CHARS + len(keys) + 1
+            permissions.append(Permission("s3:GetObjectVersionTagging", arn, chars, ANY_KEY))
         if output := consumer.output_bucket:  # to find outputs of erased rows
             permissions.append(
                 Permission("s3:ListBucketVersions", output.bucket_arn, BUCKET_ARN_CHARS)

@@ -46,6 +46,26 @@ def loop_grants(host):
 
 
 @case
+def loop_mirror_tags(host):
+    host.add(versions="mirror", grants=[host.writing(actions="s3:PutObjectTagging")])
+
+
+@case
+def loop_mirror_deletes(host):
+    host.add(versions="mirror", grants=[host.writing(actions="s3:DeleteObject")])
+
+
+@case
+def tags_but_no_mirror(host):
+    host.add(grants=[host.writing(actions="s3:PutObjectTagging")])
+
+
+@case
+def mirror_only_reads(host):
+    host.add(versions="mirror", output=True)
+
+
+@case
 def loop_grant_write(host):
     host.claims.bucket.grant_write(host.add(code=CODE), f"{host.folder}out/*")
 
@@ -164,7 +184,7 @@ def warned(synth, tmp_path_factory):
     from claimcheck.cdk import ClaimCheck
 
     app = cdk.App(outdir=str(tmp_path_factory.mktemp("loops")))
-    claims = ClaimCheck(home := cdk.Stack(app, "Host"), "Claims", local=True)
+    claims = ClaimCheck(home := cdk.Stack(app, "Host"), "Claims", local=True, retention_days=None)
     stacks = [home, cdk.Stack(app, "More")]
     for number, (name, add) in enumerate(CASES.items()):
         add(Host(cdk, claims, stacks[number % 2], name))

@@ -1,0 +1,27 @@
+"""What a consumer has one row for, and what that decides about its resources."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Unit:
+    # A change of unit makes a new ledger, or old and new code would lease different rows for one
+    # key. These are part of logical ids, so a change here would strand the rows.
+    ledger_id: str
+    s3_events: tuple[str, ...]
+    actions: tuple[str, ...]  # those that cause one of these events
+    # What it adds to the coverage parameter, whose date must move when the ledger starts empty.
+    coverage: dict[str, str]
+
+
+VERSION = Unit("Ledger", ("Object Created",), ("s3:PutObject",), {})
+KEY = Unit(
+    "KeyLedger",
+    ("Object Created", "Object Deleted", "Object Tags Added", "Object Tags Deleted"),
+    (
+        *("s3:PutObject", "s3:DeleteObject", "s3:DeleteObjectVersion"),
+        *("s3:PutObjectTagging", "s3:PutObjectVersionTagging"),
+        *("s3:DeleteObjectTagging", "s3:DeleteObjectVersionTagging"),
+    ),
+    {"unit": "key"},
+)
