@@ -274,7 +274,7 @@ class _Chain:
         """Only a row that is done speaks for the store. Any other runs, whatever the key holds."""
         row, content = self._rows[name], self.content(name)
         gave_up = isinstance(row.phase, Dying | Dead | Discarded)
-        if self._is_behind(name) and not row.is_being_erased:
+        if self._is_behind(name):  # even while it is being erased, or its lease would be refused
             return Cause.NEW_INPUTS
         if content and row.content and not content.is_unchanged_from(row.content):
             return Cause.CHANGED
