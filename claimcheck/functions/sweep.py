@@ -9,7 +9,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from aws_lambda_powertools import Logger
@@ -19,6 +19,7 @@ from botocore.exceptions import ConnectionError as BotoConnectionError
 from claimcheck.functions.deletion import Listed, Retention, keep_for_get, let_expire
 from claimcheck.functions.letters import tend_letters
 from claimcheck.ledger import events, judge
+from claimcheck.ledger.content import Content
 from claimcheck.ledger.judge import Finished, Held, NeedsOperator, NotOurs, Trouble, View
 from claimcheck.ledger.machine import expiry
 from claimcheck.ledger.row import Row
@@ -28,7 +29,6 @@ from claimcheck.model.config import SWEEP_SECONDS, service_name
 from claimcheck.model.errors import describe
 from claimcheck.model.names import output_prefix, payload_of, version_and_name, version_prefix
 from claimcheck.model.states import State
-from claimcheck.runtime.mirror import listed_content
 from claimcheck.runtime.reporting import count
 from claimcheck.s3.versions import Version, versions, versions_of, whole_keys
 from claimcheck.stage.deployment import (
@@ -287,7 +287,7 @@ class Sweep:
     def _find_leftovers(self, consumer: DeployedConsumer, row: Row, newest: Version | None) -> None:
         """Of a key that was erased from a mirror. Its first consumer speaks for the payload."""
         config = consumer.config
-        stored = listed_content(newest and replace(newest, replaced_at=None))
+        stored = Content.of(newest.check if newest else None)
         if newest and row.erasure and row.erasure.covers(stored) and not config.after:
             self._left_behind("erased claim still has its payload", newest.check)
         if config.output_bucket:

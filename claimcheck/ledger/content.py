@@ -1,8 +1,15 @@
 """What a mirrored key holds. A mirror's row is due when this differs from what it last ran on."""
 
+import hashlib
+import json
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
-from claimcheck.model.checks import NULL_VERSION
+from claimcheck.model.checks import NULL_VERSION, Check
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
 @dataclass(frozen=True)
@@ -19,6 +26,16 @@ class Content:
     digest: str | None = None  # of its bytes and its metadata
     tags: str | None = None  # a digest too
     taken: bool | None = True  # whether the consumer takes its type. None if it has no valid one
+
+    @staticmethod
+    def of(listed: Check | None) -> "Content":
+        if listed is None:
+            return NOTHING
+        return Content(listed.version_id, listed.size, int(listed.time.timestamp()), listed.etag)
+
+    def check(self, bucket: str, key: str) -> Check:
+        uploaded = datetime.fromtimestamp(self.uploaded, UTC)
+        return Check(bucket, key, self.version_id, self.size, uploaded, etag=self.etag)
 
     @property
     def deleted(self) -> bool:

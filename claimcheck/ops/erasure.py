@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal
 
@@ -29,7 +29,6 @@ from claimcheck.model.states import State
 from claimcheck.model.text import Notify, iso
 from claimcheck.ops.resend import leaving
 from claimcheck.ops.scan import scan
-from claimcheck.runtime.mirror import listed_content
 from claimcheck.runtime.order import Sealed
 from claimcheck.s3.versions import listing, versions_of
 from claimcheck.stage.deployment import DeployedConsumer, Deployment, send_checks
@@ -191,7 +190,7 @@ class Erasure:
             if not row.erasure:
                 continue
             listed = versions_of(self._s3, deployment.bucket, self.key)
-            contents = (listed_content(replace(each, replaced_at=None)) for each in listed)
+            contents = (Content.of(each.check) for each in listed)
             erased |= {each.version_id for each in contents if row.erasure.covers(each)}
             outputs = (x for x in self.found if (x.kind, x.consumer) == ("output", consumer.name))
             erased |= self._versions_in(list(outputs)) - {row.generation, CURRENT}
@@ -333,7 +332,7 @@ class Erasure:
             return NOTHING
         listed = versions_of(self._s3, self._deployment.bucket, self.key)
         newest = next((each for each in listed if each.check.version_id in self._versions), None)
-        return listed_content(newest and replace(newest, replaced_at=None))
+        return Content.of(newest.check if newest else None)
 
     def _wait(self, rows: list[Row]) -> None:
         if (seconds := max((row.handler_until for row in rows), default=0) - time.time()) > 0:

@@ -15,10 +15,9 @@ from claimcheck.model.names import listed_type
 from claimcheck.model.signals import deciding, leaves
 from claimcheck.model.states import Reason
 from claimcheck.model.throttling import is_throttling
-from claimcheck.runtime.claim import Claim, Handler, Upstream, run_handler
+from claimcheck.runtime.claim import Claim, Handler, Upstream, Withdrawn, run_handler
 from claimcheck.runtime.code_version import running_version
 from claimcheck.runtime.intakes import Intakes
-from claimcheck.runtime.mirror import Withdrawn
 from claimcheck.runtime.outcomes import (
     Ending,
     Outcome,

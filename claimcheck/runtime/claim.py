@@ -16,7 +16,7 @@ from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from types import SimpleNamespace
-from typing import IO, Any, Protocol
+from typing import IO, Any, NoReturn, Protocol
 
 from claimcheck.model.checks import Check, Token
 from claimcheck.model.errors import NoSuchOutput, Unprocessable, UsageError, describe
@@ -33,6 +33,25 @@ class Readable(Protocol):
 
     def headers(self) -> dict[str, Any]: ...
     def fetch(self, file: IO[bytes] | None) -> str: ...
+
+
+class Withdrawn:
+    """Stands for the payload of a deleted claim."""
+
+    size = 0
+
+    def __init__(self, check: Check) -> None:
+        self.check = replace(check, version_id="", size=0)
+
+    def headers(self) -> dict[str, Any]:
+        return {"Metadata": {}, "LastModified": self.check.time}
+
+    def fetch(self, file: IO[bytes] | None) -> NoReturn:
+        raise Unprocessable(
+            Reason.REJECTED,
+            "the handler read the payload of a deleted key. Test claim.deleted first, and remove "
+            "the key from your store",
+        )
 
 
 class Sink(Protocol):

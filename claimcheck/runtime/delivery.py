@@ -29,10 +29,10 @@ from claimcheck.model.checks import CURRENT, NULL_VERSION, Check
 from claimcheck.model.errors import KeyChanged, Unprocessable, describe
 from claimcheck.model.states import Reason
 from claimcheck.runtime.attempt import Attempt, Setup
+from claimcheck.runtime.claim import Withdrawn
 from claimcheck.runtime.envelope import Envelope
 from claimcheck.runtime.leaving import Leaving, NotTold
 from claimcheck.runtime.looks import KeyLooks
-from claimcheck.runtime.mirror import Withdrawn
 from claimcheck.runtime.neighbours import has_taken_type
 from claimcheck.runtime.order import CLOCK_DOUBT_SECONDS, Sealed
 from claimcheck.runtime.outcomes import (

@@ -12,7 +12,8 @@ from claimcheck.ledger.row import Row
 from claimcheck.ledger.table import Ledger
 from claimcheck.model.checks import Check, News
 from claimcheck.runtime.attempt import Setup
-from claimcheck.runtime.mirror import Pinned, Sight, Withdrawn, check_of, look_at
+from claimcheck.runtime.claim import Withdrawn
+from claimcheck.runtime.mirror import Pinned, Sight, look_at
 from claimcheck.s3.downloads import Payload
 
 
@@ -61,7 +62,7 @@ class KeyLooks:
         config, content, sight = self._config, leased.row.content or NOTHING, self._sight
         if content.deleted:
             return Withdrawn(self._check), dict
-        check = check_of(config.bucket, self._check.key, content)
+        check = content.check(config.bucket, self._check.key)
         payload = Pinned(
             self._setup.clients.s3,
             check,

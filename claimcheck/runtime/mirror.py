@@ -1,23 +1,20 @@
 """Looking at a mirrored key: what it holds now, and the payload that a handler is given for it."""
 
-import hashlib
-import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
-from typing import IO, Any, NoReturn
+from typing import Any
 
 from botocore.exceptions import ClientError
 
-from claimcheck.ledger.content import NOTHING, Content
-from claimcheck.model.checks import NULL_VERSION, Check
+from claimcheck.ledger.content import NOTHING, Content, digest_of
+from claimcheck.model.checks import NULL_VERSION
 from claimcheck.model.config import Client, ConsumerConfig
 from claimcheck.model.errors import KeyChanged, Unprocessable, aws_code
 from claimcheck.model.names import declared_types, listed_type
 from claimcheck.model.states import Reason
 from claimcheck.s3.downloads import ALGORITHMS, Payload
-from claimcheck.s3.versions import Version, history
+from claimcheck.s3.versions import current_of, history
 
 _HEADERS = (
     *("Metadata", "ContentType", "ContentEncoding", "ContentLanguage"),
@@ -47,7 +44,7 @@ def look_at(s3: Client, config: ConsumerConfig, key: str) -> Sight:
         headers["ETag"],
     )
     try:
-        tags = Payload(s3, check_of(config.bucket, key, content)).read_tags()
+        tags = Payload(s3, content.check(config.bucket, key)).read_tags()
     except Unprocessable:
         raise KeyChanged("its current version was deleted while it was being looked at") from None
     digest = digest_of([_checksum(headers), content.size, *map(headers.get, _HEADERS)])
@@ -62,7 +59,7 @@ def _after_a_refusal(s3: Client, bucket: str, key: str, error: ClientError) -> C
         raise error
     if (headers or {}).get("x-amz-delete-marker") == "true":
         return NOTHING
-    content = listed_content(next(history(s3, bucket, key), None))
+    content = Content.of(current_of(next(history(s3, bucket, key), None)))
     if content.deleted:
         return NOTHING
     if code == "404":
@@ -71,23 +68,11 @@ def _after_a_refusal(s3: Client, bucket: str, key: str, error: ClientError) -> C
     return replace(content, digest=digest_of([content.version_id, content.etag]), taken=None)
 
 
-def listed_content(newest: Version | None) -> Content:
-    """What a listing shows of a key, given its newest version."""
-    if newest is None or newest.replaced_at:
-        return NOTHING
-    check = newest.check
-    return Content(check.version_id, check.size, int(check.time.timestamp()), check.etag)
-
-
 def _checksum(headers: Mapping[str, Any]) -> str:
     """A checksum of the whole object is the same however that was cut up or encrypted."""
     sums = ((name, headers.get(f"Checksum{name}", "")) for name in ALGORITHMS)
     whole = (f"{name} {value}" for name, value in sums if value and "-" not in value)
     return next(whole, str(headers["ETag"]))
-
-
-def digest_of(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def _is_taken(
@@ -100,30 +85,6 @@ def _is_taken(
         if declared := declared_types(tags) or declared_types(metadata):
             return listed_type(declared, config.known_types) in config.types
     return None
-
-
-def check_of(bucket: str, key: str, content: Content) -> Check:
-    uploaded = datetime.fromtimestamp(content.uploaded, UTC)
-    return Check(bucket, key, content.version_id, content.size, uploaded, etag=content.etag)
-
-
-class Withdrawn:
-    """Stands for the payload of a deleted claim."""
-
-    size = 0
-
-    def __init__(self, check: Check) -> None:
-        self.check = replace(check, version_id="", size=0)
-
-    def headers(self) -> dict[str, Any]:
-        return {"Metadata": {}, "LastModified": self.check.time}
-
-    def fetch(self, file: IO[bytes] | None) -> NoReturn:
-        raise Unprocessable(
-            Reason.REJECTED,
-            "the handler read the payload of a deleted key. Test claim.deleted first, and remove "
-            "the key from your store",
-        )
 
 
 class Pinned(Payload):

@@ -28,6 +28,11 @@ class Version:
         return self.replaced_at
 
 
+def current_of(newest: Version | None) -> Check | None:
+    """What S3 serves for a key, given its newest version."""
+    return newest.check if newest and not newest.replaced_at else None
+
+
 def listing(s3: Client, bucket: str, prefix: str = "") -> Iterator[dict[str, Any]]:
     yield from s3.get_paginator("list_object_versions").paginate(Bucket=bucket, Prefix=prefix)
 

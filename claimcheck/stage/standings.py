@@ -11,16 +11,15 @@ from itertools import groupby
 from typing import Any
 
 from claimcheck.ledger import judge
-from claimcheck.ledger.content import Content
+from claimcheck.ledger.content import Content, digest_of
 from claimcheck.ledger.judge import Held, Need, Obsolete, Position, Runnable, View
 from claimcheck.ledger.row import Row, Skipped
 from claimcheck.ledger.table import Rows
 from claimcheck.model.checks import CURRENT, Check, Identity
 from claimcheck.model.errors import Unprocessable
 from claimcheck.model.states import State
-from claimcheck.runtime.mirror import check_of, digest_of, listed_content
 from claimcheck.s3.downloads import Payload
-from claimcheck.s3.versions import Version, history, versions, versions_of, whole_keys
+from claimcheck.s3.versions import Version, current_of, history, versions, versions_of, whole_keys
 from claimcheck.stage.deployment import DeployedConsumer, Deployment
 
 DEFAULT_AGE_SECONDS = 2 * 3600
@@ -180,7 +179,7 @@ def view_of_key(
         (newest.replaced_at or newest.check.time) if newest else datetime.fromtimestamp(0, UTC)
     )
     check = Check(deployment.bucket, key, CURRENT, 0, changed)
-    return view_of(consumer, check, rows, held=listed_content(newest))
+    return view_of(consumer, check, rows, held=Content.of(current_of(newest)))
 
 
 def newest_version(deployment: Deployment, key: str) -> Version | None:
@@ -210,12 +209,12 @@ def with_their_tags(deployment: Deployment, found: Sequence[Standing]) -> list[S
     def judged(each: Standing) -> Standing:
         if not (held := content_to_confirm(each)):
             return each
-        tags = digests[check_of(deployment.bucket, each.check.key, held)]
+        tags = digests[held.check(deployment.bucket, each.check.key)]
         view = replace(each.view, held=replace(held, tags=tags))
         return replace(each, view=view, need=judge.need(view))
 
     contents = ((each.check.key, content_to_confirm(each)) for each in found)
-    checks = list({check_of(deployment.bucket, key, held) for key, held in contents if held})
+    checks = list({held.check(deployment.bucket, key) for key, held in contents if held})
     if not checks:
         return list(found)
     with ThreadPoolExecutor(16) as pool:

@@ -63,8 +63,11 @@ def test_a_new_run_has_a_new_number_and_nothing_of_the_last():
         if restarts and not row.updated_at:  # it has no run to replace
             continue
         if restarts and event.cause not in (Cause.TAG, Cause.REDRIVE):
-            assert after.run == Run(row.run.number + 1), (row, event)
+            turn = row.run.turn if event.content else None  # a mirror keeps its place in line
+            assert after.run == Run(row.run.number + 1, turn=turn), (row, event)
             begun.add(event.cause)
+        elif isinstance(event, events.Retarget) and after.run.number != row.run.number:
+            assert (after.run.number, after.run.note) == (row.run.number + 1, None)
         else:
             assert after.run.number == row.run.number, (row, event)
     assert begun == set(Cause) - {Cause.TAG, Cause.REDRIVE}
@@ -118,6 +121,7 @@ def test_a_row_that_was_read_without_its_results_keeps_or_loses_them_as_a_whole_
         (ledger, whole), (other, partial) = stored(row), stored(row)
         ledger.apply(ledger.row(row), event)
         small = Ledger(other._dynamodb, CONFIG, lambda: NOW, results=False)
+        small._small = Ledger(None, replace(CONFIG, versions="mirror"))._small  # the widest
         small.apply(small.row(row), event)
         assert partial == whole, (row, event)
 
@@ -140,6 +144,7 @@ def test_the_machine_and_the_judge_can_reach_no_service_and_no_clock(module):
     pure = {"collections.abc", "dataclasses", "enum", "functools", "itertools", "math", "typing"}
     values = {
         "ledger",
+        "ledger.content",
         "ledger.events",
         "ledger.row",
         "model.checks",
