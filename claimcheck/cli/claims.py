@@ -21,6 +21,7 @@ from claimcheck.cli.options import (
     VersionId,
     Wait,
     Yes,
+    json_value,
     on_deployment,
 )
 from claimcheck.cli.output import (
@@ -35,9 +36,9 @@ from claimcheck.cli.output import (
     say_steps,
 )
 from claimcheck.client import replayed, tagged
-from claimcheck.model.checks import Token
+from claimcheck.model.checks import CURRENT, Token
 from claimcheck.model.errors import UsageError
-from claimcheck.model.states import State
+from claimcheck.model.states import State, Unit
 from claimcheck.model.text import local, shell_word
 from claimcheck.ops import downloads, resend
 from claimcheck.ops.erasure import Erasure
@@ -55,7 +56,7 @@ def show_statuses(found: list[statuses.Status]) -> None:
             ["Version", "Consumer", "State", "Attempts", "Integrity", "Updated"],
             [
                 (
-                    each.version_id + _mark(each),
+                    _version(each),
                     each.consumer,
                     each.state + (f": {each.reason}" if each.reason else ""),
                     each.attempts,
@@ -75,7 +76,8 @@ def show_statuses(found: list[statuses.Status]) -> None:
                 notes["Outdated"] = f"its code_version was {each.code_version or 'not set'}"
             if each.next_step or any(notes.values()):
                 say()
-                say(f"{each.consumer or 'No consumer'}, version {each.version_id}")
+                about = "the key" if each.unit == Unit.KEY else f"version {each.version_id}"
+                say(f"{each.consumer or 'No consumer'}, {about}")
             for label, note in notes.items():
                 if note:
                     say(f"  {label}: {note}")
@@ -83,8 +85,11 @@ def show_statuses(found: list[statuses.Status]) -> None:
                 say_steps("  Next:", each.next_step)
 
 
-def _mark(each: statuses.Status) -> str:
-    return " (latest)" if each.latest else "" if each.payload_readable else " (payload gone)"
+def _version(each: statuses.Status) -> str:
+    if each.unit == Unit.KEY:  # its state may be about the key's deletion, and so no version's
+        return CURRENT
+    mark = " (latest)" if each.latest else "" if each.payload_readable else " (payload gone)"
+    return each.version_id + mark
 
 
 @on_deployment
@@ -164,10 +169,7 @@ def wake(
     answer: Annotated[str, typer.Option(metavar="JSON", help="Its claim.answer.")] = "null",
 ) -> None:
     """End a deferred claim's wait, and give it an answer."""
-    try:
-        given = json.loads(answer)
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"--answer takes JSON, such as '\"yes\"' for text: {error}") from None
+    given = json_value("--answer", answer)
     resend.wake(deployment, Token.parse(token), given)
     say("Woken.")
 
@@ -195,11 +197,13 @@ def replay(
     choice = Choice(since, until, prefix, outdated, obsolete)
     checks = replayed(deployment, replaying, claims or [], version_id, choice)
     verb = "Would send" if dry_run else "Sent"
+    is_mirror = deployed.config.mirrors
     for check in checks:
         count += 1
-        say(f"{verb} {check.key}, version {check.version_id}, to {deployed.name}.")
+        what = check.key if is_mirror else f"{check.key}, version {check.version_id},"
+        say(f"{verb} {what} to {deployed.name}.")
     if not claims:
-        say(f"{verb} {counted(count, 'version')} in all.")
+        say(f"{verb} {counted(count, 'key' if is_mirror else 'version')} in all.")
     if window := replaying.window:
         if window.in_trouble:
             trouble = deployment.command("list --state dead,waiting")

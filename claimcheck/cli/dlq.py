@@ -32,6 +32,7 @@ from claimcheck.cli.output import (
     say_steps,
 )
 from claimcheck.client import dead_letters
+from claimcheck.model.checks import CURRENT
 from claimcheck.model.letters import remedy
 from claimcheck.model.text import iso, local, moment
 from claimcheck.ops import dlq
@@ -94,12 +95,15 @@ def _show(deployment: Deployment, found: list[dlq.LetterReport]) -> None:
 
 def _say_overtaken(reports: list[dlq.LetterReport]) -> None:
     for each in (x for x in reports if x.overtaken and not x.stale):
-        say(f"Overtaken: {each.key} has a newer version than {each.version_id}.")
+        that = "the one that failed" if each.version_id == CURRENT else each.version_id
+        say(f"Overtaken: {each.key} has a newer version than {that}.")
 
 
 def _payload(row: dlq.LetterReport) -> str:
     if row.payload_readable:
         return "readable" + (f" until at least {row.readable_until}" if row.readable_until else "")
+    if row.version_id == CURRENT:  # a mirror's redrive runs a deletion, or what the key now holds
+        return "not needed"
     return "gone" if row.key else "none"
 
 

@@ -41,6 +41,12 @@ def upstreams_of(name: str) -> list[str] | None:
     return list(dict.fromkeys(names)) if declarations else None
 
 
+def is_declared_mirror(name: str) -> bool:
+    """Whether the app's sources spell out `versions="mirror"` for the consumer."""
+    modes = (given.get("versions") for called, given in _calls(project_root()) if called == name)
+    return any(isinstance(each, ast.Constant) and each.value == "mirror" for each in modes)
+
+
 def shared_by(name: str, root: Path) -> list[Path]:
     """The consumer's `shared`, as far as the app's sources spell it out."""
     lists = (given.get("shared") for called, given in _calls(root) if called == name)

@@ -23,7 +23,9 @@ from claimcheck.cli.options import (
     on_deployment,
 )
 from claimcheck.cli.output import notify, say, stream_items, until_pipe_closes
+from claimcheck.model.checks import CURRENT
 from claimcheck.model.errors import ClaimCheckError, UsageError
+from claimcheck.model.states import Unit
 from claimcheck.model.text import iso, local, moment, period, plain
 from claimcheck.ops.dlq import key_of
 from claimcheck.ops.logs import Line, LogReader, sources
@@ -62,7 +64,8 @@ def list_rows(
 
 def _show(found: Listing) -> None:
     def cells(x: Status) -> list[str]:
-        return [local(x.updated_at), x.consumer or "", x.state, x.key, x.version_id]
+        version = CURRENT if x.unit == Unit.KEY else x.version_id
+        return [local(x.updated_at), x.consumer or "", x.state, x.key, version]
 
     headers = ["Updated", "Consumer", "State", "Key", "Version"]
     widths, empty = list(map(len, headers)), True
@@ -171,7 +174,9 @@ def _item(line: Line) -> dict[str, Any]:
 
 def _show_line(line: Line, *, with_key: bool) -> None:
     # A claim's versions are told apart by the start of their ids.
-    subject = line.key if with_key else str(line.version_id or "")[:8]
+    # While a mirror's handler runs a deletion, the id is empty.
+    version = "deleted" if line.version_id == "" else str(line.version_id or "")[:8]
+    subject = line.key if with_key else version
     fields = " ".join(f"{name}={value}" for name, value in line.fields.items())
     parts = [local(iso(line.time)), line.consumer, subject, line.level]
     first, *rest = f"{line.message}  {fields}".rstrip().expandtabs(4).split("\n")

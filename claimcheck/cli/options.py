@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -73,6 +74,13 @@ def _a_number(rate: float) -> float:
 Rate = Annotated[
     float, typer.Option("--rate", min=0.01, callback=_a_number, help="At most this many a second.")
 ]
+
+
+def json_value(flag: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{flag} takes JSON, such as '\"yes\"' for text: {error}") from None
 
 
 def pairs(flag: str, given: list[str] | None) -> dict[str, str]:

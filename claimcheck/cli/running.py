@@ -31,6 +31,7 @@ from claimcheck.cli.options import (
     Tags,
     VersionId,
     _locate,
+    json_value,
     pairs,
 )
 from claimcheck.cli.output import counted, notify, print_json, say
@@ -61,6 +62,12 @@ def run(
         str | None, typer.Option(help="In place of PATH, a deployed claim: its id, key or URI.")
     ] = None,
     version_id: VersionId = None,
+    deleted: Annotated[
+        str | None, typer.Option(metavar="KEY", help="In place of PATH, a mirror's deleted key.")
+    ] = None,
+    previous: Annotated[
+        str | None, typer.Option(metavar="JSON", help="A mirror's last result: claim.previous.")
+    ] = None,
     aws: Annotated[
         bool, typer.Option("--aws", help="Let the handler reach AWS, with your credentials.")
     ] = False,
@@ -82,25 +89,33 @@ def run(
     region: Region = None,
 ) -> None:
     """Run a consumer's handler once, here, on a file or a deployed claim, cut off from AWS."""
-    if (path is None) == (claim is None):
-        raise UsageError("give either a PATH, or a deployed claim with --claim")
+    if [path, claim, deleted].count(None) != 2:
+        raise UsageError(
+            "give one of: a PATH, a deployed claim with --claim, or a mirror's key with --deleted"
+        )
+    if deleted is not None and (not deleted or type or key or tag or metadata):
+        raise UsageError("--deleted takes the key, and goes with no type, --key, tags or metadata")
     if claim is not None and (type or key or tag or metadata):
         raise UsageError("--claim brings its own type, key, tags and metadata")
     if claim is None and version_id:
         raise UsageError("--version-id needs --claim")
+    last_result = None if previous is None else json_value("--previous", previous)
     labels = Labels(pairs("--tag", tag), pairs("--metadata", metadata))
     if output:
         if output.exists() and not output.is_dir():
             raise UsageError(f"-o takes a folder, and {output} is not one")
         output = output.absolute()  # a handler may change the working directory
     with tempfile.TemporaryDirectory(prefix="claimcheck-run-") as scratch:
-        if path is None:
-            deployment = _locate(stage, name, profile, region)
-            trial: Trial = DeployedTrial(
-                deployment, consumer, str(claim), version_id, Path(scratch)
-            )
-        else:
+        trial: Trial
+        if path is not None:
             trial = Trial(_local_payload(path, key, type, labels, Path(scratch)), Path(scratch))
+        elif deleted is not None:
+            trial = Trial(LocalPayload(_local_check(deleted, 0), b"", deleted=True), Path(scratch))
+        else:
+            deployment = _locate(stage, name, profile, region)
+            trial = DeployedTrial(deployment, consumer, str(claim), version_id, Path(scratch))
+        if previous is not None:
+            trial.previous[consumer] = last_result
         trial.aws, trial.install = aws, not no_install
         variables = os.environ | trial.variables | aws_variables(region, profile)
         with only_variables(variables if aws else cut_off(variables)), printing_as_text():
@@ -131,10 +146,14 @@ def _local_payload(
         require_readable(path)
     key = key or key_for_path(path, "stdin" if path == STDIN else None)
     file = _as_file(path, scratch / "payload")
+    check = _local_check(key, file.stat().st_size)
+    return LocalPayload(check, file, type, labels.tags, labels.metadata)
+
+
+def _local_check(key: str, size: int) -> Check:
     # As in S3, each run is of a new version, and so has its own idempotency key.
     now = datetime.now(UTC)
-    check = Check("local-bucket", key, f"{now:%Y%m%dT%H%M%S.%f}", file.stat().st_size, now)
-    return LocalPayload(check, file, type, labels.tags, labels.metadata)
+    return Check("local-bucket", key, f"{now:%Y%m%dT%H%M%S.%f}", size, now)
 
 
 def _as_file(path: Path, spool: Path) -> Path:

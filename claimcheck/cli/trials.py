@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -18,9 +19,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from claimcheck.cli.handlers import aws_variables, locate, upstreams_of
+from claimcheck.cli.handlers import aws_variables, is_declared_mirror, locate, upstreams_of
 from claimcheck.cli.installing import HandlerPackages, importing_first
 from claimcheck.local.environment import NOWHERE
+from claimcheck.model.checks import CURRENT, Check
 from claimcheck.model.errors import ClaimCheckError, Later, Reject, Skip, Unprocessable, UsageError
 from claimcheck.model.labels import MESSAGE_METADATA
 from claimcheck.model.signals import deciding
@@ -32,7 +34,8 @@ from claimcheck.runtime.results import storable
 from claimcheck.testing import LocalPayload
 
 if TYPE_CHECKING:
-    from claimcheck.stage.deployment import Deployment
+    from claimcheck.ledger.row import Row
+    from claimcheck.stage.deployment import DeployedConsumer, Deployment
 
 # In a traceback, the marks of a call to AWS. A child process's reason cannot be seen.
 _WANTED_AWS = rf"botocore|[Cc]redentials|CalledProcessError|{re.escape(NOWHERE)}\b"
@@ -68,6 +71,7 @@ class Trial:
     def __init__(self, payload: LocalPayload, scratch: Path) -> None:
         self.payload = payload
         self.variables: dict[str, str] = {}  # the consumer's own
+        self.previous: dict[str, Any] = {}  # the last result, by consumer
         self.aws = False  # whether handlers may reach it
         self.install = True  # whether handlers get the packages that they list
         self._scratch = scratch
@@ -94,6 +98,7 @@ class Trial:
 
     def _run_here(self, name: str, top: Path, path: str) -> None:
         claim, outputs = self._claim(name)
+        claim.previous = self.previous.get(name)
         ran = Ran(outputs)
         try:
             ran.result = json.loads(run_handler(handler_in(load(path, top)), claim)[0])
@@ -101,6 +106,10 @@ class Trial:
             raise
         except BaseException as error:
             ran.ending = _ending(error, self.aws)
+            if isinstance(deciding(error), Skip) and self._is_mirror(name):
+                from claimcheck.runtime.attempt import SKIP_IN_A_MIRROR  # it loads botocore
+
+                ran.ending = Ending("rejected", SKIP_IN_A_MIRROR)
         self._finished[name] = ran
 
     def _run_in_child(self, name: str, top: Path, path: str, packages: Path | None) -> None:
@@ -128,6 +137,9 @@ class Trial:
 
     def _locate(self, name: str, code: Path | None) -> tuple[Path, str]:
         return locate(name, code, None)
+
+    def _is_mirror(self, name: str) -> bool:
+        return self.payload.deleted or is_declared_mirror(name)
 
     def _claim(self, name: str) -> tuple[Claim, dict[str, Path]]:
         claim, outputs = self.payload.claim(self._scratch, [name])
@@ -158,7 +170,12 @@ class DeployedTrial(Trial):
         deployed = deployment.consumer(name)
         if deployed.config.intake:
             raise UsageError(f"{deployed.name} is an intake, and has no handler of yours")
-        s3, check = deployment.client("s3"), stored_check(deployment, claim, version_id)
+        s3 = deployment.client("s3")
+        if deployed.config.mirrors:
+            check, self._row = _as_mirrored(deployment, deployed, claim, version_id)
+        else:
+            check = stored_check(deployment, claim, version_id)
+            self._row = deployed.ledger.row(check)
         self._upstreams = {}
         for each in map(deployment.consumer, deployed.config.after):
             row = each.ledger.row(check)
@@ -171,27 +188,67 @@ class DeployedTrial(Trial):
             self._upstreams[each.name] = row.result, {k: copied(v) for k, v in written.items()}
         # Only plain values are kept, since a child process gets a copy of this object.
         self._handler, self._config = deployed.handler, deployed.config
-        self._row = deployed.ledger.row(check)
-        stored = Payload(s3, check)
-        file, tags = copied(stored), stored.read_tags()
-        super().__init__(LocalPayload(check, file, None, tags, {}, stored.headers()), scratch)
-        if packed := stored.headers()["Metadata"].get(MESSAGE_METADATA):
-            ledgers = {x.name: x.ledger for x in deployment.consumers if x.config.intake}
-            intakes = Intakes(s3, ledgers, ledgers.__getitem__)
-            self.payload.from_intake = intakes.stored(check, packed)
+        if check.version_id == CURRENT:
+            payload = LocalPayload(check, b"", deleted=True)
+        else:
+            stored = Payload(s3, check)
+            file, tags = copied(stored), stored.read_tags()
+            payload = LocalPayload(check, file, None, tags, {}, stored.headers())
+            if packed := stored.headers()["Metadata"].get(MESSAGE_METADATA):
+                ledgers = {x.name: x.ledger for x in deployment.consumers if x.config.intake}
+                intakes = Intakes(s3, ledgers, ledgers.__getitem__)
+                payload.from_intake = intakes.stored(check, packed)
+        super().__init__(payload, scratch)
+        self.previous[name] = self._row.result
         self.variables = deployment.environment_of(deployed) | aws_variables(deployment.region)
 
     def _locate(self, name: str, code: Path | None) -> tuple[Path, str]:
         return locate(self._config.name, code, self._handler)
+
+    def _is_mirror(self, name: str) -> bool:
+        return self._config.mirrors
 
     def _claim(self, name: str) -> tuple[Claim, dict[str, Path]]:
         row = self._row
         scope = row.idempotency_scope(self._config, self.payload.check)
         claim, outputs = self.payload.claim(self._scratch, scope, row.run.number)
         claim.note, claim.answer = row.note, row.unseen_answer
+        if self._config.mirrors:
+            claim._row = self.payload.check.for_consumer(self._config)
         for each, committed in self._upstreams.items():
             claim.upstream[each] = self.payload.upstream(claim, *committed)
         return claim, outputs
+
+
+def _as_mirrored(
+    deployment: "Deployment", mirror: "DeployedConsumer", claim: str, version_id: str | None
+) -> tuple[Check, "Row"]:
+    """The version that the mirror would run on now, and its row as that run would have it.
+
+    For a deletion, the check has the version id `CURRENT`.
+    """
+    from claimcheck.ledger import judge
+    from claimcheck.ledger.row import Run
+    from claimcheck.stage.standings import newest_version, read_lineage, view_of_key
+    from claimcheck.stage.status import mirrored_key
+
+    if version_id not in (None, CURRENT):
+        raise UsageError("a mirror runs on what a key holds now, so it takes no --version-id")
+    key = mirrored_key(deployment, claim).key
+    rows = read_lineage(mirror, [(key, CURRENT)])
+    view = view_of_key(deployment, mirror, key, newest_version(deployment, key), rows)
+    row, content = view.row, view.content
+    if content is None or not judge.is_ready(view):
+        raise ClaimCheckError(
+            f"the consumers before {mirror.name} are not done with what {key} holds now, so it "
+            "would not start: `claimcheck status` says why"
+        )
+    if judge.restart_cause(view):  # other content must not reuse the last run's idempotency key
+        row = replace(row, run=Run(row.run.number + 1))
+    elif row.content and row.content.deleted:  # a listing does not show a type that is not taken
+        content = row.content
+    row = replace(row, run=replace(row.run, id=row.run.id or uuid.uuid4().hex))
+    return view.check if content.deleted else content.check(deployment.bucket, key), row
 
 
 class _Upstreams(Mapping[str, Upstream]):

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from claimcheck.model.checks import Check
-from claimcheck.model.errors import Later, Reject, Unprocessable
+from claimcheck.model.errors import Later, Reject, Skip, Unprocessable, UsageError
 from claimcheck.model.labels import MESSAGE_METADATA, Message, as_headers
 from claimcheck.model.names import TYPE_TAG, output_key
 from claimcheck.model.signals import deciding
-from claimcheck.runtime.claim import Claim, Upstream, run_handler
+from claimcheck.runtime.claim import Claim, Upstream, Withdrawn, run_handler
 from claimcheck.runtime.entry import handler_in
 from claimcheck.runtime.results import storable, storable_as
 
@@ -45,7 +45,7 @@ class Handled:
 
 def run(
     handler: Callable[..., Any],
-    payload: bytes,
+    payload: bytes | None = None,
     type: str | None = None,
     *,
     key: str = "claims/test.zip",
@@ -55,9 +55,16 @@ def run(
     message: Message | None = None,
     note: object = None,
     answer: object = None,
+    deleted: bool = False,
+    previous: object = None,
 ) -> Handled:
     """Runs a `@consumer` handler once. What it raises is raised; so is `Reject`, for a result
-    or a note that could not be stored. `upstream` holds, by name, what earlier consumers gave."""
+    or a note that could not be stored. `upstream` holds, by name, what earlier consumers gave.
+    For a mirror, `deleted=True` replaces the payload, and `previous` is the key's last result."""
+    if deleted and (payload is not None or type or tags or metadata or message):
+        raise UsageError("a deleted claim has no payload, type, tags, metadata or message")
+    if payload is None and not deleted:
+        raise UsageError("give a payload, or deleted=True to try a mirror's deletion")
     # These load botocore, which `claimcheck run` does without.
     from claimcheck.testing.bucket import BucketView
     from claimcheck.testing.own_calls import answered_by
@@ -65,16 +72,19 @@ def run(
 
     now = datetime.now(UTC)
     s3 = S3(now.timestamp, id_length=REAL_ID_LENGTH)
-    stored = s3.buckets[_BUCKET][key, s3.put_object(_BUCKET, key, payload)["VersionId"]]
-    check = Check(_BUCKET, key, stored.version_id, len(payload), now)
+    stored = s3.buckets[_BUCKET][key, s3.put_object(_BUCKET, key, payload or b"")["VersionId"]]
+    check = Check(_BUCKET, key, stored.version_id, len(stored.body), now)
+    if deleted:
+        s3.delete_object(Bucket=_BUCKET, Key=key)
     with tempfile.TemporaryDirectory(prefix="claimcheck-test-") as scratch:
-        local = LocalPayload(check, payload, type, tags or {}, metadata or {})
+        local = LocalPayload(check, stored.body, type, tags or {}, metadata or {}, deleted=deleted)
         local.stored_headers, local.from_intake = local.headers(), message is not None
         if message:
             local.stored_headers["Metadata"][MESSAGE_METADATA] = message.pack()
         claim, outputs = local.claim(Path(scratch))
         stored.metadata, stored.tags = local.stored_headers["Metadata"], dict(claim.tags)
         claim.note, claim.answer = json.loads(storable(note)), json.loads(storable(answer))
+        claim.previous = json.loads(storable(previous))
         for name, each in (upstream or {}).items():
             claim.upstream[name] = local.upstream(
                 claim, json.loads(storable(each.result)), each.outputs
@@ -93,6 +103,10 @@ def _result_of(handler: Callable[..., Any], claim: Claim) -> str:
     except Exception as error:
         if isinstance(decided := deciding(error), Later):
             storable_as("note", decided.note)  # refuses what a stage would
+        if claim.deleted and isinstance(decided, Skip):
+            from claimcheck.runtime.attempt import SKIP_IN_A_MIRROR  # it loads botocore
+
+            raise Reject(SKIP_IN_A_MIRROR) from error
         if decided is error:
             raise
         raise decided from None  # the leaf of a group that a stage would go by
@@ -109,6 +123,7 @@ class LocalPayload:
     metadata: Mapping[str, str] = field(default_factory=dict)
     stored_headers: dict[str, Any] | None = None  # S3's own, for a copy of a deployed claim
     from_intake: bool = False  # otherwise a message in its metadata is not believed
+    deleted: bool = False  # a mirror's claim on a key that holds nothing, so `content` is unused
     size: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -121,7 +136,8 @@ class LocalPayload:
         """With its outputs by name, which fill up as the handler writes them into `scratch`."""
         sink = _Sink(self, scratch)
         typed = {TYPE_TAG: self.type.strip().lower()} if self.type else {}
-        claim = Claim(self, sink, {**self.tags, **typed}, run, scope)
+        source = Withdrawn(self.check) if self.deleted else self
+        claim = Claim(source, sink, {**self.tags, **typed}, run, scope)
         claim._is_from_intake = lambda packed: self.from_intake
         return claim, sink.outputs
 
