@@ -23,6 +23,7 @@ GROUPS = (
     "status_calls",
     "waiting",
     "reprocessing",
+    "mirror",
     "edit_loop",
 )
 
