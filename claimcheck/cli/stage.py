@@ -50,6 +50,7 @@ def info(deployment: Deployment, as_json: Json = False) -> None:
         return
     say(f"Bucket:    {overview['bucket']}")
     say(f"           {overview['bucket_console_url']}")
+    say(f"Expiry:    {_expiry(overview)}")
     say(f"Types:     {', '.join(overview['types']) or 'none'}")
     say(f"Dashboard: {overview['dashboard_url']}")
     say()
@@ -83,6 +84,16 @@ def info(deployment: Deployment, as_json: Json = False) -> None:
         say()
         say(f"Bucket {each['setting']}: {each['problem']}")
         say_steps("  Fix:", each["fix"])
+
+
+def _expiry(overview: dict[str, Any]) -> str:
+    if overview["existing_bucket"]:
+        return "by the bucket's own lifecycle rules"
+    days, hours = overview["retention_days"], overview["delete_after_done_hours"]
+    expiry = f"{counted(days, 'day')} after an upload" if days else "none for a current version"
+    if hours is None:
+        return expiry
+    return f"{expiry}, but the sweep deletes a payload {counted(hours, 'hour')} after it is done"
 
 
 def _takes(types: list[str] | None, prefix: str, after: list[str]) -> str:

@@ -84,6 +84,7 @@ def _lifecycle(deployment: Deployment) -> Iterator[BucketProblem]:
     for rule in rules:
         if rule["Status"] != "Enabled" or not _touches_claims(deployment, rule):
             continue
+        yield from _expiry_of_mirrored_keys(deployment, rule)
         for field, days, effect in _losses(rule):
             if days < needed:
                 yield BucketProblem(
@@ -92,6 +93,27 @@ def _lifecycle(deployment: Deployment) -> Iterator[BucketProblem]:
                     f"{days} days, but its check can live for {needed}.",
                     f"Set that rule's {field} to {needed} or more.",
                 )
+
+
+def _expiry_of_mirrored_keys(
+    deployment: Deployment, rule: dict[str, Any]
+) -> Iterator[BucketProblem]:
+    """An expiry adds a delete marker, just as a user's delete does."""
+    expiration = rule.get("Expiration", {})
+    if "Days" in expiration:
+        when = f"after {expiration['Days']} days"
+    elif "Date" in expiration:
+        when = f"from {expiration['Date']:%Y-%m-%d}"
+    else:
+        return  # it removes only delete markers that hide nothing
+    mirrors = [x for x in deployment.configs.values() if x.mirrors and not x.after]
+    if names := " and ".join(x.name for x in mirrors if _touches(rule, x.prefix)):
+        yield BucketProblem(
+            "lifecycle",
+            f"The lifecycle rule {rule.get('ID', '')!r} can expire keys {when}, and the mirror "
+            f"{names} would take each for a deleted file.",
+            "Remove that rule's Expiration, or keep its prefix apart from the mirror's.",
+        )
 
 
 def _losses(rule: dict[str, Any]) -> Iterator[tuple[str, int, str]]:
@@ -109,10 +131,13 @@ def _losses(rule: dict[str, Any]) -> Iterator[tuple[str, int, str]]:
 
 
 def _touches_claims(deployment: Deployment, rule: dict[str, Any]) -> bool:
+    return any(_touches(rule, each.config.prefix) for each in deployment.consumers)
+
+
+def _touches(rule: dict[str, Any], prefix: str) -> bool:
     chosen = rule.get("Filter", rule)
-    prefix = chosen.get("And", chosen).get("Prefix", "")
-    taken = (each.config.prefix for each in deployment.consumers)
-    return any(each.startswith(prefix) or prefix.startswith(each) for each in taken)
+    own: str = chosen.get("And", chosen).get("Prefix", "")
+    return own.startswith(prefix) or prefix.startswith(own)
 
 
 def _check_life_days(deployment: Deployment) -> int:
@@ -148,6 +173,9 @@ def overview_of(deployment: Deployment) -> dict[str, Any]:
         "bucket": deployment.bucket,
         "bucket_console_url": bucket_link(deployment.region, deployment.bucket),
         "bucket_problems": [asdict(each) for each in bucket_problems(deployment)],
+        "existing_bucket": deployment.storage.existing_bucket,
+        "retention_days": deployment.storage.retention_days,
+        "delete_after_done_hours": deployment.operations.delete_after_done_hours,
         "alarm_problem": alarm_problem(deployment),
         "types": deployment.types,
         "dashboard_url": deployment.operations.dashboard_url,

@@ -8,10 +8,11 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import product
 
+from claimcheck.model.checks import CURRENT
 from claimcheck.model.config import SMOKE_MARK, ConsumerConfig
 from claimcheck.model.globs import TooIntricate, find_key
 from claimcheck.model.names import CLAIMS_PREFIX, MAX_KEY_BYTES
-from claimcheck.model.states import FINAL, State
+from claimcheck.model.states import FINAL, State, Unit
 from claimcheck.model.text import Notify, shell_word
 from claimcheck.ops import dlq
 from claimcheck.s3.versions import versions_of
@@ -29,6 +30,7 @@ class Probes:
         self._deployment, self._extension, self._notify = deployment, extension, notify
         self._run = f"{SMOKE_MARK}-{secrets.token_hex(4)}"
         self._keys: list[str] = []
+        self.removed: list[str] = []
         # A key that a step covers also serves all the consumers before it, so steps choose first.
         configs = (each for each in deployment.configs.values() if not each.intake)
         self._configs = sorted(configs, key=lambda each: (-len(each.ancestors), -len(each.prefix)))
@@ -74,6 +76,8 @@ class Probes:
         """Gives up on those versions for one consumer, and deletes their letters."""
         deployment, consumer = self._deployment, self._deployment.consumer(name)
         identities = [(each.key, each.version_id) for each in found if each.consumer == name]
+        if consumer.config.mirrors:
+            identities = list(dict.fromkeys((key, CURRENT) for key, _ in identities))
         with dlq.select(deployment, consumer, dlq.Selection(), self._notify) as selected:
             lettered = [x for x in selected.groups if x.check and x.check.identity in identities]
             stored = consumer.ledger.rows(identities)
@@ -104,19 +108,27 @@ class Probes:
         s3, unfinished = self._deployment.client("s3"), []
         for key in list(self._keys):
             found = status_of_key(self._deployment, key)
-            if own := [each for each in found if each.consumer and each.state not in FINAL]:
+            if own := [each for each in found if _holds_its_payload(each)]:
                 unfinished += own
                 continue
             # Oldest first, or each delete would make an older version current again.
             for version in reversed(versions_of(s3, self._deployment.bucket, key)):
                 s3.delete_object(**version.check.address)
             self._keys.remove(key)
+            self.removed.append(key)
         return unfinished
 
     def left_behind(self) -> list[str]:
         """A command to erase each test claim that may still be there."""
         uris = (shell_word(f"s3://{self._deployment.bucket}/{key}") for key in self._keys)
         return [self._deployment.command(f"erase {uri}") for uri in uris]
+
+
+def _holds_its_payload(status: Status) -> bool:
+    """A mirror takes a payload that has gone for a delete, so only its letter has to go first."""
+    if status.unit == Unit.KEY:
+        return status.state == State.DEAD
+    return bool(status.consumer) and status.state not in FINAL
 
 
 def _covers(config: ConsumerConfig, key: str) -> bool:

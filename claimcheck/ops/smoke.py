@@ -15,12 +15,12 @@ from botocore.awsrequest import AWSRequest
 from botocore.exceptions import BotoCoreError, ClientError
 
 from claimcheck.ledger.events import Cause, Restart
-from claimcheck.model.checks import Check
+from claimcheck.model.checks import CURRENT, Check
 from claimcheck.model.config import SMOKE_MARK, Client
 from claimcheck.model.errors import CannotStart, ClaimCheckError, UsageError
 from claimcheck.model.names import TYPE_TAG, extension_of
 from claimcheck.model.states import Reason, State
-from claimcheck.model.text import Notify
+from claimcheck.model.text import Notify, shell_word
 from claimcheck.ops.overview import alarm_problem, bucket_problems
 from claimcheck.ops.probes import Probes
 from claimcheck.producer import valet
@@ -120,6 +120,7 @@ class Smoke:
         self._body = _made_up() if payload is None else _read(payload)
         extension = ".zip" if payload is None or payload.is_dir() else extension_of(payload.name)
         self._probes = Probes(deployment, extension, notify)
+        self._is_warm = False  # an upload has reached every consumer
 
     def points(self, *, alarm: bool, purged: bool) -> Iterator[Point]:
         problems = bucket_problems(self._deployment)
@@ -134,6 +135,8 @@ class Smoke:
                 removal = self._remove_probes()
             if not removal.passed:
                 yield removal
+            elif self._is_warm:
+                yield from self._deleted_from_mirrors()
         if self._deployment.operations.alarm_topic:
             problem = alarm_problem(self._deployment)
             yield Point(
@@ -146,6 +149,7 @@ class Smoke:
         yield (warm := self._warm_up())
         if not warm.passed:
             return
+        self._is_warm = True
         if checks := [check for name in AWKWARD_NAMES for check in self._upload(name)]:
             yield self._judge("keys with +, a space, %2B and Thai arrive unchanged", checks)
         for key in self._probes.keys("post")[:1]:
@@ -153,7 +157,8 @@ class Smoke:
         ordered = [x.config for x in self._deployment.consumers if x.config.versions == "ordered"]
         if keys := [x for x in self._probes.keys("versions") if any(c.covers(x) for c in ordered)]:
             yield _as_one([self._in_order(key) for key in keys])
-        if purged and (checks := self._upload("purged")):
+        uploaded = self._upload("purged") if purged else []
+        if checks := [check for check in uploaded if self._would_miss(check)]:
             yield _as_one([self._purged(check) for check in checks])
 
     def _remove_probes(self) -> Point:
@@ -168,6 +173,22 @@ class Smoke:
         for line in f"Test claims may be left. {detail}".split("\n"):
             self._notify(line)
         return Point(point, False, detail)
+
+    def _deleted_from_mirrors(self) -> Iterator[Point]:
+        """Only its handler can take a test claim out of a mirror's store."""
+        point = "a delete reaches every mirror"
+        mirrors = [each for each in self._deployment.configs.values() if each.mirrors]
+        keys = [key for key in self._probes.removed if any(x.covers(key) for x in mirrors)]
+        if not keys:
+            return
+        identities = [(key, CURRENT) for key in keys]
+        found = wait_for(self._deployment, identities, max(self._left(), _PROBE_SECONDS))
+        if not (wrong := [x for x in found if x.state not in (State.DONE, State.SKIPPED)]):
+            yield Point(point, True, _account(found))
+            return
+        commands = (self._deployment.command(f"status {shell_word(x.key)}") for x in wrong)
+        problem = f"{_account(wrong)}. Its store may still hold test claims. For what to do:"
+        yield Point(point, False, "\n".join([problem, *dict.fromkeys(commands)]))
 
     def _warm_up(self) -> Point:
         """An upload made before a new bucket's events start gets none, so keep trying."""
@@ -242,14 +263,16 @@ class Smoke:
             send_checks(sqs, consumer, [checks[-1].to_body()])
         return self._judge(point, checks)
 
+    def _would_miss(self, check: Check) -> list[DeployedConsumer]:
+        """The later steps would not run, and to a mirror a purged version is a deleted key."""
+        first = (x for x in self._deployment.consumers if not (x.config.after or x.config.mirrors))
+        return [each for each in first if each.config.covers(check.key, check.time)]
+
     def _purged(self, check: Check) -> Point:
         point = "a purged version is payload_missing under each consumer's role"
         self._wait([check], self._left())
         self._s3.delete_object(**check.address)
-        consumers = [
-            c for c in self._deployment.consumers if c.config.covers(check.key, check.time)
-        ]
-        consumers = [c for c in consumers if not c.config.after]  # the later steps will not run
+        consumers = self._would_miss(check)
         for consumer in consumers:
             _replay(consumer, check)
             send_checks(self._deployment.client("sqs"), consumer, [check.to_body()])

@@ -6,6 +6,7 @@ import json
 import shlex
 import ssl
 from contextlib import redirect_stdout
+from datetime import datetime
 
 import pytest
 import trustme
@@ -219,3 +220,34 @@ def test_a_setting_that_cannot_be_read_names_the_permission(existing):
     [problem] = problems()
     assert "s3:GetLifecycleConfiguration" in problem.fix
     assert not problem.stops_delivery
+
+
+@pytest.mark.parametrize(
+    ("rule", "says"),
+    [
+        ({"Expiration": {"Days": 400}}, "'tidy' can expire keys after 400 days"),
+        ({"Expiration": {"Date": datetime(2030, 1, 1)}}, "'tidy' can expire keys from 2030-01-01"),
+        ({"Expiration": {"Days": 400}, "Filter": {"Prefix": "logs/"}}, None),
+        ({"Expiration": {"Days": 400}, "Status": "Disabled"}, None),
+        ({"Expiration": {"ExpiredObjectDeleteMarker": True}}, None),
+    ],
+)
+def test_a_rule_that_expires_a_mirrors_keys_is_named(rig, existing, rule, says):
+    rig.configure(prefix="claims/", versions="mirror")
+    rig.publish(noncurrent_days=None)
+    rules = [{"ID": "tidy", "Status": "Enabled"} | rule]
+    existing["GetBucketLifecycleConfiguration"] = {"Rules": rules}
+    assert [says in each.problem for each in problems()] == ([True] if says else [])
+
+
+@pytest.mark.parametrize(
+    ("storage", "says"),
+    [
+        ({"retention_days": 30}, "30 days after an upload"),
+        ({"retention_days": None}, "none for a current version"),
+        ({"retention_days": None, "noncurrent_days": None}, "by the bucket's own lifecycle rules"),
+    ],
+)
+def test_info_says_when_a_payload_expires(rig, existing, storage, says):
+    rig.publish(**storage)
+    assert f"Expiry:    {says}\n" in rig.cli("info").out

@@ -15,8 +15,8 @@ from tests.support.scenes import DAY, command
 class Site:
     """A stage in memory, whose bucket sends events and whose consumers run while smoke waits."""
 
-    def __init__(self, monkeypatch):
-        self.stage = stage = Stage()
+    def __init__(self, monkeypatch, **settings):
+        self.stage = stage = Stage(**settings)
         self.seen, self.running = {}, True
         stage._s3.on_put = self._send_events
         monkeypatch.setattr(smoke, "wait_for", self.wait)
@@ -144,3 +144,42 @@ def test_a_probe_that_cannot_be_deleted_fails_the_test_and_is_named(site, monkey
     assert ran.code == 1
     assert all(key in ran.out for key in site.seen["only"])
     assert "claimcheck erase" in ran.out
+
+
+@pytest.fixture
+def lasting(site, monkeypatch):
+    """A site that can have mirrors."""
+    return Site(monkeypatch, retention_days=None)
+
+
+@pytest.mark.parametrize("rejects", [False, True])
+@pytest.mark.parametrize("alone", [False, True])
+def test_every_test_claim_leaves_a_mirrors_store_again(lasting, rejects, alone):
+    store, added = set(), []
+
+    @consumer
+    def index(claim):
+        if claim.deleted:
+            return store.discard(claim.key)
+        store.add(claim.key)
+        added.append(claim.key)
+        if rejects:
+            raise Reject("not a document")
+
+    lasting.stage.add_consumer("index", index, versions="mirror")
+    lasting.add("step", after=["index"])
+    if not alone:
+        lasting.add("plain")
+    points = lasting.smoke("--purged", "--json").items
+    assert [each for each in points if not each["passed"]] == []
+    assert points[-1]["point"] == "a delete reaches every mirror"
+    assert (bool(added), store) == (True, set())
+    lasting.assert_nothing_is_left()
+
+
+def test_a_mirror_that_cannot_take_a_delete_fails_smoke(lasting):
+    lasting.stage.add_consumer("index", consumer(lambda x: x.path().name), versions="mirror")
+    *others, last = lasting.smoke("--json").items
+    assert all(each["passed"] for each in others)
+    assert (last["point"], last["passed"]) == ("a delete reaches every mirror", False)
+    assert "claim.deleted" in last["detail"]
