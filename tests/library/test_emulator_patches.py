@@ -1,6 +1,7 @@
 """The gaps that claimcheck/local/patches closes, shown on ministack's code in this process."""
 
 import asyncio
+import json
 import tempfile
 import threading
 import time
@@ -280,3 +281,25 @@ def test_an_alarm_may_use_metric_math(unpatch):
         },
     )
     assert record["MetricName"] == "Errors"
+
+
+def test_tags_and_deletes_have_events_with_the_fields_that_aws_gives_them(unpatch):
+    events = []
+    eventbridge._dispatch_event = events.append
+    s3._fire_s3_event_async = lambda *args, **kwargs: s3._fire_s3_event(*args, **kwargs)
+    patches.apply()
+    s3._create_bucket("announcing", b"")
+    s3._bucket_versioning["announcing"] = "Enabled"
+    version_id = s3._dispatch("PUT", "announcing", "a", {}, b"1", {})[1]["x-amz-version-id"]
+    s3._bucket_notifications["announcing"] = "<EventBridgeConfiguration/>"
+    tags = b"<Tagging><TagSet><Tag><Key>a</Key><Value>b</Value></Tag></TagSet></Tagging>"
+    s3._dispatch("PUT", "announcing", "a", {}, tags, {"tagging": [""]})
+    s3._dispatch("PUT", "announcing", "missing", {}, tags, {"tagging": [""]})
+    s3._dispatch("DELETE", "announcing", "a", {}, b"", {"tagging": [""]})
+    s3._dispatch("DELETE", "announcing", "a", {}, b"", {"versionId": [version_id]})
+    kinds = ["Object Tags Added", "Object Tags Deleted", "Object Deleted"]
+    assert [each["DetailType"] for each in events] == kinds
+    objects = [json.loads(each["Detail"])["object"] for each in events]
+    assert [(x["version-id"], x.keys() & {"size", "sequencer"}) for x in objects] == [
+        (version_id, fields) for fields in (set(), set(), {"sequencer"})
+    ]

@@ -41,6 +41,46 @@ def _version_ids_in_events() -> None:
         original(event, *args)
 
 
+_TAG_EVENTS = {
+    "s3:ObjectTagging:Put": "Object Tags Added",
+    "s3:ObjectTagging:Delete": "Object Tags Deleted",
+}
+
+
+@patch
+def _events_for_tags_and_deletes() -> None:
+    """ministack sends no event for tags, and gives every event the fields of an upload's."""
+
+    def announce(operation: str, event_name: str) -> None:
+        @wrap(s3, operation)
+        def change_tags(original: Any, bucket: str, key: str, *args: Any) -> Any:
+            status, headers, _ = response = original(bucket, key, *args)
+            if status < 300:
+                version_id = headers.get("x-amz-version-id")
+                s3._fire_s3_event_async(bucket, key, event_name, version_id=version_id)
+            return response
+
+    announce("_put_object_tagging", "s3:ObjectTagging:Put")
+    announce("_delete_object_tagging", "s3:ObjectTagging:Delete")
+
+    @wrap(s3, "_s3_event_to_eventbridge")
+    def name(original: Any, event_name: str) -> Any:
+        is_ours = event_name in _TAG_EVENTS
+        return (_TAG_EVENTS[event_name], None) if is_ours else original(event_name)
+
+    @wrap(eventbridge, "_dispatch_event")
+    def dispatch(original: Any, event: dict[str, Any], *args: Any) -> None:
+        is_of_tags = event.get("DetailType") in _TAG_EVENTS.values()
+        is_delete = event.get("DetailType") == "Object Deleted"
+        if event.get("Source") == "aws.s3" and (is_of_tags or is_delete):
+            detail = json.loads(event["Detail"])
+            del detail["object"]["size"]
+            if is_of_tags:
+                del detail["object"]["sequencer"]
+            event["Detail"] = json.dumps(detail)
+        original(event, *args)
+
+
 @patch
 def _tags_before_events() -> None:
     @wrap(s3, "_fire_s3_event_async")
@@ -103,6 +143,7 @@ def _reads_by_version() -> None:
 
     wrap(s3, "_get_object_tagging")(tagging)
     wrap(s3, "_put_object_tagging")(tagging)
+    wrap(s3, "_delete_object_tagging")(tagging)
 
     @wrap(s3, "_get_object")
     def get(original: Any, bucket: str, key: str, headers: dict[str, str], *args: Any) -> Any:
