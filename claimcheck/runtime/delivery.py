@@ -418,7 +418,9 @@ class Delivery:
         if left.refused:
             return self._fenced(left.row, outcome)
         # An erased key may hold a new version by now, and this may be the only check for it.
-        return replace(outcome, retry_after=1) if row.is_being_erased else outcome
+        # A death keeps no check, since one that was redriven would revive it again and again.
+        ended_an_erasure = row.is_being_erased and outcome.ending == Ending.DONE
+        return replace(outcome, retry_after=1) if ended_an_erasure else outcome
 
     def _write(self, row: Row, event: Event) -> Applied:
         """Giving up on an outcome would cost the handler's run, so it is tried to the end."""
