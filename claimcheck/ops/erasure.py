@@ -15,7 +15,7 @@ from botocore.exceptions import ClientError
 from claimcheck.ledger import events
 from claimcheck.ledger.content import NOTHING, Content
 from claimcheck.ledger.row import Row
-from claimcheck.model.checks import CURRENT, NO_VERSION
+from claimcheck.model.checks import CURRENT, NO_VERSION, REDRIVEN
 from claimcheck.model.errors import UsageError, aws_code
 from claimcheck.model.names import (
     CLAIMS_PREFIX,
@@ -31,7 +31,7 @@ from claimcheck.ops.resend import leaving
 from claimcheck.ops.scan import scan
 from claimcheck.runtime.order import Sealed
 from claimcheck.s3.versions import listing, versions_of
-from claimcheck.stage.deployment import DeployedConsumer, Deployment, send_checks
+from claimcheck.stage.deployment import DeployedConsumer, Deployment, send_entries
 from claimcheck.stage.names import (
     composed,
     intake_of,
@@ -249,7 +249,10 @@ class Erasure:
                 self._deployment.consumer(name),
             )
             if consumer.config.mirrors:  # its handler has the rest to do
-                send_checks(self._sqs, consumer, [check.to_body()])
+                # Its deletion may have died already, and that letter was deleted with the others.
+                mark = {REDRIVEN: {"DataType": "String", "StringValue": "true"}}
+                entry = {"MessageBody": check.to_body(), "MessageAttributes": mark}
+                send_entries(self._sqs, consumer, [entry])
                 continue
             with suppress(Sealed):  # that upload is being deleted, and so cannot run again
                 leaving(self._deployment, consumer, check).leave(row)
