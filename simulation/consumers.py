@@ -23,7 +23,7 @@ from claimcheck.testing.stand_ins.sqs import Message
 from simulation.effects import Effects, Run
 from simulation.referee import Referee
 from simulation.scheduler import Actor, Killed, current
-from simulation.world import INTAKE, World, version_in
+from simulation.world import INTAKE, World
 
 Record = dict[str, Any]
 
@@ -62,6 +62,7 @@ class Consumers:
             self._clock,
             self._scheduler.sleep,
             lambda: covered_since,
+            code_version=config.code_version,
         )
 
     def _clock(self) -> float:
@@ -94,7 +95,7 @@ class Consumers:
             traits = {
                 "name": f"{name}/{world.counts['deliveries']}",
                 "consumer": name,
-                "version": version_in(record["body"]),
+                "version": world.subject_of(record["body"]),
                 "skew": world.faults.skew(),
                 "facts": self._referee.received(record, name),
             }

@@ -1,8 +1,8 @@
 """One seed: an hour of faults, then calm, an audit, the runbook's repairs, and a last audit.
 
 Then the same stage runs again with no fault, where order has to be exact. One seed in eight is
-instead a stage's months with no operator. Most of the others go on to one more stage: its handlers
-wait, or it is deployed again and again, or its bucket's versioning is suspended.
+instead a stage's months with no operator. The others go on to one more stage: its handlers wait, or
+it is deployed again and again, or its bucket's versioning is suspended, or it is made of mirrors.
 """
 
 import traceback
@@ -17,6 +17,8 @@ from simulation.aging import AgingWorld
 from simulation.changes import ChangingWorld
 from simulation.consumers import Consumers
 from simulation.effects import Effects
+from simulation.mirrors.episode import MirrorEpisode
+from simulation.mirrors.world import MirrorWorld
 from simulation.months import Months
 from simulation.onlooker import Onlooker
 from simulation.operators import Operators
@@ -35,6 +37,7 @@ _LAPSE_SECONDS = 180  # by which every lease and backoff has, since a sweep leav
 _FURTHER_STAGES: dict[int, tuple[type[World], str]] = {
     **dict.fromkeys([1, 5], (WaitingWorld, "with waits")),
     **dict.fromkeys([0, 2, 6], (ChangingWorld, "with deploys")),
+    3: (MirrorWorld, "with mirrors"),
     4: (SuspendedWorld, "with suspended versioning"),
 }
 
@@ -73,6 +76,7 @@ def play(seed: int, world: World, whole_trace: bool = False) -> Result:
                 WaitingWorld: WaitingEpisode,
                 ChangingWorld: ChangingEpisode,
                 SuspendedWorld: Overwrites,
+                MirrorWorld: MirrorEpisode,
             }
             plays[type(world)](world).run()
         except Exception:
@@ -86,7 +90,7 @@ def play(seed: int, world: World, whole_trace: bool = False) -> Result:
 
 def _trace(world: World, version: str) -> Iterator[str]:
     """With a version, only the lines that bear on its key."""
-    shown = set(world.versions_of(world.uploads[version].check.key)) if version else set()
+    shown = set(world.related_to(version)) if version else set()
     for moment, actor, text in world.lines:
         own, role = getattr(actor, "version", ""), getattr(actor, "role", "")
         is_last = text.startswith("VIOLATION")

@@ -17,6 +17,7 @@ DELIVERY, LEAVING, ORDER = "runtime.delivery", "runtime.leaving", "runtime.order
 OUTCOMES, ATTEMPT, RATE = "runtime.outcomes", "runtime.attempt", "runtime.rate"
 SWEEP, DELETION, LETTERS = "functions.sweep", "functions.deletion", "functions.letters"
 DLQ, RESEND, REPLAYS = "ops.dlq", "ops.resend", "ops.replays"
+LOOKS, REMINDERS, MIRROR = "runtime.looks", "runtime.reminders", "runtime.mirror"
 
 
 class Mutant(NamedTuple):
@@ -24,6 +25,7 @@ class Mutant(NamedTuple):
     module: str
     old: str  # which the module holds exactly once
     new: str
+    also: tuple[str, str] | None = None  # a second edit to that module, where one is not enough
 
 
 _WRITES = {
@@ -71,7 +73,10 @@ _LEASES = {
     # A delivery whose try for the lease fails gives the lease back. Otherwise a lost reply would
     # spend an attempt.
     "give-lease-back": Mutant(
-        "ledger-fault-costs-nothing", DELIVERY, "self._give_back(view.row)", "pass"
+        "ledger-fault-costs-nothing",
+        DELIVERY,
+        "a crash.\n            self._give_back(view.row)",
+        "a crash.",
     ),
     # Recording an outcome is retried harder than other calls. Otherwise one failed call would cost
     # a handler's run.
@@ -211,7 +216,7 @@ _CHAINS = {
     # A `done` row runs again when an upstream has committed since. Otherwise a replay would not
     # flow down the chain.
     "rerun-on-newer": Mutant(
-        "upstream-is-replayed", JUDGE, "NEW_INPUTS if behind", "NEW_INPUTS if False"
+        "upstream-is-replayed", JUDGE, "NEW_INPUTS if self._is_behind(name)", "NEW_INPUTS if False"
     ),
     # It never runs again on older upstream commits. Otherwise a late delivery would undo a newer
     # result.
@@ -234,8 +239,8 @@ _CHAINS = {
     "step-judges-type": Mutant(
         "retagged-while-a-step-waits",
         ATTEMPT,
-        "if config.types is not None",
-        "if config.types and not config.after",
+        "(config.mirrors and config.after)",
+        "config.after",
     ),
     # An upstream's commit during a wait starts a new run. Otherwise a result about old inputs would
     # be committed.
@@ -476,7 +481,7 @@ _OBSOLETE = {
     ),
     # An obsolete version that nobody owes is not reported. Otherwise the alarm would never clear.
     "obsolete-is-not-reported": Mutant(
-        "backfill-of-a-deleted-key", JUDGE, "need) and not obsolete", "need)"
+        "backfill-of-a-deleted-key", JUDGE, "not (obsolete or (view.held", "not ((view.held"
     ),
 }
 
@@ -514,8 +519,8 @@ _COMMANDS = {
     "commit-stands": Mutant(
         "replayed-older-version-dies",
         MACHINE,
-        "run=run, reopened_at=",
-        "run=run, commit=None, reopened_at=",
+        "Pending()), run=run, reopened_at=",
+        "Pending()), run=run, commit=None, reopened_at=",
     ),
     # Erasing a row takes its lease away. Otherwise a running handler would commit its result after
     # all.
@@ -761,16 +766,172 @@ _RATES = {
     "rate-for-each": Mutant("other-tenant-after-a-pause", ATTEMPT, "config.tenant(row.key)", '""'),
 }
 
+_MIRRORS = {
+    # The look that decides what to run is made under the lease. Otherwise a deletion could run
+    # after the undelete's own check had found nothing to do.
+    "look-under-the-lease": Mutant(
+        "mirror-undelete", LOOKS, "self._with_what_it_holds(leased)", "leased"
+    ),
+    # A check that meets a live lease comes back later. Otherwise a change during a run would be
+    # lost.
+    "come-back-after-a-lease": Mutant(
+        "mirror-overwrite", REMINDERS, "self.come_back(row, max(_SOONEST_SECONDS, seconds))", "pass"
+    ),
+    # Once a run has begun, the last commit no longer says what the store holds. Otherwise A, a
+    # failed B and A again would leave B there. The first edit lets a commit remember its content.
+    "begun-run-voids-the-commit": Mutant(
+        "mirror-after-a-failed-change",
+        MACHINE,
+        "event.integrity,",
+        "row.content.digest,",
+        also=(
+            "if event.restart:",
+            "if row.commit and row.commit.integrity == event.content.digest:\n"
+            "        return replace(row, phase=Skipped(), content=event.content)\n"
+            "    if event.restart:",
+        ),
+    ),
+    # A handler that has lost its lease puts the store in doubt. Otherwise its effect could be last.
+    "doubt-after-a-lost-lease": Mutant(
+        "mirror-overwrite", DELIVERY, "self._write(row, events.Doubt(self._token))", "pass"
+    ),
+    # It also keeps its check. Otherwise nothing would come to settle the doubt.
+    "doubt-keeps-its-check": Mutant(
+        "mirror-overwrite", DELIVERY, "Ending.FENCED, retry_after=1", "Ending.FENCED"
+    ),
+    # The doubt outlasts a rival's run that was under way. Otherwise a rival that had its effect
+    # first would vouch for the store.
+    "doubt-outlasts-a-commit": Mutant(
+        "mirror-overwrite",
+        MACHINE,
+        "_wiped_if_erased(replace(_recorded(row,",
+        "_wiped_if_erased(replace(_recorded(_with_run(row, in_doubt=False),",
+    ),
+    # New content revives a dead row. Otherwise a corrected file would wait for a redrive.
+    "change-revives-the-dead": Mutant(
+        "mirror-revived",
+        JUDGE,
+        "if self._mirrors:",
+        "if self._mirrors and not isinstance(row.phase, Dead):",
+    ),
+    # It revives a discarded row too. Otherwise one discard would end a key's mirroring for ever.
+    "change-revives-the-discarded": Mutant(
+        "mirror-revived",
+        JUDGE,
+        "if self._mirrors:",
+        "if self._mirrors and not isinstance(row.phase, Discarded):",
+    ),
+    # It ends a backoff or a wait. Otherwise the store would be stale for as long as that lasts.
+    "change-ends-a-wait": Mutant(
+        "mirror-changes-during-a-wait", JUDGE, "if not cause and (until :=", "if (until :="
+    ),
+    # It starts a new run. Otherwise a note about the old content would reach the new.
+    "change-is-a-new-run": Mutant(
+        "mirror-changes-during-a-wait", MACHINE, "replace(new, turn=row.run.turn)", "row.run"
+    ),
+    # Each run has its own idempotency key. Otherwise an API would drop the second A of A, B, A.
+    "key-for-each-run": Mutant("mirror-follows-every-change", ROW, "if self.run.id:", "if False:"),
+    # Content is compared by its digest. Otherwise an identical upload would cost a call.
+    "unchanged-is-free": Mutant(
+        "mirror-follows-every-change",
+        "ledger.content",
+        "if self.version_id and self.digest is None:",
+        "if self.version_id:",
+    ),
+    # An identical upload moves the row to its version. Otherwise a step would read one that may
+    # have gone.
+    "move-the-version": Mutant(
+        "mirror-step-after-an-identical-upload", JUDGE, "content != row.content", "False"
+    ),
+    # A check relies on a reminder that is on its way. Otherwise a busy key would fill the queue.
+    "one-reminder": Mutant(
+        "mirror-written-during-a-slow-run",
+        REMINDERS,
+        "if now < row.reminder",
+        "if 0 > row.reminder",
+    ),
+    # A reminder takes its note away before it looks. Otherwise a later check would rely on it.
+    "reminder-arrives": Mutant(
+        "mirror-reminder-comes-early", REMINDERS, "if not (is_noted or", "if True or (is_noted or"
+    ),
+    # An overdue reminder does not count. Otherwise a lost one would swallow later changes.
+    "overdue-reminder": Mutant(
+        "mirror-reminder-is-lost", REMINDERS, "if now < row.reminder", "if 0 < row.reminder"
+    ),
+    # A join's first ancestors must stand on the same content. Otherwise it would mix two files.
+    "join-on-one-content": Mutant(
+        "mirror-join",
+        JUDGE,
+        "if not (is_the_same or all(each.deleted for each in contents)):",
+        "if False:",
+    ),
+    # A step runs only on the tags that its upstreams saw. Otherwise its inputs would not agree.
+    "step-on-the-same-tags": Mutant(
+        "mirror-step-meets-other-tags", MIRROR, "!= content.tags:", "is None:"
+    ),
+    # The sweep reads tags. Otherwise a lost change of type would never be mirrored.
+    "sweep-reads-tags": Mutant(
+        "mirror-loses-its-events", SWEEP, "*with_their_tags(deployment, mirrored)", "*mirrored"
+    ),
+    # An erased key's deletion runs before any new version. Otherwise a store that merges would
+    # keep what was erased.
+    "erasure-runs-first": Mutant(
+        "mirror-written-after-an-erasure",
+        MACHINE,
+        "Erasure(event.at, newest.version_id, newest.uploaded)",
+        "Erasure(event.at, newest.version_id, newest.uploaded, pending=False)",
+    ),
+    # That deletion keeps its check. Otherwise a version that waited for it would have none.
+    "look-after-an-erasure": Mutant(
+        "mirror-written-after-an-erasure", DELIVERY, "if ended_an_erasure else", "if False else"
+    ),
+    # One that dies keeps no check. Otherwise a redrive's check would revive it again and again.
+    "dead-erasure-rests": Mutant(
+        "mirror-dies-during-an-erasure",
+        DELIVERY,
+        "erased and outcome.ending == Ending.DONE",
+        "erased",
+    ),
+    # Its commit wipes the row. Otherwise the row would keep a result about the erased key.
+    "erasure-wipes-the-row": Mutant(
+        "mirror-erased", MACHINE, "commit=row.commit\n        and", "commit=row.commit\n        or"
+    ),
+    # The mark names the versions that it covers. Otherwise a payload that `erase` had yet to delete
+    # would be mirrored again.
+    "erased-is-not-mirrored": Mutant(
+        "mirror-erasure-is-interrupted", JUDGE, "row.erasure.covers(held)", "False"
+    ),
+    # A step that is being erased still follows its upstreams' commits. Otherwise its retry would be
+    # refused for ever, as outdated.
+    "erased-step-keeps-up": Mutant(
+        "mirror-step-retries-an-erasure",
+        JUDGE,
+        "if self._is_behind(name):",
+        "if self._is_behind(name) and not row.is_being_erased:",
+    ),
+    # The erasure's check counts as a redrive. Otherwise a deletion that had died, and whose letter
+    # `erase` had deleted, would have neither.
+    "erasure-stands-for-its-letters": Mutant(
+        "mirror-dies-during-an-erasure",
+        "ops.erasure",
+        '"MessageAttributes": mark',
+        '"MessageAttributes": {}',
+    ),
+}
+
 MUTANTS = _WRITES | _LEASES | _DEATHS | _CHAINS | _TURNS | _OUT_OF_TURN | _LATEST | _OBSOLETE
-MUTANTS |= _COMMANDS | _SWEEPS | _WAITS | _RATES
+MUTANTS |= _COMMANDS | _SWEEPS | _WAITS | _RATES | _MIRRORS
 
 
 def broken_source(name: str) -> tuple[Path, str]:
-    _, module, old, new = MUTANTS[name]
+    _, module, old, new, also = MUTANTS[name]
     path = _PACKAGE / f"{module.replace('.', '/')}.py"
-    if (source := path.read_text()).count(old) != 1:
-        raise SystemExit(f"the mutant {name} no longer fits {module}: bring it up to date")
-    return path, source.replace(old, new)
+    source = path.read_text()
+    for before, after in filter(None, [(old, new), also]):
+        if source.count(before) != 1:
+            raise SystemExit(f"the mutant {name} no longer fits {module}: bring it up to date")
+        source = source.replace(before, after)
+    return path, source
 
 
 def install(name: str) -> None:

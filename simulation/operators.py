@@ -21,7 +21,7 @@ from claimcheck.stage.deployment import Deployment
 from claimcheck.stage.status import stored_check
 from simulation.record import Record, is_by_aws
 from simulation.scheduler import Actor, current
-from simulation.world import BUCKET, World, version_in
+from simulation.world import BUCKET, World
 
 COMMANDS = {"replay": 5, "tag": 3, "redrive": 3, "discard": 2, "fix": 1, "sweep": 3, "erase": 0.5}
 COMMANDS |= {"console": 2, "period": 0.5, "stop": 1, "retype": 0.5, "insist": 1.5}
@@ -34,10 +34,12 @@ class SweepLog:
     def __init__(self, began: float = 0) -> None:
         self.began = began
         self.warnings: set[tuple[str, str | None, str | None]] = set()
+        self.keys: set[tuple[str, str | None]] = set()  # each warning, with the key that it names
 
     def warning(self, message: str, extra: dict[str, str] | None = None, **fields: Any) -> None:
         fields |= extra or {}
         self.warnings.add((message, fields.get("consumer"), fields.get("version_id")))
+        self.keys.add((message, fields.get("key")))
 
     def info(self, message: str, **fields: Any) -> None:
         pass
@@ -53,10 +55,15 @@ def sweep(world: World, deployment: Deployment, older_than: float) -> SweepLog:
 
 
 class Operators:
-    def __init__(self, world: World, referee: Record, commands: Iterable[str] = COMMANDS) -> None:
+    usual_weights = COMMANDS
+
+    def __init__(self, world: World, referee: Record, commands: Iterable[str] = ()) -> None:
         self._world, self._referee = world, referee
         self.running = 0  # commands and sweeps
-        self._weights = {x: COMMANDS[x] * world.rng.choice([0, 1, 1, 3]) + 0.01 for x in commands}
+        self._weights = {
+            each: self.usual_weights[each] * world.rng.choice([0, 1, 1, 3]) + 0.01
+            for each in commands or self.usual_weights
+        }
         self._duplicates = 30  # or each would provoke more than one other
         self.report = SweepLog()  # of the last sweep to finish
         world.faults.provoke, world.faults.aim = self.provoke, self._aim
@@ -94,9 +101,9 @@ class Operators:
     def provoke(self, stalled: Actor | None = None) -> None:
         """Aims a command or a duplicate at whatever the stalled actor is in the middle of."""
         world, rng = self._world, self._world.rng
-        if not world.uploads:
+        if not world.subjects:
             return
-        version = (stalled is not None and stalled.version) or rng.choice(list(world.uploads))
+        version = (stalled is not None and stalled.version) or rng.choice(world.subjects)
         consumer = (stalled is not None and stalled.consumer) or rng.choice(list(world.configs))
         if rng.random() < 0.5 and self._duplicates:
             self._duplicates -= 1
@@ -120,15 +127,8 @@ class Operators:
                 world.trace(f"stops: {error!r}")
             finally:
                 self.running -= 1
-                # It may have reopened a row, and not sent its check.
-                if not finished and command in ("replay", "tag", "retype"):
-                    reopened = [consumer] if command == "replay" else world.configs
-                    world.excused.update((name, version) for name in reopened)
-                for name, each, state in () if finished else current().wrote:
-                    if state == "pending" and command in ("period", "discard", "stop", "erase"):
-                        world.excused.add((name, each))
-                    elif state in ("discarded", "erased"):  # it may not have woken the next
-                        world.unwoken.add((name, each))
+                if not finished:
+                    self._interrupted(command, consumer, version)
 
         world = self._world
         traits = {"role": _ROLES.get(command, command), "consumer": consumer, "version": version}
@@ -138,6 +138,18 @@ class Operators:
         world.scheduler.spawn(
             run, name=f"{command}@{len(world.lines)}", skew=world.faults.skew(), **traits
         )
+
+    def _interrupted(self, command: str, consumer: str, version: str) -> None:
+        """It may have reopened a row, and not sent its check."""
+        world = self._world
+        if command in ("replay", "tag", "retype"):
+            reopened = [consumer] if command == "replay" else world.configs
+            world.excused.update((name, version) for name in reopened)
+        for name, each, state in current().wrote:
+            if state == "pending" and command in ("period", "discard", "stop", "erase"):
+                world.excused.add((name, each))
+            elif state in ("discarded", "erased"):  # it may not have woken the next
+                world.unwoken.add((name, each))
 
     def _uri(self, version: str) -> str:
         return self._world.uploads[version].check.uri
@@ -161,7 +173,7 @@ class Operators:
         for id in world.rng.sample(list(letters), len(letters)):
             if id in letters and letters[id].visible_at <= world.scheduler.now:
                 letter = letters.pop(id)
-                world.trace(f"moves a letter of {version_in(letter.body)} back")
+                world.trace(f"moves a letter of {world.subject_of(letter.body)} back")
                 world.counts["moved by the console"] += 1
                 world.sqs.send_message(consumer, letter.body, letter.attributes)
                 world.scheduler.sleep(world.rng.random())

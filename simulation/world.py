@@ -134,6 +134,21 @@ class World:
             self.violation, self.scheduler.stopped = (what, version), True
             self.trace(f"VIOLATION: {what}")
 
+    # A subject is what a delivery or a command is about: here a version, and for a mirror a key.
+
+    @property
+    def subjects(self) -> list[str]:
+        return list(self.uploads)
+
+    def subject_of(self, body: str) -> str:
+        return version_in(body)
+
+    def related_to(self, subject: str) -> list[str]:
+        """The subjects whose lines belong in the trace of a violation that concerns this one."""
+        return self.versions_of(self.key_of(subject))
+
+    # What users do.
+
     def upload(self, key: str, *, stalls: bool = False) -> None:
         """One that `stalls` ends only through `stalled_uploads`, and then fails with `a`."""
         rng = self.rng

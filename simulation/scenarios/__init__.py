@@ -9,6 +9,7 @@ from simulation.scenarios import (  # noqa: F401, since each adds its own
     commands,
     deliveries,
     latest,
+    mirrors,
     obsolete,
     order,
     rates,

@@ -16,6 +16,7 @@ from claimcheck.testing.stand_ins.sqs import SQS, Message
 from simulation.search import actors
 
 BUCKET = "payloads"
+CURRENT = "current"  # stands for the version in a mirror's one row for a key
 DAY = 86_400
 _QUEUE_DAYS = 14
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from claimcheck import Claim, Later, Reject, Skip
 from claimcheck.testing.stand_ins.services import refusal
 from simulation.search import actors
+from simulation.search.aws import CURRENT
 from simulation.search.record import Pair
 from simulation.search.world import World
 
@@ -40,6 +41,10 @@ class Called(NamedTuple):
     answer: Any
     token: str
     at: float = 0
+    content: str | None = None  # the bytes that a mirror read, or None for a deletion
+    previous: Any = None
+    # A mirror's run is named after a token, which the search would reuse if nothing held it.
+    scope: tuple[str, ...] = ()
 
 
 def handle(claim: Claim) -> dict[str, Any]:
@@ -49,11 +54,17 @@ def handle(claim: Claim) -> dict[str, Any]:
         takes_time, waits = actors.call(HANDLERS, "describe_script")
         # The token costs a call, so only a handler that may wait asks for it.
         token = claim.token if waits else ""
+        mirrors = thread.who.version == CURRENT
+        content = claim.open().read().decode() if mirrors and not claim.deleted else None
         if takes_time:
             thread.sleep(actors.call(HANDLERS, "get_next_act").seconds)
         inputs = {name: each.result for name, each in claim.upstream.items()}
         given = claim.idempotency_key, inputs, claim.note, claim.answer, token
         called = Called(claim.version_id, claim.run, *given)
+        if mirrors:
+            called = called._replace(
+                content=content, previous=claim.previous, scope=(*claim._scope,)
+            )
         act, number = actors.call(HANDLERS, "have_effect", called=called)
     finally:
         thread.of.in_handler = False
@@ -72,7 +83,7 @@ def handle(claim: Claim) -> dict[str, Any]:
             raise refusal("ThrottlingException")
         case "waits":
             raise Later(act.wait, number)
-    return {"call": number, "inputs": inputs}
+    return {"call": number, "inputs": inputs} | ({"content": content} if mirrors else {})
 
 
 class Handlers:
@@ -112,10 +123,13 @@ class Handlers:
         world, (acts, place) = self._world, self._script()
         consumer, act = world.caller.consumer, acts[place]
         if place + 1 < len(acts):
-            self._scripts[consumer, called.version] = acts, place + 1
+            self._scripts[consumer, world.caller.version] = acts, place + 1
         calls = self.calls.get(consumer, ())
         if act.ending != "skips":
             calls = self.calls[consumer] = (*calls, called._replace(at=world.now))
         heard = f"note {called.note}, answer {called.answer}" if called.token else ""
+        if world.caller.version == CURRENT:
+            world.lines.append(f"THE HANDLER {act.ending.upper()} on {called.content} {heard}")
+            return act, len(calls)
         world.lines.append(f"THE HANDLER {act.ending.upper()} in run {called.run} {heard}".rstrip())
         return act, sum(each.version == called.version for each in calls)

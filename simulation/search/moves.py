@@ -17,7 +17,7 @@ from claimcheck.runtime.delivery import LEASE_MARGIN_SECONDS
 from claimcheck.testing.stand_ins.services import refusal
 from simulation.scheduler import START
 from simulation.search.actors import CLOCK, NOTHING, TIMEOUT, Call, Reply, Step, Who
-from simulation.search.aws import BUCKET, Queued, Queues
+from simulation.search.aws import BUCKET, CURRENT, Queued, Queues
 from simulation.search.handlers import HANDLERS
 from simulation.search.workers import version_in, visibility_of, work_on
 from simulation.search.world import Parts, Saved, Violation, World, is_a_read
@@ -162,7 +162,8 @@ class Moves:
     def _take(self, state: State, check: Queued) -> State:
         setup = self.setups[check.url]
         config, visibility = setup.config, visibility_of(setup.config)
-        version = "message" if config.intake else version_in(check.body)
+        only_row = "message" if config.intake else CURRENT if config.mirrors else None
+        version = only_row or version_in(check.body)
         number, token = self._unused_token(state, f"lease-{config.name}-{version}")
         who = Who(
             f"{config.name} {version} #{number}",

@@ -1,5 +1,6 @@
 """The promise, as a scenario asks for it once its stage has settled. No sweep has to help."""
 
+from simulation.search.handlers import Called
 from simulation.search.record import FINAL
 from simulation.search.stage import SmallStage
 from simulation.search.world import Violation
@@ -14,6 +15,24 @@ def assert_promise(stage: SmallStage) -> None:
         if config.versions != "unordered":
             for key in sorted({stage.checks[version].key for version in stored}):
                 _require_newest_last(stage, name, [x for x in stored if stage.checks[x].key == key])
+
+
+def assert_mirrored(stage: SmallStage) -> None:
+    """Each mirror's store equals the bucket, whether or not it drops a repeated idempotency key."""
+    for name in stage.configs:
+        first_of_each_key: dict[str, str | None] = {}
+        for each in stage.calls(name):
+            first_of_each_key.setdefault(each.idempotency_key, each.content)
+            _require_inputs_that_agree(name, each)
+        for written in (stage.mirrored(name), first_of_each_key.values()):
+            if (stored := [None, *written][-1]) != stage.content():
+                raise Violation(f"{name} stores {stored}, and the bucket holds {stage.content()}")
+
+
+def _require_inputs_that_agree(name: str, called: Called) -> None:
+    contents = {result and result["content"] for result in called.inputs.values()}
+    if called.content and contents - {called.content}:
+        raise Violation(f"{name} read {called.content}, with upstream results of other contents")
 
 
 def _require_an_end(stage: SmallStage, name: str, version: str) -> None:

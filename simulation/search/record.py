@@ -5,7 +5,7 @@ from typing import Any
 
 from claimcheck.testing.stand_ins.dynamodb import Item
 from claimcheck.testing.stand_ins.s3 import Stored
-from simulation.search.aws import BUCKET
+from simulation.search.aws import BUCKET, CURRENT
 from simulation.search.world import World
 
 FINAL = ("done", "skipped", "discarded", "erased")
@@ -57,6 +57,8 @@ class Record:
     def announced(self, event: dict[str, Any]) -> None:
         detail = event["detail"]
         pair = detail.get("consumer"), detail.get("version_id")
+        if "deleted" in detail:  # only a mirror says
+            pair = detail["consumer"], CURRENT
         if event["detail-type"] == "Claim Dead":
             self.deaths |= {pair}
         if event["detail-type"] == "Claim Done" and detail["commit"] > len(

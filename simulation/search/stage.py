@@ -11,7 +11,7 @@ from claimcheck.model.checks import Check
 from claimcheck.testing.stand_ins.services import EventBridge
 from simulation.search import actors
 from simulation.search.actors import Who
-from simulation.search.aws import BUCKET, DAY, Buckets, Client, Queues, Tables
+from simulation.search.aws import BUCKET, CURRENT, DAY, Buckets, Client, Queues, Tables
 from simulation.search.commands import Operator
 from simulation.search.deploys import MAX_RECEIVES, Deploys
 from simulation.search.handlers import HANDLERS, SUCCEED, Act, Called, Handlers
@@ -61,6 +61,13 @@ class SmallStage:
         self.sqs.redrive[name] = f"{name}-dlq", MAX_RECEIVES
         self.tables.made_at.setdefault(name, self.now)
         self._deployed()
+
+    def deploy_mirror(self, name: str, after: Sequence[str] = (), **settings: Any) -> None:
+        """Its row for `KEY` is then known by `CURRENT`, as another consumer's is by a version."""
+        self.checks[CURRENT] = Check(BUCKET, KEY, CURRENT, 0, datetime.fromtimestamp(self.now, UTC))
+        self.deploy(
+            name, after, versions="mirror", keeps_rows=True, retention_days=None, **settings
+        )
 
     def delete_finished_payloads(self) -> None:
         self._deploys.set_operations(delete_after_done_hours=0)
@@ -131,7 +138,8 @@ class SmallStage:
         return id
 
     def _carry(self, consumer: str, body: str) -> None:
-        if self.configs[consumer].covers(self.checks[version_in(body)].key):
+        detail = json.loads(body)["detail"]
+        if self.configs[consumer].covers(detail.get("key") or detail["object"]["key"]):
             self.sqs.send_message(consumer, body)
 
     def send_check(self, consumer: str, version: str) -> None:
@@ -145,6 +153,34 @@ class SmallStage:
         """As S3 does. Without a version, it adds a delete marker and returns that one's id."""
         self._world.lines.append(f"{key} {version or 'is given a marker, and so'} is deleted")
         return str(self.s3.delete_object(BUCKET, key, version).get("VersionId", ""))
+
+    def write(self, content: str, type: str = "auto", *, event: bool = True) -> str:
+        """For a mirror: an upload to `KEY` whose bytes are chosen, so that they can come again."""
+        version = self.s3.put_object(BUCKET, KEY, content, Tagging=f"claim-type={type}")[
+            "VersionId"
+        ]
+        uploaded = datetime.fromtimestamp(int(self.now), UTC)
+        self.checks[version] = Check(BUCKET, KEY, version, len(content), uploaded)
+        self._world.lines.append(f"{KEY} {version} is uploaded, and holds {content}")
+        if event:
+            self._tell_mirrors("Object Created", version, size=len(content))
+        return version
+
+    def remove(self, version: str = "") -> str:
+        """For a mirror: `delete`, with its event."""
+        marker = self.delete(KEY, version)
+        self._tell_mirrors("Object Deleted", version or marker)
+        return marker
+
+    def retag(self, version: str, type: str) -> None:
+        """For a mirror: `set_tag`, with its event."""
+        self.set_tag(version, type)
+        self._tell_mirrors("Object Tags Added", version)
+
+    def _tell_mirrors(self, kind: str, version: str, **more: int) -> None:
+        detail = {"bucket": {"name": BUCKET}, "object": {"key": KEY, "version-id": version} | more}
+        entry = {"Source": "aws.s3", "DetailType": kind, "Detail": json.dumps(detail)}
+        self._events.put_events([entry])
 
     def redrive_in_the_console(self, consumer: str) -> None:
         """SQS moves each letter with its attributes, and knows of no ledger."""
@@ -243,6 +279,16 @@ class SmallStage:
     def ran(self, consumer: str) -> list[str]:
         """The version of each call, in the order of their effects."""
         return [each.version for each in self.calls(consumer)]
+
+    def mirrored(self, consumer: str) -> list[str | None]:
+        """What each of a mirror's calls wrote, in the order of effects. None is a deletion."""
+        return [each.content for each in self.calls(consumer)]
+
+    def content(self) -> str | None:
+        """What `KEY` holds now."""
+        own = (each for each in self.s3.buckets[BUCKET].values() if each.key == KEY)
+        newest = max(own, key=lambda each: each.number, default=None)
+        return newest.body.decode() if newest and not newest.is_marker else None
 
     def commits(self, consumer: str, version: str) -> list[Any]:
         return list(self.record.commits.get((consumer, version), ()))

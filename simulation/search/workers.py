@@ -16,7 +16,7 @@ from claimcheck.runtime.worker.child import LEASED
 from claimcheck.runtime.worker.supervisor import Job, visibility_for
 from claimcheck.s3.clients import Clients
 from simulation.search import actors
-from simulation.search.aws import Client
+from simulation.search.aws import CURRENT, Client
 from simulation.search.handlers import handle
 
 _TICK_SECONDS = 4  # longer than a supervisor asks for, which saves idle turns
@@ -103,4 +103,6 @@ class _Log:
 @cache
 def version_in(body: str) -> str:
     detail = json.loads(body)["detail"]
+    if "deleted" in detail:  # only a mirror's announcement says
+        return CURRENT
     return str(detail.get("version_id") or detail["object"].get("version-id", "null"))
