@@ -120,7 +120,10 @@ def let_expire(consumer: DeployedConsumer, row: Row) -> None:
         now = int(time.time())
         # Never at once, since the same sweep may yet find a letter that needs the row.
         soonest = min(row.expires_at or now, now + _DAY)
-        if (until := max((row.updated_at or now) + days * _DAY, soonest)) != row.expires_at:
+        until = max((row.updated_at or now) + days * _DAY, soonest)
+        if consumer.config.keeps_rows:  # its time starts now, however long ago it was written
+            until = row.expires_at or now + days * _DAY
+        if until != row.expires_at:
             consumer.ledger.apply(row, events.SetExpiry(until, row))
 
 

@@ -5,6 +5,7 @@ import pytest
 from claimcheck import consumer, testing
 from claimcheck.cdk.settings import ConsumerOptions, StageSettings
 from claimcheck.model.errors import SettingsError
+from tests.support.scenes import DAY
 
 
 @consumer
@@ -64,3 +65,16 @@ def test_a_row_stays_as_long_as_its_payload(days, existing, versions, keeps_rows
     storage = settings.storage_config("payloads", existing=existing)
     config = options.config(settings, storage, queue_url="", dlq_url="", table="")
     assert (config.keeps_rows, config.ledger_ttl_days) == (keeps_rows, row_days)
+
+
+@pytest.mark.parametrize("versions", ["ordered", "mirror"])
+def test_an_old_row_has_its_whole_time_once_the_sweep_has_deleted_its_version(versions):
+    stage = testing.Stage(retention_days=None)
+    stage.add_consumer("only", nothing, versions=versions)
+    sent = stage.upload(b"kept", key="claims/a.txt")
+    stage.settle(seconds=100 * DAY)
+    stage.delete(sent.key)
+    stage.settle(seconds=25 * DAY)  # the sweep deletes the version after 19 of these
+    with stage._asking():
+        (row,) = stage._deployment.consumer("only").ledger.rows_for_key(sent.key)
+    assert 24 <= (row.expires_at - stage.now.timestamp()) / DAY <= 27
