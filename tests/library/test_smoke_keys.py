@@ -160,7 +160,8 @@ def test_every_test_claim_leaves_a_mirrors_store_again(lasting, rejects, alone):
     @consumer
     def index(claim):
         if claim.deleted:
-            return store.discard(claim.key)
+            store.discard(claim.key)
+            return
         store.add(claim.key)
         added.append(claim.key)
         if rejects:

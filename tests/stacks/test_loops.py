@@ -162,7 +162,7 @@ def apart_as_it_feeds_another(host):
 
 def warned_of(app):
     found = re.findall(
-        r"consumer (\S+) may write .* such as '(.*?)'", "\n".join(warnings_of(app.synth()))
+        r"consumer (\S+) may write.* such as '(.*?)'", "\n".join(warnings_of(app.synth()))
     )
     return dict(found)
 

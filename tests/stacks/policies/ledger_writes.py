@@ -24,8 +24,8 @@ def stored(state, **numbers):
 DONE, RUNNING = stored("done", expires_at=5, sealed_until=7), stored("running", expires_at=5)
 
 
-def applying(row, event, tables):
-    return writes(lambda ledger: ledger.apply(row, event), tables)
+def applying(row, event, tables, **settings):
+    return writes(lambda ledger: ledger.apply(row, event), tables, **settings)
 
 
 def waking(run, answer, tables):
@@ -35,7 +35,7 @@ def waking(run, answer, tables):
     return read, write
 
 
-def writes(act, tables, items=()):
+def writes(act, tables, items=(), **settings):
     """A call on each table for each request that `act` makes of a ledger."""
     named = []
 
@@ -57,7 +57,7 @@ def writes(act, tables, items=()):
         context = {"Attributes": sorted({*key, *words}), **more}
         named.append((f"dynamodb:{action}", {f"dynamodb:{k}": x for k, x in context.items()}))
 
-    config = ConsumerConfig(known_types=[], **_UNUSED)
+    config = ConsumerConfig(known_types=[], **_UNUSED, **settings)
     act(Ledger(SimpleNamespace(update_item=update_item, batch_get_item=batch_get_item), config))
     assert named
     return [Call(action, table, each) for action, each in named for table in tables.split()]

@@ -5,7 +5,10 @@ import re
 
 import pytest
 
-from claimcheck.ledger.codec import SMALL, small_attributes
+from claimcheck.ledger import events
+from claimcheck.ledger.codec import SMALL, decode, primary_key, small_attributes
+from claimcheck.ledger.row import Row
+from claimcheck.model.checks import CURRENT
 from tests.stacks.conftest import Template
 from tests.stacks.policies.account import Account
 from tests.stacks.policies.cases import (
@@ -23,6 +26,7 @@ from tests.stacks.policies.cases import (
     ordering,
     polling,
 )
+from tests.stacks.policies.ledger_writes import applying
 from tests.stacks.policies.simulator import calls
 from tests.stacks.policies.stage import CODE, HERE
 from tests.stacks.policies.test_status_readers import role, start
@@ -126,6 +130,20 @@ def test_the_sweep_reads_the_tags_of_mirrored_keys_and_nothing_else_of_them(
     asked = calls(f"{READ_TAGS} GetObject GetObjectVersion PutObjectVersionTagging", PAYLOADS)
     assert [x for x in asked if allows(mirrored.account, "sweep", x)] == calls(READ_TAGS, EU)
     assert [x for x in asked if allows(ordered.account, "sweep", x)] == []
+
+
+def test_the_sweep_can_note_a_repair_and_an_expiry_on_a_mirrors_row(mirrored, allows):
+    absent = Row("claims/eu/a.zip", CURRENT)
+    own = {"content": {"S": '["v1"]'}, "mirrored": {"BOOL": True}, "run_id": {"S": "r"}}
+    ended = {"state": {"S": "done"}, "updated_at": {"N": "1"}, "revision": {"N": "1"}}
+    done = decode(primary_key(absent.identity) | ended | own)
+    for row, event in [
+        (absent, events.Keep(True, repaired_at=1)),
+        (done, events.Keep(True, repaired_at=1)),
+        (done, events.SetExpiry(1, done)),
+    ]:
+        asked = applying(row, event, "{index_ledger}", versions="mirror", keeps_rows=True)
+        assert [call for call in asked if not allows(mirrored.account, "sweep", call)] == []
 
 
 def test_an_operator_reads_tags_and_an_eraser_sends_a_mirror_its_check(mirrored, allows):
