@@ -20,7 +20,7 @@ from claimcheck.functions.deletion import Listed, Retention, keep_for_get, let_e
 from claimcheck.functions.letters import tend_letters
 from claimcheck.ledger import events, judge
 from claimcheck.ledger.content import Content
-from claimcheck.ledger.judge import Finished, Held, NeedsOperator, NotOurs, Trouble, View
+from claimcheck.ledger.judge import Blocked, Finished, Held, NeedsOperator, NotOurs, Trouble, View
 from claimcheck.ledger.machine import expiry
 from claimcheck.ledger.row import Row
 from claimcheck.ledger.table import Marker, Rows
@@ -43,11 +43,10 @@ from claimcheck.stage.standings import (
     DEFAULT_AGE_SECONDS,
     Standing,
     is_older,
-    newest_version,
     of_key,
+    of_mirrored_rows,
     unlisted,
     view_of,
-    view_of_key,
     with_their_tags,
 )
 
@@ -161,7 +160,8 @@ class Sweep:
         cursor, sending = self.cursor, list[Standing]()
         for each in found:
             consumer, row, view, need = each.consumer, each.row, each.view, each.need
-            if row.final and row.expires_at and row.expires_at < time.time() + _WEEK:
+            is_expiring = row.final and row.expires_at and row.expires_at < time.time() + _WEEK
+            if is_expiring and not (view.held and view.held.deleted):
                 outlasting = expiry(consumer.config, time.time())  # since its version lives on
                 consumer.ledger.apply(row, events.SetExpiry(outlasting, row))
             if row.is_unreadable:
@@ -265,24 +265,31 @@ class Sweep:
 
     def _mirrored(self, consumer: DeployedConsumer, rows: Sequence[Row]) -> None:
         """For a mirror's keys that have no version left, are no longer covered, or were erased."""
-        deployment, config = self._deployment, consumer.config
-        own = {row.identity: row for row in rows}
-        lineage = {config.name: own, **consumer.ledger.rows_of_ancestors(list(own))}
-        with ThreadPoolExecutor(_THREADS) as pool:
-            listed = list(pool.map(lambda row: newest_version(deployment, row.key), rows))
-        vanished = []
-        for row, newest in zip(rows, listed, strict=True):
-            view = view_of_key(deployment, consumer, row.key, newest, lineage)
-            if row.erasure and is_older(row.erasure.at, self._older_than):
-                self._find_leftovers(consumer, row, newest)
-            if not view.covered and not row.final:
-                self._mind(consumer, view)
+        deployment, vanished = self._deployment, list[Standing]()
+        for each, newest in of_mirrored_rows(deployment, consumer, rows):
+            if each.row.erasure and is_older(each.row.erasure.at, self._older_than):
+                self._find_leftovers(consumer, each.row, newest)
+            if not each.view.covered and not each.row.final:
+                self._mind(consumer, each.view)
             elif newest is None:
-                vanished.append(each := Standing(consumer, view, judge.need(view)))
-                # While a version is left, an undelete may come, and only a row would hear of it.
-                if each.need == Finished() and not row.expires_at:
-                    let_expire(consumer, row)
+                vanished.append(each)
         self._repair(vanished)
+        for each in vanished:
+            if isinstance(each.need, Blocked) and not each.row.final:
+                self._recall_upstreams(each.view, each.need)
+        # While a version is left, an undelete may come, and only a row would hear of it.
+        ended = [x.row for x in vanished if x.need == Finished() and not x.row.expires_at]
+        identities, needed = [row.identity for row in ended], set[str]()
+        for step in map(deployment.consumer, deployment.steps_after(consumer)):
+            later = step.ledger.rows(identities).values()
+            needed |= {x.key for x in later if x.exists and not x.expires_at}
+        for row in (each for each in ended if each.key not in needed):
+            let_expire(consumer, row)
+
+    def _recall_upstreams(self, view: View, need: Blocked) -> None:
+        """A step that was replayed may have outlived its upstream's row, and no event is coming."""
+        for name in (each for each in need.by if not view.ancestors[each].exists):
+            send_checks(self._sqs, self._deployment.consumer(name), [view.check.to_body()])
 
     def _find_leftovers(self, consumer: DeployedConsumer, row: Row, newest: Version | None) -> None:
         """Of a key that was erased from a mirror. Its first consumer speaks for the payload."""

@@ -145,7 +145,7 @@ def _row(stored: Mapping[str, Any], item: Mapping[str, Any]) -> Row:
         updated_at=get("updated_at"),
         expires_at=get("expires_at"),
         format=get("format", FORMAT),
-        content=Content(*json.loads(stored["content"])) if "content" in stored else None,
+        content=_content(get("content")),
         mirrored=get("mirrored", False),
         reminder=Reminder(get("reminder", 0), get("reminder_at", 0)),
         erasure=Erasure(*json.loads(stored["erasure"])) if "erasure" in stored else None,
@@ -211,7 +211,7 @@ def _commit(stored: Mapping[str, Any], phase: Phase) -> Commit | None:
         None if isinstance(phase, Erased) else stored.get("outputs"),
         stored.get("code_version"),
         stored.get("commit_run_id"),
-        stored.get("deletion", False),
+        _content(stored.get("commit_content")),
     )
 
 
@@ -227,6 +227,10 @@ def _place(stored: Mapping[str, Any], phase: Phase) -> Place:
     return Place(
         stored.get("ahead"), followers, None in listed, stored.get("in_turn", False), calls
     )
+
+
+def _content(text: JsonText) -> Content | None:
+    return Content(*json.loads(text)) if text else None
 
 
 def _inputs(text: JsonText) -> Inputs:
@@ -288,7 +292,7 @@ def encode(row: Row) -> dict[str, Value]:
         "mirrored": row.mirrored,
         "run_id": run.id,
         "commit_run_id": commit.run_id,
-        "deletion": commit.deletion,
+        "commit_content": commit.content and json.dumps(astuple(commit.content)),
         "reminder": row.reminder.number,
         "reminder_at": row.reminder.due_at,
         "erasure": row.erasure and json.dumps(astuple(row.erasure)),
@@ -310,7 +314,7 @@ def _inputs_text(inputs: Inputs) -> JsonText:
 LARGE = ("result", "outputs", "note", "answer", "written")  # and private
 _ALL_SMALL = ["key", "version_id", "revision", *(x for x in encode(Row("", "")) if x not in LARGE)]
 _OF_A_MIRROR = (
-    *("content", "mirrored", "run_id", "in_doubt", "commit_run_id", "deletion", "erasure"),
+    *("content", "mirrored", "run_id", "in_doubt", "commit_run_id", "commit_content", "erasure"),
     *("reminder", "reminder_at"),
 )
 SMALL = [name for name in _ALL_SMALL if name not in _OF_A_MIRROR]  # of a version's row
@@ -321,12 +325,12 @@ WAKER_WRITES = ["key", "version_id", "answer", "answers", "wakes", "runs_ended"]
 _TEXTS = (
     *("key", "version_id", "state", "reason", "detail", "lease_token", "began_on", "died_on"),
     *("rate", "basis", "integrity", "followers", "stamp", "uploaded", "ahead", "code_version"),
-    *("content", "run_id", "commit_run_id", "erasure"),
+    *("content", "run_id", "commit_run_id", "commit_content", "erasure"),
     *LARGE,
 )
 _SWITCHES = (
     *("even_if_deleted", "paused", "followed", "in_turn", "reopened", "owed"),
-    *("mirrored", "in_doubt", "deletion"),
+    *("mirrored", "in_doubt"),
 )
 _TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(_ALL_SMALL, (int, float)),

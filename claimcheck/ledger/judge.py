@@ -59,6 +59,8 @@ class View:
 
     @cached_property
     def covered(self) -> bool:
+        if self.row.is_being_erased:  # the key has to leave the store, whatever is covered now
+            return True
         uploaded = self.check.time if self.stored else None
         # `since` only keeps a key from being taken on. A rollback or a delete must still be seen.
         if self.config.mirrors and (self.row.on_record or not (self.content or NOTHING).version_id):
@@ -223,7 +225,7 @@ def restart_cause(view: View) -> Cause | None:
 
 def is_ready(view: View) -> bool:
     """Whether a new run would find all its inputs there, and belonging together."""
-    return not view._chain.obstacles_among(view.config.after)
+    return not view._chain.obstacles_among(view.config.after, view.config.name)
 
 
 def has_moved(view: View) -> bool:
@@ -290,6 +292,9 @@ class _Chain:
             return NOTHING
         if self._after[name]:
             held = _agreed([self._rows[each] for each in self._roots(self._after[name])])
+        # A deploy that changes `types` reopens no finished work. A replay does.
+        elif held and row.final and row.content and held.is_same_upload(row.content):
+            held = replace(held, taken=row.content.taken) if held.tags == row.content.tags else held
         return NOTHING if held and row.erasure and row.erasure.covers(held) else held
 
     def _roots(self, names: Iterable[str]) -> list[str]:
@@ -310,18 +315,21 @@ class _Chain:
             # A death outlasts its upstreams' rows, and must keep its letter when they have gone.
             elif isinstance(row.phase, Dead) and not self.restart_cause(name):
                 upstreams = tuple(x for x in upstreams if self._rows[x].exists)
-            self._obstacles[name] = self.obstacles_among(upstreams)
+            self._obstacles[name] = self.obstacles_among(upstreams, name)
         return self._obstacles[name]
 
-    def obstacles_among(self, upstreams: Collection[str]) -> Obstacles:
+    def obstacles_among(self, upstreams: Collection[str], step: str) -> Obstacles:
         found: dict[str, State] = {}
         for name in upstreams:
             found |= self._obstacles_through(name)
-        roots = self._roots(upstreams) if self._mirrors and not found else []
+        if not (self._mirrors and upstreams and set(found.values()) <= {State.SKIPPED}):
+            return found
+        roots = self._roots(upstreams)
+        agreed = _agreed([self._rows[each] for each in roots])
+        if found:  # an upstream that was added since may skip a key that the step has to remove
+            return {} if agreed and agreed.deleted and self._rows[step].mirrored else found
         # Two mirrors of one key hear of a change at different times.
-        if len(roots) > 1 and not _agreed([self._rows[each] for each in roots]):
-            return dict.fromkeys(roots, State.PENDING)
-        return found
+        return {} if agreed else dict.fromkeys(roots, State.PENDING)
 
     def _obstacles_through(self, upstream: str) -> Obstacles:
         """Even an upstream that is done is no input while one of its own is about to change."""
@@ -334,7 +342,8 @@ class _Chain:
 
 def _agreed(roots: list[Row]) -> Content | None:
     """The content that all of them are done with, if there is one."""
-    contents = [row.content for row in roots if row.content and isinstance(row.phase, Done)]
+    through = [row for row in roots if isinstance(row.phase, Done | Skipped)]
+    contents = [row.content for row in through if row.content]
     if len(contents) < len(roots):
         return None
     is_the_same = len({(each.digest, each.tags) for each in contents}) == 1

@@ -260,7 +260,7 @@ def _succeed(row: Row, event: events.Succeed, config: ConsumerConfig, now: float
         event.outputs,
         event.code_version,
         row.run.id,
-        deletion=bool(row.content and row.content.deleted),
+        row.content,
     )
     row = _in_order(_without_wait(_counted(_not_failing(row))), in_turn=event.in_turn)
     return _wiped_if_erased(replace(_recorded(row, event, Done()), commit=commit))
@@ -274,7 +274,7 @@ def _wiped_if_erased(row: Row) -> Row:
         _without_wait(row),
         commit=row.commit
         and Commit(
-            row.commits, row.commit.first_at, row.commit.inputs, outputs="{}", deletion=True
+            row.commits, row.commit.first_at, row.commit.inputs, outputs="{}", content=NOTHING
         ),
         erasure=replace(row.erasure, pending=False),
     )
@@ -531,6 +531,8 @@ def _move(row: Row, event: events.Move, config: ConsumerConfig, now: float) -> R
         return row
     if row.content != event.shown.content or not row.is_unchanged_since(event.shown):
         return Refused.MOVED_ON
+    if row.commit and row.content and row.commit.content == row.content:
+        row = replace(row, commit=replace(row.commit, content=event.content))
     return replace(row, content=event.content, repaired_at=0, expires_at=None)
 
 

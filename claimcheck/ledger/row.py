@@ -180,7 +180,12 @@ class Commit:
     outputs: JsonText = None  # version ids by name. None if they were too many, or not recorded
     code_version: str | None = None  # of the code that made it
     run_id: str | None = None  # of a mirror's run, whose outputs are under it
-    deletion: bool = False  # the handler removed a mirrored key from its store
+    content: Content | None = None  # that a mirror's run was on
+
+    @property
+    def deletion(self) -> bool:
+        """Whether the handler removed a mirrored key from its store."""
+        return self.content is not None and self.content.deleted
 
 
 @dataclass(frozen=True)
@@ -288,7 +293,7 @@ class Row:
     @property
     def generation(self) -> str:
         """Starts a mirror's run ids. An erasure goes by it, to spare a later upload's outputs."""
-        return f"{self.version_id}-{self.erasure.at}" if self.erasure else self.version_id
+        return f"{self.version_id}-{self.erasure.at if self.erasure else 0}"
 
     @property
     def run_folder(self) -> str:

@@ -68,8 +68,8 @@ _REMEDIES_IN_A_MIRROR: dict[str, str] = {
     "{redrive}",
     Reason.CHECKSUM_MISMATCH: "Have it uploaded again, and it runs by itself. To give it up:\n"
     "{discard}",
-    Reason.REJECTED: "If the payload is at fault, have it uploaded again or deleted, and it runs "
-    "by itself. If the handler is, fix it, deploy, then:\n{redrive}",
+    Reason.REJECTED: "It runs again by itself when its key changes. If the handler is at fault, "
+    "fix it, deploy, then:\n{redrive}",
 }
 REASONS = tuple(_REMEDIES)
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO
 
+from claimcheck.ledger.judge import is_ready
 from claimcheck.ledger.row import Row
 from claimcheck.model.checks import CURRENT, Check, upload_rank
 from claimcheck.model.config import Client
@@ -27,6 +28,7 @@ from claimcheck.s3.downloads import Payload
 from claimcheck.s3.versions import Version, versions, versions_of
 from claimcheck.stage.deployment import DeployedConsumer, Deployment
 from claimcheck.stage.names import confined_if_denied, possible_keys
+from claimcheck.stage.standings import read_lineage, view_of_key
 from claimcheck.stage.status import stored_check
 
 
@@ -70,7 +72,7 @@ def _find_output(
         if not outputs and not live:
             continue
         if consumer.config.mirrors:
-            row = _mirrored(consumer, key, live, version_id)
+            row = _mirrored(deployment, consumer, key, live, version_id)
             chosen = row.commit_folder
         else:
             chosen = version_id or (
@@ -109,21 +111,26 @@ def _find_output(
 
 
 def _mirrored(
-    consumer: DeployedConsumer, key: str, listed: list[Version], version_id: str | None
+    deployment: Deployment,
+    consumer: DeployedConsumer,
+    key: str,
+    listed: list[Version],
+    version_id: str | None,
 ) -> Row:
-    """A mirror serves the outputs of its last commit, for as long as the key holds anything."""
-    row = consumer.ledger.row(Row(key, CURRENT))
-    if not listed or listed[0].replaced_at or (row.commit and row.commit.deletion):
-        raise ClaimCheckError(
-            f"{key} is deleted, so the mirror {consumer.name} has no output for it"
-        )
+    """A mirror serves the outputs of its last commit, if that was made from what the key holds."""
+    rows = read_lineage(consumer, [(key, CURRENT)])
+    view = view_of_key(deployment, consumer, key, listed[0] if listed else None, rows)
+    content, made_from = view.content, view.row.commit and view.row.commit.content
+    if any(each and each.deleted for each in (view.held, content)):
+        raise ClaimCheckError(f"{key} is deleted, so the mirror {consumer.name} has no output")
     if version_id not in (None, CURRENT, listed[0].check.version_id):
         raise ClaimCheckError(f"the mirror {consumer.name} has output only for a current version")
-    if not row.commit or row.is_being_erased:
+    if not (content and made_from and content.is_unchanged_from(made_from) and is_ready(view)):
         raise ClaimCheckError(
-            f"{consumer.name} has committed no output for {key}; `claimcheck status` says why"
+            f"{consumer.name} has committed no output for what {key} holds now; "
+            "`claimcheck status` says why"
         )
-    return row
+    return view.row
 
 
 def destination(given: str, name: str) -> Path:

@@ -193,7 +193,7 @@ class Erasure:
             contents = (Content.of(each.check) for each in listed)
             erased |= {each.version_id for each in contents if row.erasure.covers(each)}
             outputs = (x for x in self.found if (x.kind, x.consumer) == ("output", consumer.name))
-            erased |= self._versions_in(list(outputs)) - {row.generation, CURRENT}
+            erased |= self._versions_in(list(outputs)) - {row.generation}
         return erased
 
     @property

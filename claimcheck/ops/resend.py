@@ -13,7 +13,7 @@ from claimcheck.ledger.row import Row
 from claimcheck.model.checks import Check, Identity, Token, hop_attributes
 from claimcheck.model.config import Client
 from claimcheck.model.errors import ClaimCheckError, RunEnded, Unprocessable, UsageError
-from claimcheck.model.names import TYPE_TAG, names_the_type, requested_type
+from claimcheck.model.names import TYPE_TAG, declared_types, names_the_type, requested_type
 from claimcheck.model.states import State
 from claimcheck.model.text import Notify, iso, local, shell_word
 from claimcheck.ops.scan import Scan, scan
@@ -152,7 +152,8 @@ def retag(deployment: Deployment, check: Check, type: str, notify: Notify) -> li
     covering = [each for each in deployment.consumers if each.config.covers(check.key, check.time)]
     _refuse_closed(deployment, [each.ledger.row(check) for each in covering])
     s3 = deployment.client("s3")
-    tags = {k: v for k, v in Payload(s3, check).read_tags().items() if not names_the_type(k)}
+    before = Payload(s3, check).read_tags()
+    tags = {k: v for k, v in before.items() if not names_the_type(k)}
     if len(tags) >= MAX_TAGS:
         raise ClaimCheckError(f"{check.uri} has S3's limit of {MAX_TAGS} tags: remove one first")
     tag_set = [{"Key": name, "Value": value} for name, value in (tags | {TYPE_TAG: wanted}).items()]
@@ -172,8 +173,13 @@ def retag(deployment: Deployment, check: Check, type: str, notify: Notify) -> li
     def reopens(consumer: DeployedConsumer) -> bool:
         if not consumer.config.mirrors:
             return takes_it(consumer) and _restart(deployment, consumer, [check], Cause.TAG, notify)
-        # A mirror follows the current version's tags, and S3's own event tells it of them.
-        return not (overtaken or deleted or consumer.config.after)
+        # S3's event would tell a mirror too, but until then `wait` would find it settled.
+        is_news = declared_types(before) != {wanted} or not consumer.ledger.row(check).final
+        if overtaken or deleted or consumer.config.after or not is_news:
+            return False
+        return _restart(
+            deployment, consumer, [check.for_consumer(consumer.config)], Cause.REPLAY, notify
+        )
 
     return [consumer.name for consumer in covering if reopens(consumer)]
 

@@ -25,7 +25,7 @@ from claimcheck.ledger.judge import (
 from claimcheck.ledger.machine import Refused, to_tell
 from claimcheck.ledger.row import Dead, Deferred, Dying, Row
 from claimcheck.ledger.table import Applied, Ledger
-from claimcheck.model.checks import CURRENT, NULL_VERSION, Check
+from claimcheck.model.checks import CURRENT, NULL_VERSION, Check, News
 from claimcheck.model.errors import KeyChanged, Unprocessable, describe
 from claimcheck.model.states import Reason
 from claimcheck.runtime.attempt import Attempt, Setup
@@ -130,10 +130,13 @@ class Delivery:
 
     def _deliver(self, check: Check) -> Outcome:
         config = self._config
+        # An erasure has to reach a mirror even for a key that it no longer covers.
+        if config.mirrors and (config.covers(check.key) or check.news == News.REQUEST):
+            return self._deliver_key(check)
         # The second is a check from when the consumer was a mirror.
-        if not config.covers(check.key) or (check.version_id == CURRENT) != config.mirrors:
+        if not config.covers(check.key) or check.version_id == CURRENT:
             return Outcome(Ending.IGNORED)
-        return self._deliver_key(check) if config.mirrors else self._deliver_version(check)
+        return self._deliver_version(check)
 
     def _deliver_version(self, check: Check) -> Outcome:
         config, s3 = self._config, self._setup.clients.s3
@@ -276,6 +279,9 @@ class Delivery:
                 # That run may be on what the key held before, so a check has to come after it.
                 self._reminders.come_back_after_lease(view.row, until, self._config.lease_seconds)
                 return Outcome(Ending.RELAYED)
+            case Held(Hold.RETRY, until) if self._config.mirrors and not self._is_sent_back:
+                self._reminders.come_back(view.row, until - self._clock())
+                return Outcome(Ending.RELAYED)
             case Held(until=until):
                 return busy(self._config, view.row, until, self._envelope.receives, self._clock())
             case NeedsOperator(Trouble.DEAD) if self._is_sent_back:
@@ -394,6 +400,9 @@ class Delivery:
         if isinstance(left.phase, Deferred):
             # Its hops count on from the last wait's, so that any check left from that one is spare.
             return self._relay(left, left.held_until(self._config), outcome, after_hop=row.run.hop)
+        if self._config.mirrors:  # or each change of a failing key would leave a check behind
+            self._time.call(lambda: self._reminders.come_back(left, outcome.retry_after or 0))
+            return replace(outcome, retry_after=None)
         return outcome
 
     # Leave.

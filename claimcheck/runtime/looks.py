@@ -44,7 +44,8 @@ class KeyLooks:
         return replace(view, check=check, has_check=is_asked_for or is_deletion)
 
     def _with_what_it_holds(self, view: View) -> View:
-        if self._config.after or view.row.is_being_erased:
+        config = self._config
+        if config.after or view.row.is_being_erased or not config.covers(self._check.key):
             return view
         self._sight = look_at(self._setup.clients.s3, self._config, self._check.key)
         return replace(view, held=self._sight.content)

@@ -36,20 +36,27 @@ def look_at(s3: Client, config: ConsumerConfig, key: str) -> Sight:
     try:
         headers = s3.head_object(Bucket=config.bucket, Key=key, ChecksumMode="ENABLED")
     except ClientError as error:
-        return Sight(_after_a_refusal(s3, config.bucket, key, error))
+        content = _after_a_refusal(s3, config.bucket, key, error)
+        return Sight(content) if content.deleted else _with_tags(s3, config, key, content, None)
     content = Content(
         headers.get("VersionId") or NULL_VERSION,
         headers["ContentLength"],
         int(headers["LastModified"].timestamp()),
         headers["ETag"],
     )
+    digest = digest_of([_checksum(headers), content.size, *map(headers.get, _HEADERS)])
+    return _with_tags(s3, config, key, replace(content, digest=digest), headers)
+
+
+def _with_tags(
+    s3: Client, config: ConsumerConfig, key: str, content: Content, headers: dict[str, Any] | None
+) -> Sight:
     try:
         tags = Payload(s3, content.check(config.bucket, key)).read_tags()
     except Unprocessable:
         raise KeyChanged("its current version was deleted while it was being looked at") from None
-    digest = digest_of([_checksum(headers), content.size, *map(headers.get, _HEADERS)])
-    taken = _is_taken(config, tags, headers["Metadata"])
-    return Sight(replace(content, digest=digest, tags=digest_of(tags), taken=taken), headers, tags)
+    taken = _is_taken(config, tags, headers["Metadata"] if headers else {})
+    return Sight(replace(content, tags=digest_of(tags), taken=taken), headers, tags)
 
 
 def _after_a_refusal(s3: Client, bucket: str, key: str, error: ClientError) -> Content:
@@ -64,13 +71,17 @@ def _after_a_refusal(s3: Client, bucket: str, key: str, error: ClientError) -> C
         return NOTHING
     if code == "404":
         raise KeyChanged("S3 lists a current version that it does not serve yet")
-    # Only its uploader has its encryption key. The attempt meets that again, and records it.
-    return replace(content, digest=digest_of([content.version_id, content.etag]), taken=None)
+    # Most likely, only its uploader has its encryption key. The attempt then meets that again.
+    return replace(content, digest=digest_of([content.version_id, content.etag]))
 
 
 def _checksum(headers: Mapping[str, Any]) -> str:
-    """A checksum of the whole object is the same however that was cut up or encrypted."""
-    sums = ((name, headers.get(f"Checksum{name}", "")) for name in ALGORITHMS)
+    """A checksum of the whole object is the same however that was cut up or encrypted.
+
+    One of 32 bits is not enough alone: all files that end in their own CRC-32 share one.
+    """
+    trusted = [x for x in ALGORITHMS if "32" not in x or "sha256" in headers["Metadata"]]
+    sums = ((name, headers.get(f"Checksum{name}", "")) for name in trusted)
     whole = (f"{name} {value}" for name, value in sums if value and "-" not in value)
     return next(whole, str(headers["ETag"]))
 

@@ -1,13 +1,14 @@
 """The judge's word on listed versions: what `status`, `reconcile` and the sweep all read."""
 
+import sqlite3
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 from claimcheck.ledger import judge
@@ -19,7 +20,15 @@ from claimcheck.model.checks import CURRENT, Check, Identity
 from claimcheck.model.errors import Unprocessable
 from claimcheck.model.states import State
 from claimcheck.s3.downloads import Payload
-from claimcheck.s3.versions import Version, current_of, history, versions, versions_of, whole_keys
+from claimcheck.s3.versions import (
+    PAGE,
+    Version,
+    current_of,
+    history,
+    versions,
+    versions_of,
+    whole_keys,
+)
 from claimcheck.stage.deployment import DeployedConsumer, Deployment
 
 DEFAULT_AGE_SECONDS = 2 * 3600
@@ -270,13 +279,41 @@ def all_standings(
     deployment: Deployment, consumers: Sequence[DeployedConsumer], older_than: float
 ) -> Iterator[list[Standing]]:
     """A list for each page and consumer, even if it is empty. No key is split between two."""
-    for keys in whole_keys(all_versions(deployment)):
-        checks = [each.check for listed in keys for each in listed]
-        rows = read_rows(deployment.with_upstreams(consumers), checks)
-        for consumer in consumers:
-            found = [x for listed in keys for x in of_key(deployment, consumer, listed, rows)]
-            found = with_their_tags(deployment, found)
-            yield [each for each in found if is_old_enough(each, older_than)]
+    mirrors = [each for each in consumers if each.config.mirrors]
+    with closing(sqlite3.connect("")) as listed_keys:  # a private file, since they may be millions
+        listed_keys.execute("CREATE TABLE keys (key PRIMARY KEY)")
+        for keys in whole_keys(all_versions(deployment)):
+            checks = [each.check for listed in keys for each in listed]
+            rows = read_rows(deployment.with_upstreams(consumers), checks)
+            for consumer in consumers:
+                found = [x for listed in keys for x in of_key(deployment, consumer, listed, rows)]
+                found = with_their_tags(deployment, found)
+                yield [each for each in found if is_old_enough(each, older_than)]
+            if mirrors:
+                names = ([listed[0].check.key] for listed in keys)
+                listed_keys.executemany("INSERT OR IGNORE INTO keys VALUES (?)", names)
+        # Only its row shows that a mirror has yet to remove a key that has no version left.
+        was_listed = "SELECT 1 FROM keys WHERE key = ?"
+        for consumer in mirrors:
+            scanned = (row for row in consumer.ledger.scan() if row.exists)
+            left = (x for x in scanned if not listed_keys.execute(was_listed, [x.key]).fetchone())
+            while page := list(islice(left, PAGE)):
+                found = [each for each, _ in of_mirrored_rows(deployment, consumer, page)]
+                yield [each for each in found if is_old_enough(each, older_than)]
+
+
+def of_mirrored_rows(
+    deployment: Deployment, consumer: DeployedConsumer, rows: Sequence[Row]
+) -> list[tuple[Standing, Version | None]]:
+    """Each with its key's newest version, which takes a listing."""
+    own = {row.identity: row for row in rows}
+    lineage = {consumer.name: own, **consumer.ledger.rows_of_ancestors(list(own))}
+    deployment.client("s3")  # a session cannot make clients on several threads
+    with ThreadPoolExecutor(16) as pool:
+        listed = list(pool.map(lambda row: newest_version(deployment, row.key), rows))
+    pairs = zip(rows, listed, strict=True)
+    views = ((view_of_key(deployment, consumer, row.key, x, lineage), x) for row, x in pairs)
+    return [(Standing(consumer, x, judge.need(x), None, [x]), newest) for x, newest in views]
 
 
 def is_old_enough(each: Standing, older_than: float) -> bool:

@@ -7,6 +7,7 @@ import pytest
 from claimcheck import Later, Reject, Skip, consumer
 from claimcheck.model.errors import ClaimCheckError
 from claimcheck.testing import Stage
+from claimcheck.testing.stand_ins.services import refusal
 from tests.support.scenes import (
     DAY,
     HOUR,
@@ -328,7 +329,9 @@ def test_a_row_expires_only_once_its_key_has_no_version_left():
     stage.settle(seconds=10 * DAY)
     assert "expires_at" not in stored_text(stage)
     stage.settle(seconds=15 * DAY)
-    assert ("expires_at" in stored_text(stage), index.calls) == (True, ["A", None])
+    for _ in range(40):
+        stage.settle(seconds=DAY)
+        assert ("expires_at" in stored_text(stage), index.calls) == (True, ["A", None])
     put(stage, "B")
     assert "expires_at" not in stored_text(stage)
 
@@ -495,3 +498,123 @@ def test_the_remedy_of_a_dead_key_can_be_pasted():
     command(stage, *words)
     stage.settle()
     assert index.store == {KEY: "A"}
+
+
+def test_leftovers_of_an_interrupted_erasure_include_a_mirrors_outputs(monkeypatch):
+    stage, _ = chain()
+    put(stage, "a")
+    with monkeypatch.context() as patch:
+        patch.setattr(stage._s3, "delete_objects", lambda **_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            stage.erase(KEY)
+    stage.settle()
+    assert stage.erase(KEY, only_leftovers=True).finished
+    assert stage._s3.buckets["extract-outputs"] == {}
+
+
+def test_an_erasure_reaches_a_key_that_is_no_longer_covered():
+    stage, index = mirrored()
+    put(stage, "secret")
+    stage.redeploy("index", match="*.txt")
+    stage.erase(KEY)
+    stage.settle()
+    assert (index.store, "secret" in stored_text(stage)) == ({}, False)
+
+
+def test_an_upstreams_row_outlasts_a_steps_deletion_and_is_made_again_if_it_has_gone():
+    stage, index = chain()
+    index.faults[None] = Reject("no")
+    stage.delete(KEY, put(stage, "a").version_id)
+    stage.settle(seconds=90 * DAY)
+    assert "expires_at" not in stored_text(stage, "extract")
+    stage._tables.tables["extract"].clear()
+    index.faults.clear()
+    stage.redrive()
+    stage.settle(seconds=2 * DAY)
+    assert index.store == {}
+
+
+def test_a_head_that_is_refused_still_gives_the_handler_its_tags(monkeypatch):
+    stage, index = mirrored()
+
+    def refuse(**_):
+        raise refusal("400")
+
+    monkeypatch.setattr(stage._s3, "head_object", refuse)
+    put(stage, "A", tags={"acl": "private"})
+    assert [claim.tags for claim in index.claims] == [{"acl": "private"}]
+
+
+def test_files_that_share_a_crc_32_are_not_the_same(monkeypatch):
+    stage, index = mirrored()
+    head = stage._s3.head_object
+    monkeypatch.setattr(stage._s3, "head_object", lambda **x: head(**x) | {"ChecksumCRC32": "AA=="})
+    for body in (b"A", b"B"):
+        stage._s3.put_object("payloads", KEY, body)
+        stage.settle()
+    assert index.calls == ["A", "B"]
+
+
+def test_get_serves_no_output_that_was_made_from_other_content():
+    @consumer
+    def extract(claim):
+        if (body := claim.open().read()) == b"B":
+            raise Reject("no")
+        claim.write_output("text", body)
+
+    stage = Stage(retention_days=None)
+    stage.add_consumer("extract", extract, versions="mirror", output=True)
+    put(stage, "A")
+    assert stage.open(put(stage, "A"), consumer="extract").read() == b"A"
+    with pytest.raises(ClaimCheckError, match="holds now"):
+        stage.open(put(stage, "B"), consumer="extract")
+
+
+def test_a_failing_key_that_keeps_changing_leaves_no_checks_behind():
+    stage, index = mirrored()
+    for number in range(300):
+        index.faults[f"{number}"] = OSError()
+        stage.upload(f"{number}".encode(), key=KEY)
+        stage.settle(seconds=5)
+    assert (stage.usage["deliveries"] < 1000, stage.letters()) == (True, [])
+
+
+def test_a_deploy_of_other_types_changes_nothing_until_a_replay():
+    stage, index = mirrored(Stage(retention_days=None, types=["doc", "draft"]), types=["doc"])
+    put(stage, "older", type="doc")
+    put(stage, "A", type="doc")
+    stage.redeploy("index", types=["draft"])
+    stage.settle(seconds=30 * DAY)  # the sweep's deletion of the older version sends an event
+    assert index.store == {KEY: "A"}
+    stage.replay(KEY, consumer="index")
+    stage.settle()
+    assert index.store == {}
+
+
+def test_wait_follows_a_tag():
+    stage, _ = mirrored(Stage(retention_days=None, types=["doc", "draft"]), types=["doc"])
+    put(stage, "A", type="draft")
+    stage.tag(KEY, type="doc")
+    assert [each.state for each in stage.wait(KEY)] == ["done"]
+
+
+def test_a_step_removes_a_key_that_an_added_upstream_skips():
+    stage, index = Stage(retention_days=None, types=["doc", "draft"]), indexer()
+    stage.add_consumer("all", indexer(), versions="mirror")
+    stage.add_consumer("index", index, after=["all"])
+    put(stage, "A", type="draft")
+    stage.add_consumer("docs", indexer(), versions="mirror", types=["doc"])
+    stage.redeploy("index", after=["all", "docs"])
+    stage.reconcile(fix=True)
+    stage.settle()
+    stage.delete(KEY)
+    stage.settle()
+    assert index.store == {}
+
+
+def test_reconcile_finds_a_key_whose_last_version_went_unheard():
+    stage, index = mirrored()
+    stage.delete(KEY, put(stage, "A").version_id, event="never")
+    assert [(each.key, each.sent) for each in stage.reconcile(fix=True)] == [(KEY, True)]
+    stage.settle()
+    assert index.store == {}

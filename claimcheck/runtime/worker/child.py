@@ -86,6 +86,8 @@ class TerminalTelemetry(Telemetry):
 
     def note(self, message: str, check: Check | None, level: str = "info", **more: object) -> None:
         subject = check.key if check else self._config.name
+        if check and not check.version_id:
+            subject += " (deleted)"
         print(plain(" ".join([f"{subject}: {message}", *map(str, more.values())])), flush=True)
 
     def finished(self, check: Check | None, outcome: Outcome, **more: object) -> None:
