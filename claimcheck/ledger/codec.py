@@ -148,7 +148,7 @@ def _row(stored: Mapping[str, Any], item: Mapping[str, Any]) -> Row:
         content=_content(get("content")),
         mirrored=get("mirrored", False),
         reminder=Reminder(get("reminder", 0), get("reminder_at", 0)),
-        erasure=Erasure(*json.loads(stored["erasure"])) if "erasure" in stored else None,
+        erasure=_erasure(stored["erasure"]) if "erasure" in stored else None,
         item=item,
     )
 
@@ -227,6 +227,11 @@ def _place(stored: Mapping[str, Any], phase: Phase) -> Place:
     return Place(
         stored.get("ahead"), followers, None in listed, stored.get("in_turn", False), calls
     )
+
+
+def _erasure(text: str) -> Erasure:
+    at, version_ids, uploaded, pending = json.loads(text)
+    return Erasure(at, tuple(version_ids), uploaded, pending)
 
 
 def _content(text: JsonText) -> Content | None:

@@ -62,10 +62,13 @@ NOTHING = Content()
 
 @dataclass(frozen=True)
 class Erasure:
-    """The last erasure of a mirrored key, and the newest version that it covered."""
+    """The last erasure of a mirrored key, and the newest versions that it covered.
+
+    S3 dates a version only to the second, so all that it covered of that second are named.
+    """
 
     at: int
-    version_id: str = ""
+    version_ids: tuple[str, ...] = ()
     uploaded: int = 0
     pending: bool = True  # the handler has yet to remove the key from its store
 
@@ -73,4 +76,4 @@ class Erasure:
         """`erase` deletes the payload last, and until then it must not be mirrored again."""
         if content.version_id == NULL_VERSION:
             return content.uploaded <= self.uploaded
-        return content.version_id == self.version_id or content.uploaded < self.uploaded
+        return content.version_id in self.version_ids or content.uploaded < self.uploaded

@@ -7,7 +7,7 @@ does not apply to work that has moved on since.
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from claimcheck.ledger.content import NOTHING, Content
+from claimcheck.ledger.content import Content
 from claimcheck.ledger.row import Follower, Inputs, JsonText, RateSlot, Reminder, Row
 from claimcheck.model.states import Reason
 
@@ -175,7 +175,7 @@ class Erase:
     at: int
     stranded: JsonText = None
     together_with: frozenset[str] = frozenset()  # the key's other versions that are being erased
-    newest: Content = NOTHING  # of those versions, for a mirror
+    contents: tuple[Content, ...] = ()  # those versions as a listing shows them, for a mirror
 
 
 @dataclass(frozen=True)

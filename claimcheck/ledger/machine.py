@@ -511,8 +511,12 @@ def _erase(row: Row, event: events.Erase, config: ConsumerConfig, now: float) ->
 
 def _erase_from_a_mirror(row: Row, event: events.Erase, now: float) -> Row:
     """The row cannot end yet, since only its handler can remove the key from the store."""
-    newest = row.erasure if row.erasure and not event.newest.version_id else event.newest
-    erasure = Erasure(event.at, newest.version_id, newest.uploaded)
+    covered = {each.version_id: each.uploaded for each in event.contents}
+    if row.erasure:  # which may have found newer versions than this one did
+        covered = dict.fromkeys(row.erasure.version_ids, row.erasure.uploaded) | covered
+    last = max(covered.values(), default=0)
+    newest = tuple(sorted(each for each, uploaded in covered.items() if uploaded == last))
+    erasure = Erasure(event.at, newest, last)
     if row.erasure == erasure:
         return row
     run = Run(row.run.number + 1 if row.updated_at else 1)

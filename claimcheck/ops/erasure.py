@@ -304,7 +304,7 @@ class Erasure:
 
     def _fence(self, stranded: Stranded) -> list[Row]:
         """Makes the rows that are absent too, since a check may still be on its way."""
-        rows, everything, newest = [], frozenset(self._versions), self._newest()
+        rows, everything, contents = [], frozenset(self._versions), self._contents()
         for consumer in self._consumers:
             own = [each for each in self.found if each.consumer == consumer.name]
             found = consumer.ledger.rows([(self.key, each) for each in self._rows_of(consumer)])
@@ -313,7 +313,7 @@ class Erasure:
                 outputs = json.dumps(unreached) if unreached else None
                 # A mirror's runs so far wrote under this name, and none will again.
                 self._versions |= {row.generation, CURRENT} if consumer.config.mirrors else set()
-                erasing = events.Erase(int(time.time()), outputs, everything, newest)
+                erasing = events.Erase(int(time.time()), outputs, everything, contents)
                 row = consumer.ledger.apply(row, erasing).row
                 self._erased[consumer.name, version_id] = row
                 rows.append(row)
@@ -329,13 +329,12 @@ class Erasure:
             return [NO_VERSION if consumer.config.intake else CURRENT]
         return sorted(x for x in self._versions if x != NO_VERSION and not x.startswith(CURRENT))
 
-    def _newest(self) -> Content:
-        """Of the versions that are being erased. Only a mirror needs to know it."""
+    def _contents(self) -> tuple[Content, ...]:
+        """Of the versions that are being erased. Only a mirror needs to know them."""
         if not any(each.config.mirrors for each in self._consumers):
-            return NOTHING
+            return ()
         listed = versions_of(self._s3, self._deployment.bucket, self.key)
-        newest = next((each for each in listed if each.check.version_id in self._versions), None)
-        return Content.of(newest.check if newest else None)
+        return tuple(Content.of(x.check) for x in listed if x.check.version_id in self._versions)
 
     def _wait(self, rows: list[Row]) -> None:
         if (seconds := max((row.handler_until for row in rows), default=0) - time.time()) > 0:
