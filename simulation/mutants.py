@@ -25,7 +25,6 @@ class Mutant(NamedTuple):
     module: str
     old: str  # which the module holds exactly once
     new: str
-    also: tuple[str, str] | None = None  # a second edit to that module, where one is not enough
 
 
 _WRITES = {
@@ -778,18 +777,14 @@ _MIRRORS = {
         "mirror-overwrite", REMINDERS, "self.come_back(row, max(_SOONEST_SECONDS, seconds))", "pass"
     ),
     # Once a run has begun, the last commit no longer says what the store holds. Otherwise A, a
-    # failed B and A again would leave B there. The first edit lets a commit remember its content.
+    # failed B and A again would leave B there.
     "begun-run-voids-the-commit": Mutant(
         "mirror-after-a-failed-change",
         MACHINE,
-        "event.integrity,",
-        "row.content.digest,",
-        also=(
-            "if event.restart:",
-            "if row.commit and row.commit.integrity == event.content.digest:\n"
-            "        return replace(row, phase=Skipped(), content=event.content)\n"
-            "    if event.restart:",
-        ),
+        "if event.restart:",
+        "if row.commit and event.content.is_unchanged_from(row.commit.content):\n"
+        "        return replace(row, phase=Skipped(), content=event.content)\n"
+        "    if event.restart:",
     ),
     # A handler that has lost its lease puts the store in doubt. Otherwise its effect could be last.
     "doubt-after-a-lost-lease": Mutant(
@@ -878,8 +873,8 @@ _MIRRORS = {
     "erasure-runs-first": Mutant(
         "mirror-written-after-an-erasure",
         MACHINE,
-        "Erasure(event.at, newest.version_id, newest.uploaded)",
-        "Erasure(event.at, newest.version_id, newest.uploaded, pending=False)",
+        "Erasure(event.at, newest, last)",
+        "Erasure(event.at, newest, last, pending=False)",
     ),
     # That deletion keeps its check. Otherwise a version that waited for it would have none.
     "look-after-an-erasure": Mutant(
@@ -900,6 +895,13 @@ _MIRRORS = {
     # would be mirrored again.
     "erased-is-not-mirrored": Mutant(
         "mirror-erasure-is-interrupted", JUDGE, "row.erasure.covers(held)", "False"
+    ),
+    # It names every one of the newest second. Otherwise one of them would pass for a later upload.
+    "erasure-names-its-second": Mutant(
+        "mirror-erases-two-versions-of-one-second",
+        MACHINE,
+        "uploaded == last))",
+        "uploaded == last))[-1:]",
     ),
     # A step that is being erased still follows its upstreams' commits. Otherwise its retry would be
     # refused for ever, as outdated.
@@ -924,14 +926,11 @@ MUTANTS |= _COMMANDS | _SWEEPS | _WAITS | _RATES | _MIRRORS
 
 
 def broken_source(name: str) -> tuple[Path, str]:
-    _, module, old, new, also = MUTANTS[name]
+    _, module, old, new = MUTANTS[name]
     path = _PACKAGE / f"{module.replace('.', '/')}.py"
-    source = path.read_text()
-    for before, after in filter(None, [(old, new), also]):
-        if source.count(before) != 1:
-            raise SystemExit(f"the mutant {name} no longer fits {module}: bring it up to date")
-        source = source.replace(before, after)
-    return path, source
+    if (source := path.read_text()).count(old) != 1:
+        raise SystemExit(f"the mutant {name} no longer fits {module}: bring it up to date")
+    return path, source.replace(old, new)
 
 
 def install(name: str) -> None:

@@ -51,8 +51,11 @@ class MirrorEpisode:
         if self._operators.running:  # a command goes by the description that it read at its start
             world.scheduler.call_at(world.scheduler.now + 5, self._deploy)
             return
-        world.redeploy()
+        world.redeploy(name := world.rng.choice(list(world.configs)))
         self._consumers.deploy()
+        if world.rng.random() < 0.5:
+            outdated = partial(self._operators.start, "outdated", name)
+            world.scheduler.call_at(world.scheduler.now + 300 * world.rng.random(), outdated)
 
     def _sweep(self) -> None:
         self._world.scheduler.now += _LAPSE_SECONDS

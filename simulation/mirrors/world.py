@@ -62,9 +62,9 @@ class MirrorWorld(World):
         vars(deployment)["storage"] = replace(deployment.storage, retention_days=None)
         return deployment
 
-    def redeploy(self) -> None:
+    def redeploy(self, name: str) -> None:
         """New code for one consumer, with another rate, on a function or a worker."""
-        name, worker = self.rng.choice(list(self.configs)), self.rng.random() < 0.3
+        worker = self.rng.random() < 0.3
         self.counts["deploys"] += 1
         self.configs[name] = replace(
             self.configs[name],

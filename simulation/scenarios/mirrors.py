@@ -325,3 +325,17 @@ def mirror_erasure_is_interrupted(stage):
     stage.settle()
     assert not erasure.finished
     assert stage.mirrored("a") == ["A", None]
+
+
+@scenario
+def mirror_erases_two_versions_of_one_second(stage):
+    """S3 dates them alike, and the older is not mirrored when the newer has gone first."""
+    mirror_of(stage, "A")
+    newer = stage.write("B")
+    stage.settle()
+    stage.outage("delete_objects", 60)
+    stage.operator.erase(newer)
+    stage.settle()
+    stage.remove(newer)
+    stage.settle()
+    assert stage.mirrored("a") == ["A", "B", None]

@@ -7,6 +7,7 @@ import pytest
 from simulation.aging import AgingWorld
 from simulation.changes import ChangingWorld
 from simulation.episode import play
+from simulation.mirrors.world import MirrorWorld
 from simulation.suspended import SuspendedWorld
 from simulation.waits import WaitingWorld
 from simulation.world import World
@@ -102,7 +103,18 @@ def test_the_id_null_passes_between_uploads_whose_handlers_wait():
     assert unmet(SuspendedWorld, wanted) == set()
 
 
-@pytest.mark.parametrize("seed", [1, 2, 4, 7])
+def test_mirrors_meet_every_kind_of_change_beside_joins_waits_and_erasure():
+    wanted = {
+        *("identical uploads", "delete markers", "undeletes", "rollbacks", "changes of tags"),
+        *("keys deleted for good", "calls for a deletion", "unchanged keys judged"),
+        *(f"events lost: Object {kind}" for kind in ("Created", "Deleted", "Tags Added")),
+        *("calls of a join judged", "answers seen", "deploys", "replays", "keys dead"),
+        *("effects after a lost lease", "repeats that a store dropped", "erased rows judged"),
+    }
+    assert unmet(MirrorWorld, wanted) == set()
+
+
+@pytest.mark.parametrize("seed", [1, 2, 4, 7, 11])
 def test_one_seed_decides_everything(seed):
     first, again = (simulate(f"--seed={seed}", hash_seed=each).stdout for each in "12")
     assert first == again != simulate("--seed=3").stdout
