@@ -459,8 +459,11 @@ class Delivery:
         """Whoever took the lease may yet die, so this check stays until it sees the row ended."""
         if outcome.started and self._config.mirrors:
             self._may_hold_lease = True  # if this write fails, the next check has to make it
-            self._write(row, events.Doubt(self._token))
-        elif outcome.started:
+            doubted = self._write(row, events.Doubt(self._token)).row
+            # While we were held up, a rival may have been given this very check, and deleted it.
+            self._time.call(lambda: self._reminders.come_back(doubted, 1), to_the_end=True)
+            return Outcome(Ending.FENCED)
+        if outcome.started:
             with suppress(Sealed):
                 self._leaving.after_losing_the_lease()
         return Outcome(Ending.FENCED, retry_after=1)
