@@ -248,7 +248,7 @@ def afresh(
 
 def unlisted(deployment: Deployment, identity: Identity) -> Check:
     """Stands for a version that the bucket no longer holds."""
-    return Check(deployment.bucket, *identity, 0, datetime.now(UTC))
+    return Check(deployment.bucket, *identity, 0, datetime.fromtimestamp(time.time(), UTC))
 
 
 def obsolete_among(chosen: Sequence[Standing]) -> dict[Identity, Obsolete]:
