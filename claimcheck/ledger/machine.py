@@ -263,6 +263,10 @@ def _succeed(row: Row, event: events.Succeed, config: ConsumerConfig, now: float
         row.content,
     )
     row = _in_order(_without_wait(_counted(_not_failing(row))), in_turn=event.in_turn)
+    # A doubt, a replay or an upstream's commit repeats an erased key's deletion, and its wiping.
+    is_wiped = not (row.commit and row.commit.run_id)
+    if row.erasure and is_wiped and commit.deletion:
+        row = replace(row, erasure=replace(row.erasure, pending=True))
     return _wiped_if_erased(replace(_recorded(row, event, Done()), commit=commit))
 
 
