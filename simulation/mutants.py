@@ -788,11 +788,18 @@ _MIRRORS = {
     ),
     # A handler that has lost its lease puts the store in doubt. Otherwise its effect could be last.
     "doubt-after-a-lost-lease": Mutant(
-        "mirror-overwrite", DELIVERY, "self._write(row, events.Doubt(self._token))", "pass"
+        "mirror-overwrite", DELIVERY, "self._write(row, events.Doubt(self._token)).row", "row"
     ),
-    # It also keeps its check. Otherwise nothing would come to settle the doubt.
+    # It also sees to it that a check comes. Otherwise nothing would settle the doubt.
     "doubt-keeps-its-check": Mutant(
-        "mirror-overwrite", DELIVERY, "Ending.FENCED, retry_after=1", "Ending.FENCED"
+        "mirror-overwrite", DELIVERY, "self._reminders.come_back(doubted, 1)", "None"
+    ),
+    # That check is a fresh one. Otherwise a rival that was given the old one could delete it.
+    "doubt-sends-a-fresh-check": Mutant(
+        "mirror-chain",
+        DELIVERY,
+        "self._time.call(lambda: self._reminders.come_back(doubted, 1), to_the_end=True)",
+        "return Outcome(Ending.FENCED, retry_after=1)",
     ),
     # The doubt outlasts a rival's run that was under way. Otherwise a rival that had its effect
     # first would vouch for the store.
@@ -890,6 +897,10 @@ _MIRRORS = {
     # Its commit wipes the row. Otherwise the row would keep a result about the erased key.
     "erasure-wipes-the-row": Mutant(
         "mirror-erased", MACHINE, "commit=row.commit\n        and", "commit=row.commit\n        or"
+    ),
+    # So does any repeat of that deletion. Otherwise an upstream's commit would put a result back.
+    "erased-row-stays-wiped": Mutant(
+        "mirror-erased", MACHINE, "if row.erasure and is_wiped and", "if False and"
     ),
     # The mark names the versions that it covers. Otherwise a payload that `erase` had yet to delete
     # would be mirrored again.

@@ -113,7 +113,9 @@ class Audit:
         result = json.loads(text_of(row, "result") or "null")
         for began, _ in self._referee.erasures[key][-1:]:
             world.counts["erased rows judged"] += 1
-            if result and result["leased_at"] < began:
+            commits = self._referee.histories[name, key].commits
+            mirrored_since = any(x["content"] and x["leased_at"] > began for x in commits)
+            if result and (result["leased_at"] < began or not mirrored_since):
                 world.fail(f"an erased key's row still holds a result of {name}", key)
 
     def _fail(self, name: str, key: str, when: str) -> None:

@@ -41,6 +41,7 @@ class KeyHistory:
     given_up: GivingUp | None = None
     erased_versions: set[str] = field(default_factory=set)  # even if the command then stopped
     owes_a_deletion: bool = False  # an erasure has marked its row
+    waived_at: float = 0  # when an operator last discarded such a deletion
 
 
 class MirrorReferee:
@@ -98,7 +99,7 @@ class MirrorReferee:
         for began, ended in self.erasures[claim.key]:
             if ended < actor.facts.leased_at:
                 self._world.counts["calls after an erasure"] += 1
-                deleted = any(at > began for at in history.deletions)
+                deleted = any(at > began for at in [*history.deletions, history.waived_at])
                 was_empty = self.stores[actor.consumer].entry(claim.key).content is None
                 self._require(deleted or was_empty, "a version ran before an erasure's deletion")
                 remembered = claim.previous and claim.previous["leased_at"] < began
@@ -171,6 +172,8 @@ class MirrorReferee:
             history.erased_versions |= actor.facts
             history.owes_a_deletion = True
         elif before != after and after in ("done", "discarded"):
+            if after == "discarded" and history.owes_a_deletion:
+                history.waived_at = now
             history.owes_a_deletion = False
 
     def _committed(self, history: KeyHistory, result: dict[str, Any]) -> None:

@@ -194,7 +194,7 @@ def mirror_step_after_an_identical_upload(stage):
     assert (stage.ran("a"), stage.ran("b")) == ([old], [old, new])
 
 
-@raced(quick=(1, 0), full=(1, 1))
+@raced(quick=(0, 1), full=(1, 1))
 def mirror_chain(stage):
     """The key is overwritten at any moment of its way through a chain."""
     stage.deploy_mirror("a")
@@ -247,7 +247,10 @@ def mirror_erased(stage):
     stage.deploy_mirror("b", after=["a"])
     version = stage.write("A")
     stage.settle()
+    stage.pause("a")  # so that its commit makes the step run its deletion a second time
     stage.operator.erase(version)
+    stage.settle()
+    stage.resume("a")
     stage.settle()
     assert_mirrored(stage)
     assert ["result" in stage.row(name, CURRENT) for name in "ab"] == [False, False]

@@ -32,7 +32,11 @@ class Verdict:
 def search(script: Script, bound: Cost) -> Verdict:
     """Stops at the first failure, and plays that schedule again for its trace."""
     verdict = _play(script, Search(bound), trace=None)
-    return replay(script, verdict.choices) if verdict.failure else verdict
+    if not verdict.failure:
+        return verdict
+    # A failure of the search itself does not come again in one schedule, and must still count.
+    again = replay(script, verdict.choices)
+    return again if again.failure else verdict
 
 
 def replay(script: Script, choices: Sequence[int]) -> Verdict:
