@@ -22,7 +22,7 @@ def our_claim(s3: Any, size: int) -> Any:
     from claimcheck.s3.downloads import Payload
 
     check = Check("payloads", str(size), "1", size, datetime.now(UTC))
-    return Claim(Payload(s3, check), Outputs(s3, "outputs", check), {})
+    return Claim(Payload(s3, check), Outputs(s3, "outputs", check, Row(*check.identity)), {})
 
 
 def fetch(s3: Any, size: int) -> None:

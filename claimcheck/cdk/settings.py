@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from datetime import UTC, date, datetime
+from glob import escape
 from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, cast, get_args
 
 from claimcheck.cdk import units
@@ -34,6 +35,7 @@ from claimcheck.model.config import (
     TAG_POLL_SECONDS,
     ConsumerConfig,
     StorageConfig,
+    describe_upstreams,
 )
 from claimcheck.model.errors import SettingsError
 from claimcheck.model.unfinished import UNFINISHED_FILES
@@ -291,6 +293,9 @@ class OptionKeywords(LimitKeywords, total=False):
     rate_per_second: float | None
     rate_by: str | None
     code_version: str | None
+    folder: str | None
+    complete_when: str | None
+    each_output_of: str | None
 
 
 @dataclass(frozen=True)
@@ -320,6 +325,9 @@ class ConsumerOptions:
     rate_per_second: float | None = None
     rate_by: str | None = None
     code_version: str | None = None
+    folder: str | None = None
+    complete_when: str | None = None
+    each_output_of: str | None = None
     log_exception_text: bool = False
     environment: Mapping[str, str] = field(default_factory=dict)
     grants: Sequence["iam.PolicyStatement"] = ()
@@ -336,7 +344,14 @@ class ConsumerOptions:
 
     @property
     def unit(self) -> units.Unit:
-        return units.KEY if self.mirrors else units.VERSION
+        if self.each_output_of:
+            return units.PARTS_OF_A_KEY if self.mirrors else units.PARTS
+        return units.FOLDER if self.folder else units.KEY if self.mirrors else units.VERSION
+
+    @property
+    def upstreams(self) -> list[str]:
+        """The names of the consumers that it comes straight after."""
+        return [self.each_output_of] if self.each_output_of else list(dict.fromkeys(self.after))
 
     @property
     def since_seconds(self) -> float:
@@ -397,13 +412,18 @@ class ConsumerOptions:
 
     def inheriting(self, added: Mapping[str, Self]) -> Self:
         """A step takes only what all of its upstreams take, and is a mirror if they are."""
+        if self.upstreams != list(self.after):
+            return replace(self, after=self.upstreams).inheriting(added)
         for name in (each for each in self.after if each not in added):
             choices = f", {one_of(name, added)}" if added else ""
             raise SettingsError(
                 f"after names the unknown consumer {name!r}. It must name one that was added "
                 f"earlier{choices}. That order also rules out a cycle"
             )
-        if not (upstreams := [added[name] for name in self.after]):
+        upstreams = [added[name] for name in self.after]
+        if self.folder or any(each.folder for each in upstreams):
+            return self._of_a_folder(upstreams)
+        if not upstreams:
             self._require_some_key(added)
             return self
         prefix = max((each.prefix for each in upstreams), key=len)
@@ -416,6 +436,26 @@ class ConsumerOptions:
         step = replace(self, prefix=prefix, types=types, versions=self._versions_after(upstreams))
         step._require_some_key(added)
         return step
+
+    def _of_a_folder(self, upstreams: Sequence[Self]) -> Self:
+        """A step after a folder is a step of that folder."""
+        first = next((each for each in upstreams if each.folder), self)
+        prefix = str(first.folder).partition("*")[0]
+        marker = first.complete_when
+        return replace(self, prefix=prefix, folder=first.folder, complete_when=marker)
+
+    def placed(self, config: ConsumerConfig, above: Sequence[ConsumerConfig]) -> ConsumerConfig:
+        """The config with all that follows from its upstreams'."""
+        # A folder's upstreams take its members, and have no row for the folder itself.
+        gathers = self.folder and not any(each.folder for each in above)
+        described = describe_upstreams(above)
+        return replace(
+            config,
+            versions="unordered" if self.folder else self.versions,
+            after={} if gathers else described,
+            gathers=described if gathers else {},
+            **self.coverage(above),
+        )
 
     def _versions_after(self, upstreams: Sequence[Self]) -> Versions:
         """A mirror has a row for each key and others one for each version, so no chain has both."""
@@ -450,6 +490,10 @@ class ConsumerOptions:
     def coverage(self, above: Sequence[ConsumerConfig]) -> dict[str, Any]:
         """A step covers only what all of its upstreams do."""
         match = [globs for each in above for globs in each.match] + [self.globs("match")]
+        if self.folder:  # its own prefix has to take in the marker, so a narrower one is a glob
+            match += [
+                [f"{escape(x.prefix)}*"] for x in above if not self.prefix.startswith(x.prefix)
+            ]
         return {
             "prefix": self.prefix,
             "match": [list(each) for each in dict.fromkeys(map(tuple, match)) if each],
@@ -486,7 +530,11 @@ class ConsumerOptions:
             code_version=self.code_version,
             tag_wait_seconds=settings.tag_wait_seconds,
             ledger_ttl_days=row_days,
-            keeps_rows=self.mirrors or keeps_payloads,
+            keeps_rows=self.mirrors or bool(self.folder) or keeps_payloads,
+            folder=self.folder,
+            complete_when=self.complete_when,
+            each_output_of=self.each_output_of,
+            parts_in_flight=self.max_concurrency if self.each_output_of else 0,
             unfinished_days=storage.unfinished_days or 0,
             dlq_retention_days=settings.dlq_retention_days,
             lease_seconds=self.worker_lease_seconds,

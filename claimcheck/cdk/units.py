@@ -25,3 +25,12 @@ KEY = Unit(
     ),
     {"unit": "key"},
 )
+FOLDER = Unit(
+    "FolderLedger",
+    ("Object Created", "Object Deleted"),
+    ("s3:PutObject", "s3:DeleteObject", "s3:DeleteObjectVersion"),
+    {"unit": "folder"},
+)
+# These two are always steps, and hear nothing from S3.
+PARTS = Unit("PartLedger", (), (), {"unit": "parts"})
+PARTS_OF_A_KEY = Unit("KeyPartLedger", (), (), {"unit": "parts of a key"})

@@ -155,7 +155,7 @@ class DeployedTrial(Trial):
     ) -> None:
         # These load botocore, which a run on a file does without.
         from claimcheck.runtime.intakes import Intakes
-        from claimcheck.runtime.outputs import committed_outputs
+        from claimcheck.runtime.outputs import CommittedOutputs
         from claimcheck.s3.downloads import Payload
         from claimcheck.stage.status import stored_check
 
@@ -184,7 +184,7 @@ class DeployedTrial(Trial):
                     f"the upstream {each.name} is not done with this version of {check.key}, so "
                     f"{deployed.name} would not start: `claimcheck status` says why"
                 )
-            written = committed_outputs(s3, each.config.output_bucket, row, lambda: False)
+            written = CommittedOutputs(s3, each.config.output_bucket, row, lambda: False)
             self._upstreams[each.name] = row.result, {k: copied(v) for k, v in written.items()}
         # Only plain values are kept, since a child process gets a copy of this object.
         self._handler, self._config = deployed.handler, deployed.config
@@ -234,7 +234,7 @@ def _as_mirrored(
 
     if version_id not in (None, CURRENT):
         raise UsageError("a mirror runs on what a key holds now, so it takes no --version-id")
-    key = mirrored_key(deployment, claim).key
+    key = mirrored_key(deployment, mirror, claim).key
     rows = read_lineage(mirror, [(key, CURRENT)])
     view = view_of_key(deployment, mirror, key, newest_version(deployment, key), rows)
     row, content = view.row, view.content

@@ -355,7 +355,10 @@ def replayed(
     if replay.consumer.config.mirrors:
         if version_id not in (None, CURRENT):
             raise UsageError("a mirror runs on what a key holds now, so it takes no --version-id")
-        keys = {x.key: x for x in (statuses.mirrored_key(deployment, name) for name, _ in named)}
+        keys = {
+            x.key: x
+            for x in (statuses.mirrored_key(deployment, replay.consumer, name) for name, _ in named)
+        }
         return replay.named(list(keys.values()))
     found = (statuses.replayable(deployment, *x, obsolete=choice.even_obsolete) for x in named)
     return replay.named(list(dict.fromkeys(found)))

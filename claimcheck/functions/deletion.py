@@ -3,7 +3,9 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import islice
 
 from claimcheck.ledger import events
 from claimcheck.ledger.judge import Finished, NotOurs
@@ -11,9 +13,10 @@ from claimcheck.ledger.row import Row
 from claimcheck.ledger.table import Ledger
 from claimcheck.model.checks import Check
 from claimcheck.model.config import SWEEP_SECONDS, Client
-from claimcheck.model.names import output_prefix, version_prefix
+from claimcheck.model.names import output_prefix, payload_of, version_and_name, version_prefix
 from claimcheck.model.states import Reason, State
 from claimcheck.s3.versions import Version, versions
+from claimcheck.sets import parts
 from claimcheck.stage.deployment import DeployedConsumer, Deployment
 from claimcheck.stage.standings import Standing, is_older
 
@@ -124,7 +127,25 @@ def let_expire(consumer: DeployedConsumer, row: Row) -> None:
         if consumer.config.keeps_rows:  # its time starts now, however long ago it was written
             until = row.expires_at or now + days * _DAY
         if until != row.expires_at:
-            consumer.ledger.apply(row, events.SetExpiry(until, row))
+            set_expiry(consumer, row, until)
+
+
+def set_expiry(consumer: DeployedConsumer, row: Row, at: int | None) -> None:
+    """A file's parts last as long as its row. They come first, so that stopping repeats them."""
+    if consumer.config.each_output_of:
+        with ThreadPoolExecutor(8) as pool:
+            own = (x for x in parts.rows_of(consumer.ledger, row) if not x.is_forgotten)
+            while batch := list(islice(own, 1000)):
+                due = (each for each in batch if each.expires_at != at)
+                list(pool.map(lambda x: consumer.ledger.apply(x, events.SetExpiry(at, x)), due))
+    consumer.ledger.apply(row, events.SetExpiry(at, row))
+
+
+def outputs_for(s3: Client, bucket: str, row: Row) -> Iterator[Version]:
+    """All that were written for that version, with its manifests and its parts' outputs."""
+    listed = versions(s3, bucket, version_prefix(*row.identity).removesuffix("/"))
+    folders = ((payload_of(version_and_name(row.key, x.check.key)[0]), x) for x in listed)
+    return (each for version_id, each in folders if version_id == row.version_id)
 
 
 def _disowns_outputs(s3: Client, consumer: DeployedConsumer, row: Row, newest: bool) -> bool:
@@ -138,7 +159,10 @@ def _disowns_outputs(s3: Client, consumer: DeployedConsumer, row: Row, newest: b
         return any(not each.replaced_at for each in versions(s3, bucket, output_prefix(row.key)))
     if row.state != State.DONE:
         return True
-    committed = consumer.ledger.outputs_of(row)
+    whole = consumer.ledger.with_results(row)
+    if whole.commit and whole.commit.manifest:  # which the sweep may not read
+        return True
+    committed = whole.outputs
     return committed is not None and not own <= set(committed.values())
 
 

@@ -16,7 +16,14 @@ from aws_lambda_powertools import Logger
 from botocore.exceptions import BotoCoreError, ClientError
 from botocore.exceptions import ConnectionError as BotoConnectionError
 
-from claimcheck.functions.deletion import Listed, Retention, keep_for_get, let_expire
+from claimcheck.functions.deletion import (
+    Listed,
+    Retention,
+    keep_for_get,
+    let_expire,
+    outputs_for,
+    set_expiry,
+)
 from claimcheck.functions.letters import tend_letters
 from claimcheck.ledger import events, judge
 from claimcheck.ledger.content import Content
@@ -27,7 +34,7 @@ from claimcheck.ledger.table import Marker, Rows
 from claimcheck.model.checks import Check
 from claimcheck.model.config import SWEEP_SECONDS, service_name
 from claimcheck.model.errors import describe
-from claimcheck.model.names import output_prefix, payload_of, version_and_name, version_prefix
+from claimcheck.model.names import output_prefix, payload_of, version_and_name
 from claimcheck.model.states import State
 from claimcheck.runtime.reporting import count
 from claimcheck.s3.versions import Version, versions, versions_of, whole_keys
@@ -45,6 +52,7 @@ from claimcheck.stage.standings import (
     is_older,
     of_key,
     of_mirrored_rows,
+    of_page,
     unlisted,
     view_of,
     with_their_tags,
@@ -128,9 +136,8 @@ class Sweep:
         found = [self._of_key(own, rows) for own in keys]
         standings = (x for own in found for each in own for x in each.standings)
         mirrors = [each for each in deployment.consumers if each.config.mirrors]
-        mirrored = [
-            x for each in mirrors for own in keys for x in of_key(deployment, each, own, rows)
-        ]
+        pages = (of_page(deployment, each, keys, rows, after) for each in mirrors)
+        mirrored = [each for page in pages for own in page for each in own]
         self._repair(
             [x for x in [*standings, *with_their_tags(deployment, mirrored)] if x.view.covered]
         )
@@ -163,7 +170,7 @@ class Sweep:
             is_expiring = row.final and row.expires_at and row.expires_at < time.time() + _WEEK
             if is_expiring and not (view.held and view.held.deleted):
                 outlasting = expiry(consumer.config, time.time())  # since its version lives on
-                consumer.ledger.apply(row, events.SetExpiry(outlasting, row))
+                set_expiry(consumer, row, outlasting)
             if row.is_unreadable:
                 self._note(cursor.unfinished, "row cannot be read", consumer.name, row)
                 continue
@@ -173,7 +180,9 @@ class Sweep:
                 far_back = "version is far back in its rate's line"
                 self._note(cursor.unfinished, far_back, consumer.name, row)
                 continue
-            is_held_for_now = isinstance(need, Held) and not need.by
+            is_held_for_now = isinstance(need, Held) and not (
+                need.by or judge.needs_a_check(view, need)
+            )
             if is_held_for_now or not is_older(each.changed_at, self._older_than):
                 if each.stalled:
                     self._note(cursor.unfinished, "stalled version", consumer.name, row)
@@ -249,12 +258,11 @@ class Sweep:
             check = stored.get(row.identity)
             if check and self._erased_long_ago(row) and self._is_first_to_find(consumer, row):
                 self._left_behind("erased claim still has its payload", check)
-            if self._erased_long_ago(row) and config.output_bucket:
-                # S3 has no fence, so a worker that was frozen during an erasure can write later.
-                outputs = versions(self._s3, config.output_bucket, version_prefix(*row.identity))
-                if next(outputs, None):
-                    self._left_behind("erased claim still has an output", row, consumer=config.name)
-                    continue
+            # S3 has no fence, so a worker that was frozen during an erasure can write later.
+            outputs = config.output_bucket if self._erased_long_ago(row) else None
+            if outputs and any(outputs_for(self._s3, outputs, row)):
+                self._left_behind("erased claim still has an output", row, consumer=config.name)
+                continue
             if not row.final:
                 version = check or unlisted(self._deployment, row.identity)
                 self._mind(consumer, view_of(consumer, version, lineage, stored=bool(check)))

@@ -6,10 +6,10 @@ unless it means something other than what its absence does.
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
-from claimcheck.ledger.content import Content, Erasure
+from claimcheck.ledger.content import Content, Erasure, Members
 from claimcheck.ledger.row import (
     FORMAT,
     UNREAD,
@@ -22,12 +22,14 @@ from claimcheck.ledger.row import (
     Dying,
     Erased,
     Follower,
+    Gathering,
     Input,
     Inputs,
     JsonText,
     Pending,
     Phase,
     Place,
+    Plan,
     RateSlot,
     Reminder,
     Row,
@@ -88,7 +90,7 @@ def decode(item: Item, *, whole: bool = True) -> Row:
     """
     stored = plain_values(item)
     if not whole:
-        stored.update(dict.fromkeys(LARGE, UNREAD))
+        stored = dict.fromkeys(LARGE, UNREAD) | stored
     try:
         return _row(_well_typed(stored), stored)
     except (ValueError, TypeError, AttributeError, RecursionError):
@@ -149,6 +151,12 @@ def _row(stored: Mapping[str, Any], item: Mapping[str, Any]) -> Row:
         mirrored=get("mirrored", False),
         reminder=Reminder(get("reminder", 0), get("reminder_at", 0)),
         erasure=_erasure(stored["erasure"]) if "erasure" in stored else None,
+        gathering=_gathering(get("gathering")),
+        stirred_at=get("stirred_at", 0),
+        thinned_for=get("thinned_for", 0),
+        has_parts_out=get("has_parts_out", False),
+        replays=get("replays", 0),
+        name=get("part_name"),
         item=item,
     )
 
@@ -184,7 +192,7 @@ def _phase(stored: Mapping[str, Any]) -> Phase:
 _OF_A_RUN = (
     *("attempts", "failures", "open_leases", "even_if_deleted", "paused", "note", "written"),
     *("answer", "wakes", "answers", "wakes_seen", "answers_seen", "waited", "hop", "throttles"),
-    "in_doubt",
+    *("in_doubt", "replayed", "written_manifest"),
 )
 
 
@@ -194,6 +202,7 @@ def _run(stored: Mapping[str, Any], phase: Phase) -> Run:
         inputs=_inputs(stored.get("died_on" if isinstance(phase, Dead) else "began_on")),
         turn=RateSlot(stored.get("due_at", 0), stored["rate"]) if "rate" in stored else None,
         id=stored.get("run_id"),
+        plan=Plan(*json.loads(stored["plan"])) if "plan" in stored else None,
         **{name: stored[name] for name in _OF_A_RUN if name in stored},
     )
 
@@ -212,6 +221,7 @@ def _commit(stored: Mapping[str, Any], phase: Phase) -> Commit | None:
         stored.get("code_version"),
         stored.get("commit_run_id"),
         _content(stored.get("commit_content")),
+        stored.get("manifest"),
     )
 
 
@@ -235,7 +245,17 @@ def _erasure(text: str) -> Erasure:
 
 
 def _content(text: JsonText) -> Content | None:
-    return Content(*json.loads(text)) if text else None
+    if not text:
+        return None
+    *own, members = json.loads(text)
+    return replace(Content(*own), members=members and Members(*members))
+
+
+def _gathering(text: JsonText) -> Gathering | None:
+    if not text:
+        return None
+    since, watched, needs_new_marker = json.loads(text)
+    return Gathering(since, tuple((key, version) for key, version in watched), needs_new_marker)
 
 
 def _inputs(text: JsonText) -> Inputs:
@@ -301,6 +321,14 @@ def encode(row: Row) -> dict[str, Value]:
         "reminder": row.reminder.number,
         "reminder_at": row.reminder.due_at,
         "erasure": row.erasure and json.dumps(astuple(row.erasure)),
+        "gathering": row.gathering and json.dumps(astuple(row.gathering), ensure_ascii=False),
+        "stirred_at": row.stirred_at,
+        "thinned_for": row.thinned_for,
+        "plan": run.plan and json.dumps(astuple(run.plan)),
+        "has_parts_out": row.has_parts_out,
+        "replays": row.replays,
+        "part_name": row.name,
+        "manifest": commit.manifest,
     }
     even_if_empty = {"ahead": place.ahead, "calls": place.calls or (0 if row.format == 1 else None)}
     return {name: value or None for name, value in values.items()} | even_if_empty
@@ -316,13 +344,25 @@ def _inputs_text(inputs: Inputs) -> JsonText:
     return json.dumps(counts | dates) if inputs else None
 
 
-LARGE = ("result", "outputs", "note", "answer", "written")  # and private
-_ALL_SMALL = ["key", "version_id", "revision", *(x for x in encode(Row("", "")) if x not in LARGE)]
-_OF_A_MIRROR = (
-    *("content", "mirrored", "run_id", "in_doubt", "commit_run_id", "commit_content", "erasure"),
-    *("reminder", "reminder_at"),
+PART_NAME = "part_name"
+# These are private too.
+LARGE = (
+    "result",
+    "outputs",
+    "note",
+    "answer",
+    "written",
+    "manifest",
+    "written_manifest",
+    PART_NAME,
 )
-SMALL = [name for name in _ALL_SMALL if name not in _OF_A_MIRROR]  # of a version's row
+_ALL_SMALL = ["key", "version_id", "revision", *(x for x in encode(Row("", "")) if x not in LARGE)]
+_NOT_OF_A_VERSION = (
+    *("content", "mirrored", "run_id", "in_doubt", "commit_run_id", "commit_content", "erasure"),
+    *("reminder", "reminder_at", "gathering", "stirred_at", "thinned_for", "replayed"),
+    *("plan", "has_parts_out", "replays"),
+)
+SMALL = [name for name in _ALL_SMALL if name not in _NOT_OF_A_VERSION]  # of a version's row
 # IAM cannot tell an attribute in a condition from one that is set, and lets a waker set both.
 # So its write names nothing that decides what runs, and it may only read the rest.
 WAKER_READS = ["key", "version_id", "state", "reruns"]
@@ -330,12 +370,12 @@ WAKER_WRITES = ["key", "version_id", "answer", "answers", "wakes", "runs_ended"]
 _TEXTS = (
     *("key", "version_id", "state", "reason", "detail", "lease_token", "began_on", "died_on"),
     *("rate", "basis", "integrity", "followers", "stamp", "uploaded", "ahead", "code_version"),
-    *("content", "run_id", "commit_run_id", "commit_content", "erasure"),
+    *("content", "run_id", "commit_run_id", "commit_content", "erasure", "gathering", "plan"),
     *LARGE,
 )
 _SWITCHES = (
     *("even_if_deleted", "paused", "followed", "in_turn", "reopened", "owed"),
-    *("mirrored", "in_doubt"),
+    *("mirrored", "in_doubt", "replayed", "has_parts_out"),
 )
 _TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(_ALL_SMALL, (int, float)),
@@ -347,7 +387,7 @@ _TYPES: dict[str, tuple[type, ...]] = {
 
 def small_attributes(config: ConsumerConfig) -> list[str]:
     """What someone reads, and IAM lets them read, of that ledger's rows without their results."""
-    return _ALL_SMALL if config.mirrors else SMALL
+    return _ALL_SMALL if config.mirrors or config.each_output_of else SMALL
 
 
 def swap(before: Row, after: Row) -> Update | None:
@@ -404,6 +444,11 @@ def waking(run: int, answer: JsonText) -> Update:
 
 def with_key(key: str) -> Condition:
     return Condition("#key = :key", {"key": key})
+
+
+def with_key_between(key: str, first: str, last: str) -> Condition:
+    operands: dict[str, Value] = {"key": key, "first": first, "last": last}
+    return Condition("#key = :key AND #version_id BETWEEN :first AND :last", operands)
 
 
 def with_reason(reason: Reason) -> Condition:

@@ -13,6 +13,23 @@ def digest_of(value: object) -> str:
 
 
 @dataclass(frozen=True)
+class Members:
+    """All that a folder's row keeps of its members."""
+
+    count: int = 0
+    versions: str = ""  # a digest of their keys and version ids
+    commits: int = 0  # that its upstreams have made for them
+    oldest: int = 0  # upload
+    newest: int = 0
+    touched_at: int = 0  # when an upstream last changed the row of one
+
+    def has_new_version(self, earlier: "Members") -> bool:
+        """If their versions differ in any other way, some have only been removed."""
+        may_be_a_removal = self.count < earlier.count and self.newest <= earlier.newest
+        return self.versions != earlier.versions and not may_be_a_removal
+
+
+@dataclass(frozen=True)
 class Content:
     """As one look found it. With no version id, the key holds nothing.
 
@@ -26,6 +43,7 @@ class Content:
     digest: str | None = None  # of its bytes and its metadata
     tags: str | None = None  # a digest too
     taken: bool | None = True  # whether the consumer takes its type. None if it has no valid one
+    members: Members | None = None  # of a folder, for which the rest describes the marker
 
     @staticmethod
     def of(listed: Check | None) -> "Content":
@@ -50,8 +68,12 @@ class Content:
 
     def is_unchanged_from(self, earlier: "Content") -> bool:
         """Whether a handler would be given the same. When in doubt, it would not."""
+        if self.members != earlier.members:
+            return False
         if self.version_id and self.digest is None:
             return self.is_same_upload(earlier) and self.tags in (None, earlier.tags)
+        if earlier.version_id and earlier.digest is None:  # as a discard saw it
+            return self.is_same_upload(earlier)
         if self.deleted or earlier.deleted:
             return self.deleted and earlier.deleted
         return (self.digest, self.tags, self.taken) == (earlier.digest, earlier.tags, earlier.taken)

@@ -8,7 +8,16 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from claimcheck.ledger.content import Content
-from claimcheck.ledger.row import Follower, Inputs, JsonText, RateSlot, Reminder, Row
+from claimcheck.ledger.row import (
+    Follower,
+    Gathering,
+    Inputs,
+    JsonText,
+    Plan,
+    RateSlot,
+    Reminder,
+    Row,
+)
 from claimcheck.model.states import Reason
 
 
@@ -23,6 +32,8 @@ class Lease:
     failing_since: int = 0  # what the version before it leaves to its first lease
     content: Content | None = None  # for a mirror, what the look before the lease found
     restart: "Restart | None" = None  # which comes first, in the same write
+    name: str | None = None  # of a part
+    generation: str | None = None  # of a part's file, with which its run's id is to start
 
 
 @dataclass(frozen=True)
@@ -70,6 +81,7 @@ class Succeed(Verdict):
     outputs: JsonText = None
     in_turn: bool = False
     code_version: str | None = None
+    manifest: str | None = None
 
 
 @dataclass(frozen=True)
@@ -98,6 +110,7 @@ class Pause:
     written: JsonText
     wakes_seen: int
     answers_seen: int
+    manifest: str | None = None
 
 
 @dataclass(frozen=True)
@@ -168,6 +181,7 @@ class Supersede:
 class Discard:
     reason: str
     shown: Row
+    content: Content | None = None  # what a mirrored key held then
 
 
 @dataclass(frozen=True)
@@ -243,6 +257,39 @@ class Doubt(Note):
     """A mirror's handler has run, and then found that this lease was no longer its own."""
 
     token: str
+    name: str | None = None  # of a part, whose row may have forgotten it
+
+
+@dataclass(frozen=True)
+class Stir(Note):
+    """Puts a folder on record, with the time of an event under it."""
+
+    at: float
+
+
+@dataclass(frozen=True)
+class Gather(Note):
+    """What a folder waits for now, or that it waits no more."""
+
+    gathering: Gathering | None
+    shown: Row
+    thinned_for: int = 0
+
+
+@dataclass(frozen=True)
+class Planned(Note):
+    """The holder of a file's lease notes how far its plan has got."""
+
+    token: str
+    plan: Plan | None
+
+
+@dataclass(frozen=True)
+class Record(Note):
+    """Writes a page of a plan, as the result of a row of its own."""
+
+    text: str
+    expires_at: int
 
 
 @dataclass(frozen=True)

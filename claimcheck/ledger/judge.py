@@ -14,6 +14,7 @@ from typing import Self
 
 from claimcheck.ledger.content import NOTHING, Content
 from claimcheck.ledger.events import Cause
+from claimcheck.ledger.folders import Census, Lack, deadline
 from claimcheck.ledger.row import (
     Dead,
     Deferred,
@@ -27,6 +28,7 @@ from claimcheck.ledger.row import (
 )
 from claimcheck.model.checks import Check
 from claimcheck.model.config import ConsumerConfig
+from claimcheck.model.progress import Blocker
 from claimcheck.model.states import FINAL, Reason, State
 
 MAX_SKEW_SECONDS = 300  # AWS refuses requests from a clock that is much further off
@@ -53,6 +55,8 @@ class View:
     current: bool = False  # S3 serves it for its key
     deleted: bool = False  # someone has deleted its key
     held: Content | None = None  # what a mirrored key holds now, if the feeder has looked
+    census: Census | None = None  # what it found in a folder
+    lack: Lack | None = None  # why that folder cannot run as it is
 
     def with_row(self, row: Row, now: float) -> Self:
         return replace(self, row=row, now=now)
@@ -79,6 +83,15 @@ class View:
     def content(self) -> Content | None:
         """What a mirror's next run would be on, if that is known."""
         return self._chain.content(self.config.name) if self.config.mirrors else None
+
+    @property
+    def is_gathering(self) -> bool:
+        """Whether a folder is waiting, or is due to die. One that has died of that stays dead, and
+        one that was then given up waits again only after a new event."""
+        row = self.row
+        if not (self.lack and row.ended) or (row.content and row.content.members):
+            return self.lack is not None
+        return row.final and row.stirred_at >= (row.updated_at or 0) + 1 and not self.lack.fatal
 
     @cached_property
     def _chain(self) -> "_Chain":
@@ -114,6 +127,7 @@ class Hold(Enum):
     WAIT = "its wait has not ended"
     TURN = "an older version has not ended"
     CORRECTION = "a newer version is unfinished upstream"
+    MEMBERS = "its folder is not complete"
 
 
 @dataclass(frozen=True)
@@ -121,8 +135,8 @@ class Held:
     """It has work to do, but not yet."""
 
     why: Hold
-    until: float = 0  # for the first three
-    by: View | None = None  # the other version, for the last two
+    until: float = 0  # unless it waits for another version. For a folder, this is its deadline
+    by: View | None = None  # that other version
 
 
 class Trouble(Enum):
@@ -164,6 +178,8 @@ def _own_need(view: View) -> Need:
     row, cause = view.row, restart_cause(view)
     if row.lease and row.handler_until > view.now:
         return Held(Hold.LEASE, row.handler_until)
+    if view.lack and is_owed(view):
+        return _while_incomplete(view, view.lack)
     stays_final = row.final and not cause
     if stays_final and not _follows_upstreams(row):
         return Finished()
@@ -191,6 +207,21 @@ def _own_need(view: View) -> Need:
         return Held(Hold.LEASE, row.handler_until)
     if not cause and (until := row.held_until(view.config)) > view.now:
         return Held(Hold.WAIT if isinstance(row.phase, Deferred) else Hold.RETRY, until)
+    return Runnable(cause)
+
+
+def _while_incomplete(view: View, lack: Lack) -> Need:
+    """It is runnable only to die."""
+    row, until = view.row, deadline(view.row, view.config, view.now)
+    if not view.is_gathering:
+        return Finished() if row.final else NeedsOperator(Trouble.DEAD)
+    if row.handler_until > view.now:
+        return Held(Hold.LEASE, row.handler_until)
+    if not lack.fatal and view.now < until:
+        return Held(Hold.MEMBERS, until)
+    cause = Cause.CHANGED if row.ended else restart_cause(view)
+    if not cause and (due := row.held_until(view.config)) > view.now:
+        return Held(Hold.RETRY, due)
     return Runnable(cause)
 
 
@@ -228,13 +259,39 @@ def is_ready(view: View) -> bool:
     return not view._chain.obstacles_among(view.config.after, view.config.name)
 
 
+def as_a_member(view: View, name: str) -> Blocker:
+    """How a file stands with a folder's upstreams. The view is by the folder's `of_members`."""
+    obstacles = view._chain.obstacles_among(view.config.after, view.config.name)
+    is_left_out = {State.SKIPPED, State.ERASED} & set(obstacles.values())
+    if is_left_out or (not obstacles and view.content and view.content.deleted):
+        return Blocker(name, State.SKIPPED)
+    if not obstacles:
+        return Blocker(name, State.DONE)
+    ended = (x for x, state in obstacles.items() if state in (State.DEAD, State.DISCARDED))
+    upstream = next(ended, next(iter(obstacles)))
+    row, state = view.ancestors[upstream], obstacles[upstream]
+    if state != row.state or row.reason == Reason.PARTS:
+        return Blocker(
+            name, State.RUNNING if state == row.state else state, detail=f"in {upstream}"
+        )
+    return Blocker(
+        name, state, row.reason, f"in {upstream}" + (f": {row.detail}" if row.detail else "")
+    )
+
+
 def has_moved(view: View) -> bool:
     """Whether a mirrored key holds what its row says, but in another version.
 
     A step needs no such note, since it reads the version that its first ancestors stand on.
     """
     row, content = view.row, view.content
-    if view.config.after or not (content and row.content) or row.lease or restart_cause(view):
+    if (
+        view.config.after
+        or view.lack
+        or not (content and row.content)
+        or row.lease
+        or restart_cause(view)
+    ):
         return False
     return content != row.content
 
@@ -346,10 +403,15 @@ def _agreed(roots: list[Row]) -> Content | None:
     contents = [row.content for row in through if row.content]
     if len(contents) < len(roots):
         return None
-    is_the_same = len({(each.digest, each.tags) for each in contents}) == 1
+    is_the_same = len({_what_was_seen(each) for each in contents}) == 1
     if not (is_the_same or all(each.deleted for each in contents)):
         return None
     return max(contents, key=lambda each: (each.deleted, each.uploaded))
+
+
+def _what_was_seen(content: Content) -> tuple[object, ...]:
+    """Two consumers of one folder may cover different members, so they agree by its marker."""
+    return (content.digest,) if content.members else (content.digest, content.tags)
 
 
 def _input(upstream: Row) -> Input:
@@ -491,7 +553,7 @@ def obsolete(
 
 _AFTER_A_CALL = (
     *(Reason.REJECTED, Reason.RETRIES_EXHAUSTED, Reason.CRASHED, Reason.WAIT_EXPIRED),
-    *(Reason.FAILED, Reason.LATER, Reason.THROTTLED),
+    *(Reason.FAILED, Reason.LATER, Reason.THROTTLED, Reason.PARTS_FAILED, Reason.PARTS),
 )
 
 
@@ -527,6 +589,10 @@ def position(view: View, need: Need) -> Position:
             return Position(State.SKIPPED)
         case Held(by=View() as other):
             return Position(State.WAITING, behind, waits_for=other)
+        case Held(Hold.MEMBERS):
+            return Position(State.WAITING)
+    if state == State.DEFERRED and row.reason == Reason.PARTS:
+        return Position(State.RUNNING)
     return Position(state, behind)
 
 
@@ -542,6 +608,8 @@ def is_settled(view: View, need: Need, as_seen_by: Callable[[View, str], View]) 
             return not view.stored or any(stuck)
         case Held(Hold.CORRECTION, by=View() as newer):
             return is_settled(newer, _own_need(newer), as_seen_by)
+        case Held(Hold.MEMBERS) if view.census:
+            return any(each.needs_operator for each in view.census.blocked_by)
         case NotOurs():  # a stage that has not dated its coverage cannot tell what is owed
             return view.covered_since() < math.inf or not view.covered
         case NeedsOperator():  # a row that awaits its next attempt still has a check
@@ -566,6 +634,8 @@ def is_reported(view: View, need: Need, obsolete: Obsolete | None) -> bool:
             return is_open(view, need) and not (obsolete or (view.held and view.held.deleted))
         case Held(Hold.TURN | Hold.CORRECTION):
             return False
+        case Held(Hold.MEMBERS):  # it has its own deadline, for as long as it keeps looking
+            return needs_a_check(view, need)
         case Held(Hold.WAIT):
             return view.row.is_throttled or is_far_back_in_line(view)
     return is_open(view, need)
@@ -601,6 +671,8 @@ def needs_a_check(view: View, need: Need) -> bool:
             queued = view.row.place.ahead == ahead.version_id
             named = any(x.version_id == view.row.version_id for x in ahead.place.followers)
             return not ((queued and named) or ahead.place.unnamed_followers)
+        case Held(Hold.MEMBERS):
+            return view.row.reminder.due_at + MAX_SKEW_SECONDS < view.now
     return isinstance(need, Runnable) and not view.config.intake
 
 

@@ -64,6 +64,8 @@ def step(row: Row, event: Event, config: ConsumerConfig, now: float) -> Row | Re
     if isinstance(after, Refused) or after == row or isinstance(event, events.Note):
         return after
     expires_at = expiry(config, now) if after.final else None  # unfinished work never expires
+    if after.is_forgotten:
+        expires_at = int(now) + 86_400
     return replace(after, updated_at=int(now), expires_at=expires_at, kept=False, repaired_at=0)
 
 
@@ -142,7 +144,8 @@ def _lease(row: Row, event: events.Lease, config: ConsumerConfig, now: float) ->
     if event.content:
         if row.content and not event.content.is_unchanged_from(row.content):
             return Refused.OUTDATED
-        row = _aimed(row, event.content, event.token)
+        row = _aimed(row, event.content, event.token, event.generation)
+        row = replace(row, name=event.name or row.name)
     # A run has one set of inputs, or a note about the old ones could reach a commit on the new.
     shared = [(x, row.run.inputs[k]) for k, x in event.inputs.items() if k in row.run.inputs]
     other_bytes = event.stamp and row.stamp and event.stamp != row.stamp
@@ -171,9 +174,11 @@ def _lease(row: Row, event: events.Lease, config: ConsumerConfig, now: float) ->
     )
 
 
-def _aimed(row: Row, content: Content, token: str) -> Row:
+def _aimed(row: Row, content: Content, token: str, generation: str | None = None) -> Row:
     """A mirror's run takes its id from its first lease."""
-    row = _with_run(row, id=row.run.id or f"{row.generation}~{token}")
+    row = _with_run(row, id=row.run.id or f"{generation or row.generation}~{token}")
+    if content.members:  # the folder is complete, so any later wait is a new one
+        row = replace(row, gathering=None)
     is_shown = bool(content.taken and not content.deleted)
     return replace(row, content=content, mirrored=row.mirrored or is_shown)
 
@@ -243,7 +248,9 @@ def _in_order(row: Row, *, in_turn: bool) -> Row:
 
 
 def _without_wait(row: Row) -> Row:
-    return _with_run(row, paused=False, note=None, answer=None, written=None, waited=0)
+    return _with_run(
+        row, paused=False, note=None, answer=None, written=None, written_manifest=None, waited=0
+    )
 
 
 @_rule(events.Succeed)
@@ -261,13 +268,22 @@ def _succeed(row: Row, event: events.Succeed, config: ConsumerConfig, now: float
         event.code_version,
         row.run.id,
         row.content,
+        event.manifest,
     )
     row = _in_order(_without_wait(_counted(_not_failing(row))), in_turn=event.in_turn)
     # A doubt, a replay or an upstream's commit repeats an erased key's deletion, and its wiping.
     is_wiped = not (row.commit and row.commit.run_id)
     if row.erasure and is_wiped and commit.deletion:
         row = replace(row, erasure=replace(row.erasure, pending=True))
-    return _wiped_if_erased(replace(_recorded(row, event, Done()), commit=commit))
+    row = replace(_recorded(row, event, Done()), commit=commit, has_parts_out=False)
+    return _forgotten(row) if row.is_below_a_file and commit.deletion else _wiped_if_erased(row)
+
+
+def _forgotten(row: Row) -> Row:
+    """What is left of a part, or of a plan's page, has nothing that came from the payload."""
+    first_at = row.commit.first_at if row.commit else 0
+    commit = Commit(max(1, row.commits), first_at, outputs="{}", content=NOTHING)
+    return replace(row, phase=Done(), commit=commit, name=None)
 
 
 def _wiped_if_erased(row: Row) -> Row:
@@ -317,7 +333,8 @@ def _defer(row: Row, event: events.Defer, config: ConsumerConfig, now: float) ->
     # The crashes still count, or a busy rate would let a claim crash for ever.
     if event.reason == Reason.RATE_LIMITED:
         return _with_run(row, open_leases=crashes)
-    row = _with_run(row, waited=row.run.waited + max(0, event.until - now))
+    if event.reason != Reason.PARTS:  # each part has `max_wait_days` of its own
+        row = _with_run(row, waited=row.run.waited + max(0, event.until - now))
     if event.reason == Reason.THROTTLED:
         row = _with_run(_failing(row, now), throttles=row.run.throttles + 1)
     else:
@@ -328,6 +345,7 @@ def _defer(row: Row, event: events.Defer, config: ConsumerConfig, now: float) ->
             paused=True,
             note=pause.note or row.run.note,
             written=pause.written,
+            written_manifest=pause.manifest,
             # The counts that the handler saw, so that an answer that came since is still unseen.
             wakes_seen=pause.wakes_seen,
             answers_seen=pause.answers_seen,
@@ -341,6 +359,8 @@ def _doom(row: Row, event: events.Doom, config: ConsumerConfig, now: float) -> R
     row = _in_order(row, in_turn=event.in_turn)
     if isinstance(row.phase, Dying):
         return _with_run(row, open_leases=0)
+    if event.reason == Reason.PARTS_FAILED:
+        row = replace(row, has_parts_out=False)
     if event.reason == Reason.RETRIES_EXHAUSTED:
         row = _failing(row, now)
     row = _counted(row, was_an_attempt=event.reason not in (Reason.CRASHED, Reason.WAIT_EXPIRED))
@@ -364,7 +384,7 @@ def _bury(row: Row, event: events.Bury, config: ConsumerConfig, now: float) -> R
     row = _with_run(row, failures=0, waited=0)
     # A redrive resumes the run with its note, unless that is about a wait that came to nothing.
     if dying.reason == Reason.WAIT_EXPIRED:
-        row = _with_run(row, note=None, written=None)
+        row = _with_run(row, note=None, written=None, written_manifest=None)
     return replace(_recorded(row, event, Dead(dying.reason, dying.detail)), deaths=row.deaths + 1)
 
 
@@ -386,6 +406,11 @@ def _restart(row: Row, event: events.Restart, config: ConsumerConfig, now: float
         return Refused.SEALED
     if event.cause == Cause.ORDER and isinstance(row.phase, Dead | Dying):
         return replace(row, run=run)  # only a redrive revives it, which must then not resume
+    if event.cause in (Cause.REPLAY, Cause.REDRIVE):  # a folder gets all of its time again
+        row = replace(row, gathering=None)
+    if event.cause == Cause.REPLAY:
+        run = replace(run, replayed=config.gathers_a_folder)
+        row = replace(row, replays=row.replays + bool(config.mirrors and config.each_output_of))
     content = event.content or row.content
     return replace(_fenced(row, Pending()), run=run, reopened_at=now, content=content)
 
@@ -438,6 +463,7 @@ def _resumed(row: Row, event: events.Restart) -> Run:
         waited=0,
         turn=None,
         hop=0,
+        plan=None,  # the next one leaves out the parts that are done
         even_if_deleted=event.even_if_deleted or row.run.even_if_deleted,
     )
 
@@ -459,6 +485,7 @@ def _for_other_bytes(row: Row, event: events.Restart, now: float) -> Row | Refus
         failing_since=0 if row.ended else row.failing_since,
         reopened_at=now,
         stamp=event.stamp,
+        has_parts_out=row.has_parts_out,
         format=FORMAT if row.ended else row.format,
         item=row.item,
     )
@@ -491,6 +518,7 @@ def _discard(row: Row, event: events.Discard, config: ConsumerConfig, now: float
     # That delivery may have sent the very letter that is being discarded, and be about to say so.
     if row.lease and row.handler_until > now:
         return Refused.HELD
+    row = replace(row, gathering=None, content=row.content or event.content)
     if row.is_being_erased:  # the detail may come from the last result
         return _wiped_if_erased(_with_place(_fenced(row, Discarded(event.reason)), calls=0))
     return _with_place(_fenced(row, Discarded(event.reason, row.detail)), calls=0)
@@ -499,6 +527,10 @@ def _discard(row: Row, event: events.Discard, config: ConsumerConfig, now: float
 @_rule(events.Erase)
 def _erase(row: Row, event: events.Erase, config: ConsumerConfig, now: float) -> Row:
     """Nothing is left that came from the payload or a handler."""
+    if row.is_below_a_file:  # the file's row is what absorbs late checks
+        return _forgotten(replace(_fenced(row, Done()), run=Run(row.run.number), content=NOTHING))
+    if config.folder:
+        return _erase_from_a_folder(row, event)
     if config.mirrors:
         return _erase_from_a_mirror(row, event, now)
     later_uploads = (x for x in row.place.followers if x.version_id not in event.together_with)
@@ -529,6 +561,56 @@ def _erase_from_a_mirror(row: Row, event: events.Erase, now: float) -> Row:
     )
 
 
+def _erase_from_a_folder(row: Row, event: events.Erase) -> Row:
+    """Its result goes, and it is given up until it has a new marker or a new file."""
+    commit = row.commit and Commit(
+        row.commits, row.commit.first_at, outputs="{}", content=row.commit.content
+    )
+    return replace(
+        _fenced(row, Discarded()),
+        run=Run(row.run.number),
+        commit=commit,
+        gathering=None,
+        erasure=Erasure(event.at, pending=False),
+    )
+
+
+# The notes of a folder, and of a file with parts.
+
+
+@_rule(events.Stir)
+def _stir(row: Row, event: events.Stir, config: ConsumerConfig, now: float) -> Row:
+    return replace(_on_record(row), stirred_at=max(row.stirred_at, event.at), expires_at=None)
+
+
+@_rule(events.Gather)
+def _gather(row: Row, event: events.Gather, config: ConsumerConfig, now: float) -> Row | Refused:
+    if not row.is_unchanged_since(event.shown):
+        return Refused.MOVED_ON
+    row = replace(row, thinned_for=max(row.thinned_for, event.thinned_for))
+    if row.gathering == event.gathering:
+        return row
+    return replace(_on_record(row), gathering=event.gathering, repaired_at=0)
+
+
+@_rule(events.Planned)
+def _planned(row: Row, event: events.Planned, config: ConsumerConfig, now: float) -> Row | Refused:
+    if not row.is_leased_to(event.token):
+        return Refused.NO_LEASE
+    return replace(_with_run(row, plan=event.plan), has_parts_out=True)
+
+
+@_rule(events.Record)
+def _record(row: Row, event: events.Record, config: ConsumerConfig, now: float) -> Row:
+    """A page only grows, so a delivery that has lost its lease cannot take entries off it."""
+    if row.is_forgotten or (row.commit and len(row.commit.result or "") >= len(event.text)):
+        return row
+    commit = Commit(1, result=event.text, outputs="{}")
+    return replace(
+        row, phase=Done(), commit=commit, updated_at=int(now), expires_at=event.expires_at
+    )
+
+
 # A mirror's notes.
 
 
@@ -549,7 +631,8 @@ def _doubt(row: Row, event: events.Doubt, config: ConsumerConfig, now: float) ->
     """The doubt is part of the run, so it outlasts that run's commit. A new run ends it."""
     if row.is_leased_to(event.token) or row.recorded_by == event.token:  # nobody has run since
         return row
-    return _with_run(_on_record(row), in_doubt=True)
+    row = replace(_on_record(row), name=event.name or row.name, expires_at=None)
+    return _with_run(row, in_doubt=True)
 
 
 @_rule(events.Expect)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from claimcheck.ledger.content import Content, Erasure
-from claimcheck.model.checks import Check, Identity
+from claimcheck.model.checks import BELOW_A_FILE, Check, Identity
 from claimcheck.model.config import ConsumerConfig
 from claimcheck.model.states import ENDED, FINAL, Reason, State
 
@@ -142,6 +142,38 @@ class RateSlot:
 
 
 @dataclass(frozen=True)
+class Plan:
+    """One go at a file's parts. Its entries, the parts that must run, are in rows of their own."""
+
+    id: str
+    began: int
+    width: int  # how many parts are in flight. Entry i sends entry i + width
+    total: int  # of the file's parts, with those that need not run
+    code_version: str | None = None
+    planned_to: str | None = ""  # the id of the last part that was compared. None once all are
+    size: int = 0  # of its entries
+    kept_done: int = 0  # the parts that need not run, by how they ended before
+    kept_skipped: int = 0
+    cursor: int = 0  # every entry before it has ended
+    skipped: int = 0  # among those
+    dead: int = 0
+    moved_at: int = 0  # when the cursor last moved, or checks were last sent
+
+    @property
+    def all_skipped(self) -> int:
+        return self.kept_skipped + self.skipped
+
+
+@dataclass(frozen=True)
+class Gathering:
+    """A folder's wait for its marker or its members. It lies beside the phase, which it leaves."""
+
+    since: int
+    watched: tuple[Identity, ...] = ()  # unfinished members, which it polls in place of a listing
+    needs_new_marker: bool = False
+
+
+@dataclass(frozen=True)
 class Run:
     """One go at a version, through all its attempts and waits. A new run resets every field."""
 
@@ -155,6 +187,7 @@ class Run:
     paused: bool = False  # its handler has raised `Later`
     note: JsonText = None  # from that `Later`
     written: JsonText = None  # its outputs up to that `Later`
+    written_manifest: str | None = None  # in their place, if they were too many
     answer: JsonText = None
     wakes: int = 0  # with an answer or without
     answers: int = 0
@@ -166,6 +199,8 @@ class Run:
     # Only a mirror's run has these two.
     id: str | None = None  # random, from its first lease
     in_doubt: bool = False  # a handler that had lost its lease may have written after it began
+    replayed: bool = False  # a person asked for a folder as it is
+    plan: Plan | None = None  # of a file whose parts do its work
 
 
 @dataclass(frozen=True)
@@ -181,6 +216,7 @@ class Commit:
     code_version: str | None = None  # of the code that made it
     run_id: str | None = None  # of a mirror's run, whose outputs are under it
     content: Content | None = None  # that a mirror's run was on
+    manifest: str | None = None  # names its outputs if they were too many: a version id and a count
 
     @property
     def deletion(self) -> bool:
@@ -249,6 +285,14 @@ class Row:
     mirrored: bool = False  # a handler may have put the key into its store, at some time
     reminder: Reminder = Reminder()
     erasure: Erasure | None = None
+    # Only a folder's has these three.
+    gathering: Gathering | None = None
+    stirred_at: float = 0  # about when its last event came
+    thinned_for: int = 0  # when the newest marker was uploaded whose files were seen to expire
+    # A file whose parts do its work has these two, and a part has a name.
+    has_parts_out: bool = False  # it has planned parts, and not seen them all end
+    replays: int = 0  # in a mirror, where a replay has to make unchanged parts due
+    name: str | None = None
     # The item that it was read from, or None if there was none. Only the codec looks inside.
     item: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
 
@@ -291,6 +335,17 @@ class Row:
         return self.erasure is not None and self.erasure.pending
 
     @property
+    def is_below_a_file(self) -> bool:
+        """Whether it is a part's row, or a page of a plan."""
+        return self.version_id.startswith(BELOW_A_FILE)
+
+    @property
+    def is_forgotten(self) -> bool:
+        """For a part that has been removed from a mirror's store, or erased."""
+        is_removed = isinstance(self.phase, Done) and self.commit and self.commit.deletion
+        return bool(self.is_below_a_file and is_removed and not self.run.in_doubt)
+
+    @property
     def generation(self) -> str:
         """Starts a mirror's run ids. An erasure goes by it, to spare a later upload's outputs."""
         return f"{self.version_id}-{self.erasure.at if self.erasure else 0}"
@@ -331,7 +386,9 @@ class Row:
     def held_until(self, config: ConsumerConfig) -> float:
         """Until when nobody may lease it: a handler may be running, or it is not yet due."""
         match self.phase:
-            case Deferred(reason=Reason.LATER) if self.run.wakes > self.run.wakes_seen:
+            case Deferred(reason=Reason.LATER | Reason.PARTS) if (
+                self.run.wakes > self.run.wakes_seen
+            ):
                 return 0
             case Deferred(reason=Reason.RATE_LIMITED) if not self.turn_under(config):
                 return 0
@@ -406,6 +463,12 @@ class Row:
 
     @property
     def outputs(self) -> dict[str, str] | None:
+        """Their version ids, by name."""
+        return None if (listed := self.listed_outputs) is None else _version_ids(listed)
+
+    @property
+    def listed_outputs(self) -> dict[str, str] | None:
+        """As they are stored. In a mirror, a digest of the bytes follows each version id."""
         listed: dict[str, str] | None = _parsed(self.commit.outputs if self.commit else None)
         return listed
 
@@ -427,7 +490,10 @@ class Row:
         if isinstance(self.phase, Erased):
             return list((_parsed(self.stranded) or {}).items())
         unlisted = self.commit and self.format > 1 and self.outputs is None
-        return [*(UNLISTED if unlisted else self.outputs or {}).items(), *self.written.items()]
+        return [
+            *(UNLISTED if unlisted else self.outputs or {}).items(),
+            *_version_ids(self.written).items(),
+        ]
 
     def idempotency_scope(self, config: ConsumerConfig, check: Check) -> list[str]:
         """A row of format 1 may have been run with the key that all consumers shared.
@@ -437,6 +503,10 @@ class Row:
         if self.run.id:
             return [config.service, self.run.id]
         return [config.service, check.stamp or ""] if self.format > 1 else []
+
+
+def _version_ids(outputs: Mapping[str, str]) -> dict[str, str]:
+    return {name: str(stored).partition(" ")[0] for name, stored in outputs.items()}
 
 
 def _parsed(text: JsonText) -> Any:

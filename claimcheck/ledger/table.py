@@ -14,7 +14,7 @@ from claimcheck.ledger.codec import Condition, Item, Update, Value
 from claimcheck.ledger.events import Event
 from claimcheck.ledger.machine import Refused, step
 from claimcheck.ledger.row import JsonText, Row
-from claimcheck.model.checks import CURRENT, Check, Identity
+from claimcheck.model.checks import BELOW_A_FILE, CURRENT, Check, Identity
 from claimcheck.model.config import TROUBLE_INDEX, Client, ConsumerConfig
 from claimcheck.model.errors import DENIED, ClaimCheckError, aws_code
 from claimcheck.model.states import FINAL, WAITS, Reason, State
@@ -54,6 +54,14 @@ class Ledger:
     @cached_property
     def _small(self) -> Condition:
         return Condition(", ".join(f"#{name}" for name in codec.small_attributes(self._config)))
+
+    @property
+    def shows_results(self) -> bool:
+        return self._results
+
+    @cached_property
+    def without_results(self) -> "Ledger":
+        return Ledger(self._dynamodb, self._config, self._clock, results=False)
 
     # Writing.
 
@@ -126,12 +134,14 @@ class Ledger:
         """A row for each identity, even where the table has no item. In a mirror, that is one row
         for each of their keys."""
         if self._config.mirrors:
-            identities = [(key, CURRENT) for key, _ in identities]
+            identities = [(k, x if x.startswith(BELOW_A_FILE) else CURRENT) for k, x in identities]
         found = {identity: Row(*identity) for identity in identities}
-        keys = list(map(codec.primary_key, found))
+        # A consumer of folders has no row for a file.
+        asked = (x for x in found if x[0].endswith("/") or not self._config.folder)
+        keys = list(map(codec.primary_key, asked))
         for start in range(0, len(keys), MAX_BATCH):
             items = self._read_batch(keys[start : start + MAX_BATCH], self._request())
-            for row in self._decoded(items):
+            for row in (codec.decode(item, whole=self._results) for item in items):
                 found[row.identity] = row
         return found
 
@@ -149,8 +159,8 @@ class Ledger:
             found[name] = Ledger(self._dynamodb, config, results=results).rows(identities)
         return found
 
-    def outputs_of(self, row: Row) -> dict[str, str] | None:
-        return Ledger(self._dynamodb, self._config).row(row).outputs
+    def with_results(self, row: Row) -> Row:
+        return Ledger(self._dynamodb, self._config).row(row)
 
     def _read_batch(self, keys: list[Item], how: Mapping[str, Any]) -> Iterator[Item]:
         """A batch answers 200 and hands back the keys that it skipped. It does so at every 1 MB
@@ -180,7 +190,23 @@ class Ledger:
         return self._read("scan")
 
     def rows_for_key(self, key: str) -> Iterator[Row]:
+        """Without those of its files' parts, which only `rows_between` gives."""
+        if self._config.each_output_of:
+            return self._read("query", KeyCondition=codec.with_key_between(key, " ", BELOW_A_FILE))
         return self._read("query", KeyCondition=codec.with_key(key))
+
+    def rows_between(
+        self, key: str, first: str, last: str, *, names: bool = False
+    ) -> Iterator[Row]:
+        """In order, and with no results. A part's name is as private as those are."""
+        wanted = codec.small_attributes(self._config.of_parts) + [codec.PART_NAME] * names
+        request = _expressions(
+            KeyCondition=codec.with_key_between(key, first, last),
+            Projection=Condition(", ".join(f"#{name}" for name in wanted)),
+        )
+        query = self._dynamodb.get_paginator("query")
+        pages = query.paginate(TableName=self._table, **request, **_CONSISTENT)
+        return (codec.decode(item, whole=False) for page in pages for item in page["Items"])
 
     def in_trouble(self, states: Sequence[State], *, throttled: bool = False) -> Iterator[Row]:
         """The rows that are dead or retrying, and perhaps those that are throttled. They all have a
@@ -234,7 +260,9 @@ class Ledger:
         return _expressions(**conditions) | _CONSISTENT
 
     def _decoded(self, items: Iterable[Item]) -> Iterator[Row]:
-        rows = (codec.decode(item, whole=self._results) for item in items)
+        """Those that were searched for. A file's row speaks for its parts."""
+        own = (x for x in items if not x["version_id"]["S"].startswith(BELOW_A_FILE))
+        rows = (codec.decode(item, whole=self._results) for item in own)
         return (row for row in rows if row.version_id != codec.RATE_ROW)
 
 

@@ -22,6 +22,8 @@ from claimcheck.model.states import Reason
 Identity = tuple[str, str]  # key, version id
 NULL_VERSION = "null"
 CURRENT = "current"  # in place of a version id, for a row that follows whatever its key holds
+# A file's parts and its plan have rows under its key, whose ids sort after every version's.
+BELOW_A_FILE, PART, PLAN_PAGE = "~", "~part", "~plan"
 # The attributes that a check may have.
 REDRIVEN = "redriven"  # a person has chosen to send it back, with `dlq redrive`
 LETTER_MARKS = frozenset({"reason", "ERROR_CODE"})  # the console's redrive keeps a letter's own
@@ -64,13 +66,19 @@ class Check:
     sequencer: str = ""
     etag: str = field(default="", compare=False)  # only where S3 itself was asked
     news: News = field(default=News.REQUEST, compare=False)  # only a mirror's has any other
+    slot: tuple[str, int] | None = field(default=None, compare=False)  # a part's plan, and place
 
     @classmethod
     def read(cls, body: str, config: ConsumerConfig) -> Self:
         """What the body means to that consumer."""
-        if config.mirrors:
-            return cls._parse_for_a_mirror(body, config.bucket)
-        return cls.parse(body, config.bucket)
+        if not config.mirrors:
+            return cls.parse(body, config.bucket)
+        check = cls._parse_for_a_mirror(body, config.bucket)
+        if config.gathers_a_folder and (folder := config.folder_of(check.key)):
+            is_marker = check.key == folder + str(config.complete_when)
+            if is_marker or config.of_members.covers(check.key):
+                return replace(check, key=folder)
+        return check
 
     @classmethod
     def parse(cls, body: str, bucket: str) -> Self:
@@ -84,7 +92,9 @@ class Check:
         # While versioning is suspended, S3's event names no version.
         unnamed = "aws.s3" in kind and "version-id" not in event["detail"]["object"]
         version_id = NULL_VERSION if unnamed else _storable(_field(event, version_at, str))
-        return cls(bucket, key, version_id, size, _time(event), _sequencer(event))
+        return cls(
+            bucket, key, version_id, size, _time(event), _sequencer(event), slot=_slot(event)
+        )
 
     @classmethod
     def _parse_for_a_mirror(cls, body: str, bucket: str) -> Self:
@@ -95,8 +105,9 @@ class Check:
             key, news = _key(event, "detail.bucket", "detail.key", bucket), News.COMMIT
         elif source == "aws.s3" and kind in S3_EVENTS:
             key = _key(event, "detail.bucket.name", "detail.object.key", bucket)
-            is_ours = event["detail"]["object"].get("version-id") == CURRENT
-            news = News.REQUEST if is_ours else S3_EVENTS[kind]
+            if (version_id := str(event["detail"]["object"].get("version-id"))).startswith(PART):
+                return cls.parse(body, bucket)
+            news = News.REQUEST if version_id == CURRENT else S3_EVENTS[kind]
         else:
             raise _malformed("the body is not an S3 event about an object")
         return cls(bucket, key, CURRENT, 0, _time(event), _sequencer(event), news=news)
@@ -105,9 +116,22 @@ class Check:
         """The check of the row that speaks for this version there."""
         return replace(self, version_id=CURRENT, size=0, etag="") if config.mirrors else self
 
+    @property
+    def is_of_a_part(self) -> bool:
+        return self.version_id.startswith(f"{PART} ")
+
+    @property
+    def of_its_file(self) -> Self:
+        return replace(self, version_id=file_version(self.version_id), slot=None)
+
     def to_body(self) -> str:
         """The event that S3 would have sent, for a version whose own is gone."""
-        details = {"key": self.key, "size": self.size, "version-id": self.version_id}
+        details: dict[str, Any] = {
+            "key": self.key,
+            "size": self.size,
+            "version-id": self.version_id,
+        }
+        details |= {"part": self.slot} if self.slot else {}
         return json.dumps(
             {
                 "version": "0",
@@ -146,6 +170,12 @@ class Check:
         return {"Bucket": self.bucket, "Key": self.key, "VersionId": self.version_id}
 
 
+def file_version(version_id: str) -> str:
+    """For the id of any row: the version that it belongs to."""
+    is_below = version_id.startswith(BELOW_A_FILE) and " " in version_id
+    return version_id.split(" ")[1] if is_below else version_id
+
+
 def upload_rank(order: str | None) -> tuple[int, str]:
     """Sorts a key's versions by their `Check.order`, once the bucket no longer can."""
     at, _, sequencer = (order or "0").partition(" ")
@@ -170,7 +200,8 @@ class Token:
     @classmethod
     def of(cls, consumer: str, run: int, check: Check) -> Self:
         """A mirror's run may move on to an identical upload, so its token gives no time."""
-        uploaded = 0 if check.version_id == CURRENT else int(check.time.timestamp())
+        is_undated = check.version_id == CURRENT or check.is_of_a_part
+        uploaded = 0 if is_undated else int(check.time.timestamp())
         return cls(consumer, run, *check.identity, check.size, uploaded)
 
     @classmethod
@@ -218,6 +249,13 @@ def _time(event: Any) -> datetime:
     except ValueError:
         raise _malformed("the event's time is not a date") from None
     return time.replace(tzinfo=time.tzinfo or UTC)
+
+
+def _slot(event: Any) -> tuple[str, int] | None:
+    match event["detail"]["object"].get("part") if event["source"] == "aws.s3" else None:
+        case [str(plan), int(index)] if index >= 0:
+            return plan, index
+    return None
 
 
 def _sequencer(event: Any) -> str:

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any, Self, TypeAlias, TypeVar
 
+from claimcheck.model.states import Unit
 from claimcheck.model.unfinished import is_left_as_unfinished
 
 Client: TypeAlias = Any  # botocore builds its client classes at run time
@@ -79,6 +80,11 @@ class ConsumerConfig:
     rate_per_second: float | None = None
     rate_by: str | None = None
     code_version: str | None = None  # what a commit must have recorded, not to be outdated
+    folder: str | None = None  # a pattern, for a consumer of folders and for its steps
+    complete_when: str | None = None  # the marker's name, for both of those
+    gathers: dict[str, dict[str, Any]] = field(default_factory=dict)  # `after`, for the members
+    each_output_of: str | None = None
+    parts_in_flight: int = 0  # of one file
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
@@ -90,16 +96,47 @@ class ConsumerConfig:
 
     @property
     def mirrors(self) -> bool:
-        """Whether it has one row for each key, which follows what that key holds now."""
-        return self.versions == "mirror"
+        """Whether a row follows what its key or its folder holds now, and is not a version's."""
+        return self.versions == "mirror" or bool(self.folder)
+
+    @property
+    def unit(self) -> Unit:
+        return Unit.FOLDER if self.folder else Unit.KEY if self.mirrors else Unit.VERSION
+
+    @property
+    def gathers_a_folder(self) -> bool:
+        """Its upstreams, if it has any, take the members. A folder's step has folders before it."""
+        return bool(self.folder and not self.after)
+
+    @cached_property
+    def of_members(self) -> "ConsumerConfig":
+        """A folder's consumer as a step for each member, which says what it waits for."""
+        mirrored = any(each.get("versions") == "mirror" for each in self.gathers.values())
+        versions = "mirror" if mirrored else "unordered"
+        return replace(self, folder=None, after=self.gathers, gathers={}, versions=versions)
+
+    @cached_property
+    def of_parts(self) -> "ConsumerConfig":
+        """The settings by which one part runs. Its file's row sees to the rest."""
+        own = {each.name: getattr(self, each.name) for each in fields(self)}
+        own |= {"after": {}, "each_output_of": None, "types": None, "announce": False}
+        return _PartConfig(**own)
+
+    def folder_of(self, key: str) -> str | None:
+        return folder_of(self.folder or "", key) or None
 
     @property
     def keeps_order(self) -> bool:
         """Whether a key's versions take turns."""
-        return self.versions in ("ordered", "latest")
+        return self.versions in ("ordered", "latest") and not self.mirrors
 
     def covers(self, key: str, uploaded: datetime | None = None) -> bool:
-        """Whether a version is this consumer's concern. Folder markers never are."""
+        """Whether a version is this consumer's concern. Folder markers never are.
+
+        For a consumer of folders, the key is a folder's name. `of_members` covers the files.
+        """
+        if self.folder:
+            return self.folder_of(key) == key
         if self.intake or not key.startswith(self.prefix) or key.endswith(FOLDER_MARKS):
             return False
 
@@ -123,8 +160,7 @@ class ConsumerConfig:
 
     def tenant(self, key: str) -> str:
         """The folder whose rate the key shares. Keys that `rate_by` does not fit share one."""
-        pattern = "[^/]*".join(map(re.escape, (self.rate_by or "").split("*")))
-        return found[0] if (found := re.match(pattern, key)) else ""
+        return folder_of(self.rate_by or "", key)
 
     @cached_property
     def ancestors(self) -> dict[str, Ancestor]:
@@ -152,6 +188,20 @@ class ConsumerConfig:
         return f"{parameter_path(self.app, self.stage)}/coverage/{self.name}"
 
 
+class _PartConfig(ConsumerConfig):
+    """A part's row follows its entry in its file's plan, as a mirror's follows its key."""
+
+    @property
+    def mirrors(self) -> bool:
+        return True
+
+
+def folder_of(pattern: str, key: str) -> str:
+    """The start of the key that fits, or else nothing. A * stands for any text with no slash."""
+    found = re.match("[^/]*".join(map(re.escape, pattern.split("*"))), key)
+    return found[0] if found else ""
+
+
 def describe_upstreams(upstreams: Sequence[ConsumerConfig]) -> dict[str, dict[str, Any]]:
     """A step's `after`. Under `earlier`, each upstream lists the ancestors that no other has.
 
@@ -168,6 +218,8 @@ def describe_upstreams(upstreams: Sequence[ConsumerConfig]) -> dict[str, dict[st
     for each in upstreams:
         own = describe(each.table, each.after, each.versions)
         own["output_bucket"] = each.output_bucket
+        if each.each_output_of:
+            own["parts"] = True
         if new := {name: x for name, x in each.ancestors.items() if name not in seen}:
             own["earlier"] = {k: describe(x.table, x.after, x.versions) for k, x in new.items()}
         described[each.name] = own

@@ -104,7 +104,7 @@ class FetchInterrupted(ClaimCheckError):
 
 
 class KeyChanged(ClaimCheckError):
-    """A mirrored key no longer holds what a look found, so it has to be looked at again."""
+    """A key or a set no longer holds what a look found, so it has to be looked at again."""
 
 
 class NoSuchOutput(ClaimCheckError, LookupError):

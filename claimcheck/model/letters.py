@@ -56,6 +56,10 @@ _REMEDIES: dict[str, str] = {
     "timeout_seconds or memory_mb, deploy, then:\n{redrive}",
     Reason.WAIT_EXPIRED: "Find out why its wait did not end, or raise max_wait_days, then:\n"
     "{redrive}",
+    Reason.INCOMPLETE: "It runs by itself once what is missing has come. If it lacks only a new "
+    "marker, run it as it is:\n{replay}\nTo give it up:\n{discard}",
+    Reason.PARTS_FAILED: "See which parts died, and why:\n{status}\nFix that. This then runs only "
+    "those parts:\n{redrive}",
     Reason.OBSOLETE: "To run it all the same:\n{redrive} --obsolete\nTo give it up:\n{discard}",
     Reason.UNREADABLE_ROW: "Something else has written to its row in the ledger. Mend that item, "
     "or replace it by running the claim again:\n{replay}\nTo give it up:\n{discard}",
@@ -90,6 +94,10 @@ def remedy(
     steps = _REMEDIES.get(reason, "{redrive}")
     if config.mirrors:
         steps = _REMEDIES_IN_A_MIRROR.get(reason, steps)
+    if config.folder and reason == Reason.TOO_LARGE:
+        steps = (
+            "Do what the detail says, or raise max_payload_bytes for a large file, then:\n{redrive}"
+        )
     if config.intake and reason == Reason.UNKNOWN_TYPE:  # there is no object to tag
         steps = "Add that type to `types`, deploy, then:\n{redrive}"
     if config.intake and reason == Reason.TOO_LARGE:
@@ -100,6 +108,7 @@ def remedy(
         redrive=run(
             f"{'dlq redrive' if has_letter else 'replay'} {target} --consumer {config.name}"
         ),
+        status=run(f"status {shell_word(check.uri) if check else 'CLAIM'}"),
         replay=run(f"replay {target} --consumer {config.name}"),
         discard=run(f"dlq discard {target} --consumer {config.name}"),
         tag=run(f"tag {target if check else 'CLAIM'} --type TYPE"),

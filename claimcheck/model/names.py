@@ -124,6 +124,11 @@ def version_and_name(key: str, stored_as: str) -> tuple[str, str]:
     return unquote(version_id), name
 
 
+def manifest_key(key: str, folder: str) -> str:
+    """Beside a run's folder of outputs, and not in it, so that it is never taken for one."""
+    return f"{version_prefix(key, f'{folder}~manifest')}outputs.json"
+
+
 def payload_of(folder: str) -> str:
     """The version id in the name of a run's folder of outputs. See `Row.run_folder`."""
     return folder.partition("~")[0]

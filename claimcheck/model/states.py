@@ -8,7 +8,9 @@ class State(StrEnum):
     RUNNING = "running"
     RETRYING = "retrying"
     DEFERRED = "deferred"
-    WAITING = "waiting"  # for an upstream or another version. No row has it: the judge derives it
+    WAITING = (
+        "waiting"  # for an upstream, a version or a member. No row has it: the judge derives it
+    )
     UNCLAIMED = "unclaimed"  # no consumer covers the version, so there is no row
     DEAD = "dead"
     DONE = "done"
@@ -22,6 +24,7 @@ class Unit(StrEnum):
 
     VERSION = "version"
     KEY = "key"
+    FOLDER = "folder"
 
 
 FINAL = (State.DONE, State.SKIPPED, State.DISCARDED, State.ERASED)
@@ -42,6 +45,8 @@ class Reason(StrEnum):
     RETRIES_EXHAUSTED = "retries_exhausted"
     CRASHED = "crashed"
     WAIT_EXPIRED = "wait_expired"
+    INCOMPLETE = "incomplete"
+    PARTS_FAILED = "parts_failed"
     OBSOLETE = "obsolete"
     UNDELIVERABLE = "undeliverable"
     RECEIVES_EXHAUSTED = "receives_exhausted"
@@ -56,7 +61,8 @@ class Reason(StrEnum):
     LATER = "later"
     THROTTLED = "throttled"
     RATE_LIMITED = "rate_limited"
+    PARTS = "parts"
 
 
-WAITS = (Reason.LATER, Reason.THROTTLED, Reason.RATE_LIMITED)
+WAITS = (Reason.LATER, Reason.THROTTLED, Reason.RATE_LIMITED, Reason.PARTS)
 BY_AWS = (Reason.UNDELIVERABLE, Reason.RECEIVES_EXHAUSTED)  # no delivery wrote such a letter

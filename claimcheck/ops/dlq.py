@@ -29,7 +29,7 @@ from claimcheck.model.labels import Attributes
 from claimcheck.model.letters import REASONS, remedy, warning_if_obsolete
 from claimcheck.model.states import BY_AWS, Reason, State
 from claimcheck.model.text import Notify, iso
-from claimcheck.ops.resend import leaving
+from claimcheck.ops.resend import erase_parts, leaving
 from claimcheck.ops.scan import Letter, Scan, scan
 from claimcheck.runtime.order import Sealed
 from claimcheck.s3.versions import Version, versions_of
@@ -315,9 +315,15 @@ class SelectedLetters:
         if group.view is None or group.stale or group.view.row.final:
             return True
         row = group.view.row
-        discarding = partial(self.consumer.ledger.apply, row, events.Discard(group.reason, row))
+        discarding = partial(
+            self.consumer.ledger.apply, row, events.Discard(group.reason, row, group.view.content)
+        )
         way_out = leaving(self.deployment, self.consumer, group.view.check)
-        return not way_out.leave(row, lambda in_turn: discarding()).refused
+        if way_out.leave(row, lambda in_turn: discarding()).refused:
+            return False
+        if row.is_being_erased and self.consumer.config.each_output_of:
+            erase_parts(self.consumer, row.key, [row.version_id])  # no handler will remove them now
+        return True
 
     def _finish(self, groups: list[LetterGroup]) -> None:
         self.finished += groups

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -19,11 +20,13 @@ from claimcheck.model.names import (
     ORDER_METADATA,
     extension_of,
     output_prefix,
+    payload_of,
     version_and_name,
     version_prefix,
 )
 from claimcheck.model.states import State
 from claimcheck.model.text import plain
+from claimcheck.runtime.outputs import CommittedOutputs
 from claimcheck.s3.downloads import Payload
 from claimcheck.s3.versions import Version, versions, versions_of
 from claimcheck.stage.deployment import DeployedConsumer, Deployment
@@ -69,7 +72,11 @@ def _find_output(
     for key in possible_keys(deployment, claim):
         outputs = _outputs_by_version(s3, bucket, key)
         live = versions_of(s3, deployment.bucket, key)
-        if not outputs and not live:
+        if not (
+            outputs
+            or live
+            or (consumer.config.mirrors and consumer.ledger.row(Row(key, CURRENT)).exists)
+        ):
             continue
         if consumer.config.mirrors:
             row = _mirrored(deployment, consumer, key, live, version_id)
@@ -84,13 +91,13 @@ def _find_output(
         named = outputs.get(chosen, {})
         if row.exists and (not row.commits or row.state == State.ERASED):
             named = {}
-        elif row.outputs is not None:  # those very versions, whatever was written since
+        elif (
+            committed := _committed(s3, bucket, row)
+        ) is not None:  # those very versions, whatever was written since
             prefix = version_prefix(key, chosen)
             stored = {x.check.identity: x.check for x in versions(s3, bucket, prefix)}
             named = {
-                k: stored[prefix + k, v]
-                for k, v in row.outputs.items()
-                if (prefix + k, v) in stored
+                k: stored[prefix + k, v] for k, v in committed.items() if (prefix + k, v) in stored
             }
         if not named and consumer.config.mirrors:
             raise ClaimCheckError(f"{consumer.name} has committed no output for {key}")
@@ -103,11 +110,24 @@ def _find_output(
         if name is None and len(named) == 1:
             name = next(iter(named))
         if name not in named:
-            raise UsageError(f"pick an output with --output-name: {', '.join(named)}")
+            more = f", and {len(named) - 100:,} more" if len(named) > 100 else ""
+            names = ", ".join(islice(named, 100))
+            raise UsageError(f"pick an output with --output-name: {names}{more}")
         payload, output = PurePosixPath(key), PurePosixPath(name)
         file_name = f"{payload.stem}.{output.name}" if output.suffix else payload.name
-        return Download(named[name], file_name, row.outputs is not None or None)
+        return Download(named[name], file_name, _names_its_outputs(row) or None)
     raise NoSuchClaim(f"no claim {claim!r}, in the bucket or in the output of {consumer.name}")
+
+
+def _names_its_outputs(row: Row) -> bool:
+    return row.outputs is not None or bool(row.commit and row.commit.manifest)
+
+
+def _committed(s3: Client, bucket: str, row: Row) -> dict[str, str] | None:
+    if not _names_its_outputs(row):
+        return None
+    stored = CommittedOutputs(s3, bucket, row, lambda: False).stored
+    return {name: version_id for name, (version_id, _) in stored.items()}
 
 
 def _mirrored(
@@ -119,6 +139,8 @@ def _mirrored(
 ) -> Row:
     """A mirror serves the outputs of its last commit, if that was made from what the key holds."""
     rows = read_lineage(consumer, [(key, CURRENT)])
+    if consumer.config.folder:  # whose outputs outlive its files
+        return rows[consumer.name][key, CURRENT]
     view = view_of_key(deployment, consumer, key, listed[0] if listed else None, rows)
     content, made_from = view.content, view.row.commit and view.row.commit.content
     if any(each and each.deleted for each in (view.held, content)):
@@ -187,7 +209,8 @@ def _outputs_by_version(s3: Client, bucket: str, key: str) -> dict[str, dict[str
     found: dict[str, dict[str, Check]] = {}
     for each in (x.check for x in versions(s3, bucket, output_prefix(key)) if not x.replaced_at):
         version_id, name = version_and_name(key, each.key)
-        found.setdefault(version_id, {})[name] = each
+        if payload_of(version_id) == version_id:  # and so no manifest, part or mirror's run
+            found.setdefault(version_id, {})[name] = each
     return found
 
 

@@ -26,8 +26,8 @@ from claimcheck.model.names import (
     version_prefix,
 )
 from claimcheck.model.states import State
-from claimcheck.model.text import Notify, iso
-from claimcheck.ops.resend import leaving
+from claimcheck.model.text import Notify, iso, shell_word
+from claimcheck.ops.resend import erase_parts, leaving
 from claimcheck.ops.scan import scan
 from claimcheck.runtime.order import Sealed
 from claimcheck.s3.versions import listing, versions_of
@@ -98,7 +98,8 @@ def traces(deployment: Deployment, key: str) -> list[Trace]:
 def _is_erased(row: Row) -> bool:
     """A mirror's row is, from its erasure until it runs on a later upload."""
     if row.erasure:
-        return row.erasure.pending or (row.content == NOTHING and row.result is None)
+        has_run_since = row.content != NOTHING and row.state != State.DISCARDED
+        return row.erasure.pending or not (has_run_since or row.result is not None)
     return row.state == State.ERASED
 
 
@@ -199,7 +200,7 @@ class Erasure:
     @property
     def mirrors_to_hear(self) -> list[str]:
         """The mirrors whose handlers have yet to remove the key from their stores."""
-        mirrors = [each for each in self._consumers if each.config.mirrors]
+        mirrors = [each for each in self._consumers if each.config.versions == "mirror"]
         if not self._erased:  # it has not been run
             return [each.name for each in mirrors]
         return [x.name for x in mirrors if x.ledger.row(Row(self.key, CURRENT)).is_being_erased]
@@ -302,9 +303,10 @@ class Erasure:
         version = payload_version(self.key, trace)
         return version in self._versions if version else trace in self.found
 
-    def _fence(self, stranded: Stranded) -> list[Row]:
-        """Makes the rows that are absent too, since a check may still be on its way."""
-        rows, everything, contents = [], frozenset(self._versions), self._contents()
+    def _fence(self, stranded: Stranded) -> float:
+        """Makes the rows that are absent too, since a check may still be on its way. Returns until
+        when a handler may still be running."""
+        until, everything, contents = 0.0, frozenset(self._versions), self._contents()
         for consumer in self._consumers:
             own = [each for each in self.found if each.consumer == consumer.name]
             found = consumer.ledger.rows([(self.key, each) for each in self._rows_of(consumer)])
@@ -316,12 +318,17 @@ class Erasure:
                 erasing = events.Erase(int(time.time()), outputs, everything, contents)
                 row = consumer.ledger.apply(row, erasing).row
                 self._erased[consumer.name, version_id] = row
-                rows.append(row)
+                until = max(until, row.handler_until)
                 if not row.is_being_erased:
                     self.deleted += [
                         x for x in own if (x.kind, x.version_id) == ("row", version_id)
                     ]
-        return rows
+            # After the files' rows, so that no part can start once these have been read.
+            if consumer.config.each_output_of:
+                versions = self._rows_of(consumer)
+                spare = consumer.config.mirrors  # whose handler has yet to remove each part
+                until = max(until, erase_parts(consumer, self.key, versions, spare_parts=spare))
+        return until
 
     def _rows_of(self, consumer: DeployedConsumer) -> list[str]:
         """An intake's row stands for a message, and a mirror's for the key."""
@@ -336,8 +343,8 @@ class Erasure:
         listed = versions_of(self._s3, self._deployment.bucket, self.key)
         return tuple(Content.of(x.check) for x in listed if x.check.version_id in self._versions)
 
-    def _wait(self, rows: list[Row]) -> None:
-        if (seconds := max((row.handler_until for row in rows), default=0) - time.time()) > 0:
+    def _wait(self, until: float) -> None:
+        if (seconds := until - time.time()) > 0:
             self._notify(f"Waiting {seconds:.0f} s for the lease of a running handler to end.")
             time.sleep(seconds)
 
@@ -428,6 +435,7 @@ def out_of_reach(deployment: Deployment, key: str) -> Iterator[Remainder]:
         "Function logs and access logs name the key, and hold whatever a handler printed.",
         after(operations.log_retention_days),
     )
+    yield from _in_folders(deployment, key)
     if intake := intake_of(deployment, key):
         detail = f"The sender's own copy, if {intake.name} read one from the sender's bucket."
         yield Remainder("intake_source", detail, None)
@@ -443,3 +451,17 @@ def out_of_reach(deployment: Deployment, key: str) -> Iterator[Remainder]:
     yield Remainder("removed_consumer", detail, None)
     detail = "Whatever handlers, or subscribers to their events, stored elsewhere."
     yield Remainder("elsewhere", detail, None)
+
+
+def _in_folders(deployment: Deployment, key: str) -> Iterator[Remainder]:
+    """A folder's result was made from all its files, so erasing one of them leaves it."""
+    consumers = [(each, each.config.folder_of(key)) for each in deployment.consumers]
+    if any(folder == key for _, folder in consumers):
+        yield Remainder("members", "The files in that folder. Erase each by its own key.", None)
+    for consumer, folder in consumers:
+        if folder and folder != key and consumer.ledger.row(Row(folder, CURRENT)).exists:
+            erase = deployment.command(f"erase {shell_word(f's3://{deployment.bucket}/{folder}')}")
+            detail = (
+                f"The result and outputs of {consumer.name} for {folder}. To erase those: {erase}"
+            )
+            yield Remainder("folder", detail, None)

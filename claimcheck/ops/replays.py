@@ -17,7 +17,7 @@ from claimcheck.ops import resend
 from claimcheck.ops.window import Window
 from claimcheck.s3.versions import versions, whole_keys
 from claimcheck.stage.deployment import DEFAULT_RATE, DeployedConsumer, Deployment
-from claimcheck.stage.standings import Standing, afresh, obsolete_among, of_key, read_rows
+from claimcheck.stage.standings import Standing, afresh, obsolete_among, of_page, read_rows
 
 
 @dataclass(frozen=True)
@@ -122,12 +122,13 @@ class Replay:
 
     def _listed(self, prefix: str) -> Iterator[list[Standing]]:
         deployment, consumer = self._deployment, self.consumer
-        start = max(prefix, consumer.config.prefix, key=len)
+        start, after = max(prefix, consumer.config.prefix, key=len), ""
         for keys in whole_keys(versions(deployment.client("s3"), deployment.bucket, start)):
             checks = [each.check for listed in keys for each in listed]
             rows = read_rows(deployment.with_upstreams([consumer]), checks)
-            for listed in (each for each in keys if each[0].check.key.startswith(prefix)):
-                yield of_key(deployment, consumer, listed, rows)
+            wanted = [each for each in keys if each[0].check.key.startswith(prefix)]
+            yield from of_page(deployment, consumer, wanted, rows, after)
+            after = checks[-1].key
 
 
 def _is_chosen(each: Standing, choice: Choice) -> bool:

@@ -2,15 +2,24 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from itertools import groupby
+from itertools import groupby, islice
 
 from claimcheck.ledger import events, judge
 from claimcheck.ledger.events import Cause
 from claimcheck.ledger.judge import Held, Hold, NeedsOperator, NotOurs, Obsolete, Trouble
 from claimcheck.ledger.row import Row
-from claimcheck.model.checks import Check, Identity, Token, hop_attributes
+from claimcheck.model.checks import (
+    PART,
+    PLAN_PAGE,
+    Check,
+    Identity,
+    Token,
+    file_version,
+    hop_attributes,
+)
 from claimcheck.model.config import Client
 from claimcheck.model.errors import ClaimCheckError, RunEnded, Unprocessable, UsageError
 from claimcheck.model.names import TYPE_TAG, declared_types, names_the_type, requested_type
@@ -265,6 +274,24 @@ def leaving(deployment: Deployment, consumer: DeployedConsumer, check: Check) ->
     """For an operator who ends a row, and so has to do what its delivery would have."""
     clients = Clients(*map(deployment.client, ("s3", "sqs", "dynamodb")))
     return Leaving(consumer.config, clients, check, lambda: consumer.covered_since, time.time)
+
+
+def erase_parts(
+    consumer: DeployedConsumer, key: str, versions: Collection[str], *, spare_parts: bool = False
+) -> float:
+    """Wipes those versions' plans and parts. Returns until when a part's handler may be running."""
+
+    def erase(row: Row) -> float:
+        if not (spare_parts and row.version_id.startswith(PART)):
+            row = consumer.ledger.apply(row, events.Erase(int(time.time()))).row
+        return row.handler_until
+
+    below = consumer.ledger.rows_between(key, PART, f"{PLAN_PAGE}~")
+    own, until = (row for row in below if file_version(row.version_id) in versions), 0.0
+    with ThreadPoolExecutor(16) as pool:
+        while batch := list(islice(own, 1000)):
+            until = max(until, *pool.map(erase, batch))
+    return until
 
 
 def _refuse_closed(deployment: Deployment, rows: Iterable[Row]) -> None:

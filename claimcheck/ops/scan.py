@@ -49,7 +49,7 @@ def read_letter(message: dict[str, Any], config: ConsumerConfig) -> Letter:
         check = message_check(config, message["MessageId"], said)
     else:
         with suppress(Unprocessable):
-            check = Check.read(message["Body"], config)
+            check = Check.read(message["Body"], config).of_its_file
     reason: str
     # A letter redriven in the console keeps its old attributes, so SQS's own mark comes first.
     if "DeadLetterQueueSourceArn" in system or not said.keys() & {"reason", "ERROR_CODE"}:

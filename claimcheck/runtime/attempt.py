@@ -2,11 +2,12 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Self
 
+from claimcheck.ledger.judge import View
 from claimcheck.ledger.row import RateSlot, Row
 from claimcheck.ledger.table import Ledger
 from claimcheck.model.config import ConsumerConfig
@@ -15,9 +16,10 @@ from claimcheck.model.names import listed_type
 from claimcheck.model.signals import deciding, leaves
 from claimcheck.model.states import Reason
 from claimcheck.model.throttling import is_throttling
-from claimcheck.runtime.claim import Claim, Handler, Upstream, Withdrawn, run_handler
+from claimcheck.runtime.claim import Claim, Handler, Withdrawn, run_handler
 from claimcheck.runtime.code_version import running_version
 from claimcheck.runtime.intakes import Intakes
+from claimcheck.runtime.lead import Lead
 from claimcheck.runtime.outcomes import (
     Ending,
     Outcome,
@@ -28,10 +30,11 @@ from claimcheck.runtime.outcomes import (
     readable,
     without_type,
 )
-from claimcheck.runtime.outputs import Outputs, committed_outputs
+from claimcheck.runtime.outputs import CommittedOutputs, Outputs
 from claimcheck.runtime.rate import Rate
 from claimcheck.runtime.reporting import Telemetry
 from claimcheck.runtime.results import storable_as
+from claimcheck.runtime.upstreams import Upstreams
 from claimcheck.s3.clients import Clients
 from claimcheck.s3.downloads import Payload
 from claimcheck.s3.files import remove_abandoned_folders
@@ -74,17 +77,30 @@ class Setup:
         )
 
 
+@dataclass(frozen=True)
+class Subject:
+    """What a handler is to be called on."""
+
+    payload: Payload | Withdrawn
+    read_tags: Callable[[], dict[str, str]]
+    furnish: Callable[[Claim], None] = lambda claim: None  # adds what only its kind of row has
+
+
 @dataclass
 class Attempt:
     setup: Setup
-    payload: Payload | Withdrawn
+    subject: Subject
     row: Row
     upstreams: Mapping[str, Row]
-    read_tags: Callable[[], dict[str, str]]
     out_of_time: Callable[[], bool]
     ledger: Ledger
     superseded: Row | None  # whose turn it takes over, or each overwrite would lengthen the line
+    older: Callable[[], Iterable[View]]  # its key's versions, nearest first
     _started: bool = False
+
+    @property
+    def payload(self) -> Payload | Withdrawn:
+        return self.subject.payload
 
     def run(self) -> Outcome:
         outcome = outcome_of(self._unless_it_waits, self.setup.config, self.row)
@@ -92,11 +108,9 @@ class Attempt:
 
     @cached_property
     def _outputs(self) -> Outputs:
-        bucket, check = self.setup.config.output_bucket, self.payload.check
-        row = self.row
-        outputs = Outputs(self.setup.clients.s3, bucket, check, row.uploaded or "", row.run_folder)
-        outputs.written |= self.row.written
-        return outputs
+        config, s3 = self.setup.config, self.setup.clients.s3
+        digests = config.versions == "mirror"
+        return Outputs(s3, config.output_bucket, self.payload.check, self.row, digests=digests)
 
     @property
     def _turn(self) -> float:
@@ -113,7 +127,7 @@ class Attempt:
     def _unless_it_waits(self) -> Outcome:
         """Our own calls for the claim can be throttled as well as the handler's."""
         try:
-            return self._process(self.read_tags())
+            return self._process(self.subject.read_tags())
         except Exception as error:
             decided = deciding(error)
             if not (isinstance(decided, Later) or is_throttling(decided)):
@@ -133,47 +147,74 @@ class Attempt:
         if not later:
             return wait
         note = None if later.note is None else storable_as("note", later.note)
-        return replace(wait, paused=True, note=note, outputs=self._outputs.written)
+        outputs, manifest = self._outputs.record()
+        return replace(wait, paused=True, note=note, outputs=outputs, manifest=manifest)
 
     def _process(self, tags: dict[str, str]) -> Outcome:
-        config, check, s3 = self.setup.config, self.payload.check, self.setup.clients.s3
+        config, check = self.setup.config, self.payload.check
         outputs, scope = self._outputs, self.row.idempotency_scope(config, check)
         claim = Claim(self.payload, outputs, tags, self.row.run.number, scope)
+        reader = Upstreams(config, self.setup.clients, claim, self.out_of_time)
         for name, row in self.upstreams.items():
-            written = committed_outputs(
-                s3, config.after[name]["output_bucket"], row, self.out_of_time
-            )
-            claim.upstream[name] = Upstream(row.result, written, claim._download)
+            claim.upstream[name] = reader.of(config.after[name], row)
         if verdict := self._judge_the_type(claim):
             return verdict
+        if config.each_output_of:
+            return self._lead(claim, config.each_output_of)
         # A later step may never open the payload, and is refused if it does.
         if isinstance(self.payload, Payload) and not config.after:
             self.payload.require_within_limit()
         claim.note, claim.answer = self.row.note, self.row.unseen_answer
         claim.previous = self.row.result
-        if config.mirrors:
-            claim._row = check.for_consumer(config)
         claim._consumer = config.name
+        self.subject.furnish(claim)
         if intakes := self.setup.intakes:
-            claim._is_from_intake = partial(intakes.stored, check, sleep=self.setup.sleep)
+            claim._is_from_intake = partial(
+                intakes.stored, claim._file.check, sleep=self.setup.sleep
+            )
         if wait := self._wait_for_rate():
             return wait
-        self.setup.telemetry.note("handler started", check)
+        self.setup.telemetry.note("handler started", claim._file.check)
         self._started = True
         result, integrity = run_handler(self.setup.handler, claim)
+        listed, manifest = outputs.record()
         return Outcome(
             Ending.DONE,
             result=result,
             integrity=integrity,
             code_version=self.setup.code_version,
-            outputs=outputs.written if all(outputs.written.values()) else None,
+            outputs=listed,
+            manifest=manifest,
         )
+
+    def _lead(self, claim: Claim, upstream: str) -> Outcome:
+        """The handler is called for each part, by that part's own delivery."""
+        setup, config = self.setup, self.setup.config
+        bucket, row = config.after[upstream]["output_bucket"], self.upstreams[upstream]
+        outputs = CommittedOutputs(setup.clients.s3, bucket, row, self.out_of_time)
+
+        def labels() -> object:
+            """An edit of one part changes the file's `sha256`, and must not rerun the rest."""
+            return claim.tags, {k: v for k, v in claim.metadata.items() if k != "sha256"}
+
+        self._started = True  # its parts have effects, which the order has to allow for
+        return Lead(
+            config,
+            self.ledger,
+            setup.clients.sqs,
+            setup.clock,
+            self.row,
+            None if claim.deleted else outputs,
+            labels,
+            self.older,
+            setup.code_version,
+        ).run()
 
     def _judge_the_type(self, claim: Claim) -> Outcome | None:
         """None if the handler is to be called."""
         config, content = self.setup.config, self.row.content
         # A mirror's step follows its upstreams, which turn a type that they drop into a deletion.
-        if config.types is None or (config.mirrors and config.after):
+        if config.types is None or config.folder or (config.mirrors and config.after):
             return None
         if content and content.deleted:
             was_never_taken = content.version_id and not self.row.mirrored

@@ -9,6 +9,7 @@ import os
 import re
 import shutil
 import tempfile
+import threading
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,7 +17,7 @@ from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from types import SimpleNamespace
-from typing import IO, Any, NoReturn, Protocol
+from typing import IO, Any, NoReturn, Protocol, TypeVar
 
 from claimcheck.model.checks import Check, Token
 from claimcheck.model.errors import NoSuchOutput, Unprocessable, UsageError, describe
@@ -25,6 +26,8 @@ from claimcheck.model.names import declared_types
 from claimcheck.model.states import Reason
 from claimcheck.runtime.results import storable
 from claimcheck.s3.files import lent_folder, remove_abandoned_folders, rereadable, rewind_if_at_end
+
+T = TypeVar("T")
 
 
 class Readable(Protocol):
@@ -59,28 +62,98 @@ class Sink(Protocol):
     def copy(self, name: str, headers: dict[str, Any], tags: dict[str, str]) -> str: ...
 
 
+def _unguarded(read: Callable[[], T]) -> T:
+    return read()
+
+
 class Upstream:
-    """What a consumer before this one committed for the same version."""
+    """What a consumer before this one committed: for the same version, or for one part of it.
+
+    It is given ways to read those things, since a set may have 100,000 that nobody asks for.
+    """
+
+    __slots__ = (
+        "_guarded",
+        "_open",
+        "_parts",
+        "_read_outputs",
+        "_read_parts",
+        "_read_result",
+        "_result",
+    )
 
     def __init__(
-        self, result: Any, sources: Mapping[str, Readable], open: Callable[[Readable], IO[bytes]]
+        self,
+        result: Callable[[], Any],
+        outputs: Callable[[], Mapping[str, Readable]],
+        open: Callable[[Readable], IO[bytes]],
+        parts: Callable[[], Mapping[str, "Upstream"]] | None = None,
+        guarded: Callable[[Callable[[], Any]], Any] = _unguarded,
     ) -> None:
-        self.result = result
-        self._sources = sources
-        self._open = open
+        self._read_result, self._read_outputs, self._read_parts = result, outputs, parts
+        self._open, self._guarded = open, guarded
+        self._result: list[Any] = []  # once it has been read
+        self._parts: Mapping[str, Upstream] | None = None
+
+    @property
+    def result(self) -> Any:
+        self._result = self._result or [self._guarded(self._read_result)]
+        return self._result[0]
 
     @property
     def outputs(self) -> list[str]:
-        return sorted(self._sources)
+        return sorted(self._guarded(lambda: list(self._read_outputs())))
+
+    @property
+    def parts(self) -> Mapping[str, "Upstream"]:
+        """Of a consumer with `each_output_of`: each part that is done, in the order of names."""
+        if self._read_parts is None:
+            raise UsageError("that upstream has no parts, since it has no each_output_of")
+        if self._parts is None:
+            self._parts = self._guarded(self._read_parts)
+        return self._parts
 
     def open(self, name: str) -> IO[bytes]:
         """Downloads and verifies one output, and returns it as a seekable file."""
-        if name not in self._sources:
+        if (source := self._guarded(lambda: self._read_outputs().get(name))) is None:
             missing = NoSuchOutput(f"the upstream has no output {name!r}")
             # Not in its text, which goes into a letter: a zip's members may have given the names.
             missing.add_note(f"It wrote: {', '.join(self.outputs) or 'nothing'}")
             raise missing
-        return self._open(self._sources[name])
+        return self._open(source)
+
+
+class Member:
+    """One file of a folder, exactly as it was when the folder was found complete."""
+
+    __slots__ = ("_claim", "_index", "_payload", "_upstream", "key", "size", "version_id")
+
+    def __init__(
+        self,
+        claim: "Claim",
+        check: Check,
+        index: int,
+        payload: Callable[[int], Readable],
+        upstream: Callable[[int], dict[str, Upstream]],
+    ) -> None:
+        self.key, self.version_id, self.size = check.key, check.version_id, check.size
+        self._claim, self._index, self._payload, self._upstream = claim, index, payload, upstream
+
+    @property
+    def upstream(self) -> dict[str, Upstream]:
+        """What each of the folder's upstreams committed for this file."""
+        return self._claim._guarded(lambda: self._upstream(self._index))
+
+    def open(self) -> IO[bytes]:
+        """Downloads and verifies it, and returns a seekable file. Closing that frees the disk."""
+        return self._claim._download_one_of_many(self._payload(self._index))
+
+    def path(self) -> Path:
+        """It as a verified file with its key's extension, until the handler ends."""
+        return self._claim._saved(self._payload(self._index), f"member-{self._index}", self.key)
+
+    def __repr__(self) -> str:
+        return f"Member({self.key!r}, {self.version_id!r})"
 
 
 class Claim:
@@ -111,16 +184,39 @@ class Claim:
         self.bucket = source.check.bucket
         self.key = source.check.key
         self.version_id = source.check.version_id
-        self.tags = tags
         self.upstream: dict[str, Upstream] = {}
+        self.folder: str | None = None  # for a folder's consumer and its steps, with its last slash
+        self.members: list[
+            Member
+        ] = []  # a folder's files that are done, in the order of their keys
+        self.part: str | None = None  # the name of the upstream's output that this is the run for
+        self._read_tags: Callable[[], dict[str, str]] = lambda: tags
         self._source = source
+        self._file = source  # whose labels it shows. For a part, that is not what it reads
         self._sink = sink
         self._files = ExitStack()
         self._ended = False
-        self._path: Path | None = None
+        self._folder: Path | None = None  # for the files that `path` gives
+        self._lock = threading.Lock()
         self._integrity: str | None = None
         self._fetch_failures: dict[Check | None, Exception] = {}  # None is for the message
         self._refusal: Unprocessable | None = None
+        self._read_failure: Exception | None = None
+
+    def _as_a_part(
+        self, name: str, file: Readable, read_tags: Callable[[], dict[str, str]]
+    ) -> None:
+        self.part, self._file, self._read_tags = name, file, read_tags
+        self.bucket, self.key = file.check.bucket, file.check.key
+        self.version_id = "" if self.deleted else file.check.version_id
+
+    @property
+    def tags(self) -> dict[str, str]:
+        return self._guarded(self._read_tags)
+
+    @tags.setter
+    def tags(self, tags: dict[str, str]) -> None:
+        self._read_tags = lambda: tags
 
     @property
     def deleted(self) -> bool:
@@ -129,12 +225,14 @@ class Claim:
 
     @property
     def size(self) -> int:
+        if self.part is not None:  # no event has said it
+            self._guarded(self._source.headers)
         return self._source.size
 
     @property
     def metadata(self) -> dict[str, str]:
         with self._remembering_refusal():
-            metadata = from_headers(self._source.headers()["Metadata"])
+            metadata = from_headers(self._file.headers()["Metadata"])
         metadata.pop(MESSAGE_METADATA, None)
         return metadata
 
@@ -142,7 +240,7 @@ class Claim:
     def message(self) -> Message | None:
         """The attributes and fields that an intake received. None for anyone else's upload."""
         with self._remembering_refusal():
-            packed = self._source.headers()["Metadata"].get(MESSAGE_METADATA, "")
+            packed = self._file.headers()["Metadata"].get(MESSAGE_METADATA, "")
         if packed and self._vouched is None:
             try:
                 self._vouched = self._is_from_intake(packed)
@@ -155,7 +253,7 @@ class Claim:
     @property
     def uploaded_at(self) -> datetime:
         with self._remembering_refusal():
-            uploaded: datetime = self._source.headers()["LastModified"]
+            uploaded: datetime = self._file.headers()["LastModified"]
         return uploaded
 
     @property
@@ -188,15 +286,8 @@ class Claim:
 
     def path(self) -> Path:
         """The verified payload as a file with the key's extension, until the handler ends."""
-        if not (self._path and self._path.exists()):
-            self._require_room()
-            # The rest of the key is the uploader's text, which must not reach a command line.
-            extension = re.search(r"(\.[A-Za-z0-9]{1,16}){0,2}\Z", self.key)
-            path = self._files.enter_context(lent_folder()) / f"payload{extension and extension[0]}"
-            with path.open("w+b") as file:
-                self._fetch(self._source, file)
-            self._path = path
-        return self._path
+        self._require_room()
+        return self._saved(self._source, "payload", self.key if self.part is None else self.part)
 
     def verify(self) -> None:
         """Streams the payload through its checksum and keeps nothing."""
@@ -233,7 +324,7 @@ class Claim:
             raise UsageError("this claim's handler has ended: await a task before you return")
 
     def _require_room(self) -> None:
-        if self.size > shutil.disk_usage(tempfile.gettempdir()).total:
+        if self._source.size > shutil.disk_usage(tempfile.gettempdir()).total:
             self._refusal = Unprocessable(
                 Reason.TOO_LARGE, f"{self.size:,} bytes do not fit the function's /tmp"
             )
@@ -248,6 +339,40 @@ class Claim:
         self._fetch(source, file)
         file.seek(0)
         return file
+
+    def _download_one_of_many(self, source: Readable) -> IO[bytes]:
+        """The claim does not hold on to it, or a set's files would use up the descriptors."""
+        self._require_running()
+        with ExitStack() as on_failure:
+            file = on_failure.enter_context(tempfile.TemporaryFile())
+            self._fetch(source, file)
+            file.seek(0)
+            on_failure.pop_all()
+        return file
+
+    def _saved(self, source: Readable, stem: str, key: str) -> Path:
+        with self._lock:
+            self._folder = self._folder or self._files.enter_context(lent_folder())
+        # The rest of the key is the uploader's text, which must not reach a command line.
+        extension = re.search(r"(\.[A-Za-z0-9]{1,16}){0,2}\Z", key)
+        if not (path := self._folder / f"{stem}{extension and extension[0]}").exists():
+            self._folder.mkdir(0o700, exist_ok=True)  # the handler may have removed it
+            with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as draft:
+                try:
+                    self._fetch(source, draft)
+                except BaseException:
+                    Path(draft.name).unlink()
+                    raise
+            Path(draft.name).replace(path)
+        return path
+
+    def _guarded(self, read: Callable[[], T]) -> T:
+        """A handler's broad `except` must not turn a failed read into a result."""
+        try:
+            return read()
+        except Exception as error:
+            self._read_failure = error
+            raise
 
     def _fetch(self, source: Readable, file: IO[bytes] | None) -> None:
         try:
@@ -272,7 +397,8 @@ def run_handler(handler: Handler, claim: Claim) -> tuple[str, str | None]:
         finally:
             claim._ended = True
             # A broad `except` in a handler must not turn these into a result or a Reject.
-            if failure := claim._refusal or next(iter(claim._fetch_failures.values()), None):
+            unfetched = next(iter(claim._fetch_failures.values()), None)
+            if failure := claim._refusal or unfetched or claim._read_failure:
                 raise failure
     return storable(result), claim._integrity
 

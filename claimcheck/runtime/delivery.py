@@ -28,9 +28,9 @@ from claimcheck.ledger.table import Applied, Ledger
 from claimcheck.model.checks import CURRENT, NULL_VERSION, Check, News
 from claimcheck.model.errors import KeyChanged, Unprocessable, describe
 from claimcheck.model.states import Reason
-from claimcheck.runtime.attempt import Attempt, Setup
-from claimcheck.runtime.claim import Withdrawn
+from claimcheck.runtime.attempt import Attempt, Setup, Subject
 from claimcheck.runtime.envelope import Envelope
+from claimcheck.runtime.folder_looks import FolderLooks
 from claimcheck.runtime.leaving import Leaving, NotTold
 from claimcheck.runtime.looks import KeyLooks
 from claimcheck.runtime.neighbours import has_taken_type
@@ -44,6 +44,7 @@ from claimcheck.runtime.outcomes import (
     event_for,
     known_beforehand,
 )
+from claimcheck.runtime.part_looks import PartLooks
 from claimcheck.runtime.reminders import Reminders
 from claimcheck.runtime.reporting import Announcer, Span
 from claimcheck.runtime.retries import AWS_ERRORS, TimeLeft
@@ -79,7 +80,7 @@ class Delivery:
         self._check: Check | None = None
         self._leaving: Leaving
         self._reminders = Reminders(self._ledger, self._envelope, setup.clock)
-        self._looks: KeyLooks | None = None  # for a mirror
+        self._looks: KeyLooks | None = None  # for a mirrored key, a folder or a part
         self._uploaded = ""  # its place among its key's versions
         # Guessing that the version has no row saves a first delivery a read.
         self._is_guessing = False
@@ -130,9 +131,18 @@ class Delivery:
 
     def _deliver(self, check: Check) -> Outcome:
         config = self._config
+        given = self._setup, self._envelope, check, self._time.is_nearly_up
+        if check.is_of_a_part:
+            if not config.each_output_of:  # it is from before a deploy
+                return Outcome(Ending.IGNORED)
+            self._config = config.of_parts
+            self._setup = replace(self._setup, config=self._config)
+            self._ledger = Ledger(self._setup.clients.dynamodb, self._config, self._clock)
+            return self._deliver_with(PartLooks(*given), check)
         # An erasure has to reach a mirror even for a key that it no longer covers.
         if config.mirrors and (config.covers(check.key) or check.news == News.REQUEST):
-            return self._deliver_key(check)
+            looks = FolderLooks if config.gathers_a_folder else KeyLooks
+            return self._deliver_with(looks(*given), check)
         # The second is a check from when the consumer was a mirror.
         if not config.covers(check.key) or check.version_id == CURRENT:
             return Outcome(Ending.IGNORED)
@@ -152,31 +162,35 @@ class Delivery:
         # The early read may predate an operator's `tag`, whose restart predates our lease.
         # Acting on it would close the row under the old type, with no fence to stop us.
         read_tags = payload.read_tags if leased.row.reopened_at else early_tags
-        return self._run(leased, self._attempt(leased, payload, read_tags).run)
+        return self._run(leased, self._attempt(leased, Subject(payload, read_tags)).run)
 
-    def _deliver_key(self, check: Check) -> Outcome:
-        self._begin_leaving(check)
-        self._looks = looks = KeyLooks(self._setup, self._ledger, check, self._time.is_nearly_up)
-        row = self._reminders.arrive(self._give_back_lost_leases(self._ledger.row(check)))
+    def _deliver_with(self, looks: KeyLooks, check: Check) -> Outcome:
+        """For a row that follows what something holds now: a key, a folder or a part."""
+        self._looks = looks
+        self._begin_leaving(check, looks.tell)
+        row = self._give_back_lost_leases(looks.first_row())
         if self._envelope.lost_leases:  # or each retry of this check would raise the doubt again
-            self._reminders.come_back(row, 0)
+            self._envelope.relay(row.run.hop + 1, 0)
             return Outcome(Ending.RELAYED)
-        if isinstance(leased := self._get_the_lease(looks.view(row)), Outcome):
+        if isinstance(view := looks.sift(row) or looks.view(row), Outcome):
+            return view
+        if isinstance(leased := self._get_the_lease(view), Outcome):
             return leased
-        return self._run(leased, self._attempt(leased, *looks.payload(leased)).run)
+        if isinstance(subject := looks.subject(leased), Outcome):
+            return self._run(leased, lambda: subject)
+        return self._run(leased, self._attempt(leased, subject).run)
 
-    def _attempt(
-        self, leased: View, payload: Payload | Withdrawn, read_tags: Callable[[], dict[str, str]]
-    ) -> Attempt:
+    def _attempt(self, leased: View, subject: Subject) -> Attempt:
+        order = self._leaving.order
         return Attempt(
             self._setup,
-            payload,
+            subject,
             leased.row,
             leased.upstreams,
-            read_tags,
             self._time.is_nearly_up,
             self._ledger,
-            self._leaving.order.superseded,
+            order.superseded,
+            lambda: order.look_again().older(),
         )
 
     # Look.
@@ -204,10 +218,16 @@ class Delivery:
         is_latest = config.versions == "latest"
         return self._leaving.order.neighbours.with_key_facts(view) if is_latest else view
 
-    def _begin_leaving(self, check: Check) -> None:
+    def _begin_leaving(self, check: Check, also_tell: Callable[[Row], None] | None = None) -> None:
         setup = self._setup
         self._leaving = Leaving(
-            setup.config, setup.clients, check, setup.covered_since, self._clock, self._time
+            setup.config,
+            setup.clients,
+            check,
+            setup.covered_since,
+            self._clock,
+            self._time,
+            also_tell,
         )
 
     def _as_stored(self, check: Check) -> Check:
@@ -221,8 +241,8 @@ class Delivery:
         for token in self._envelope.lost_leases:
             if row.is_leased_to(token):
                 row = self._ledger.apply(row, events.GiveBack(token, Returned.LOST)).row
-            elif self._config.mirrors:
-                row = self._ledger.apply(row, events.Doubt(token)).row
+            elif self._looks:
+                row = self._looks.doubt(row, token)
         return row
 
     # Lease.
@@ -234,23 +254,27 @@ class Delivery:
                 return after
             view, self._is_guessing = view.with_row(after, self._clock()), False
             if self._looks:
-                view = self._look_again(self._looks, view)
+                if isinstance(again := self._look_again(self._looks, view), Outcome):
+                    return again
+                view = again
             if view.row.is_leased_to(self._token):
                 self._on_lease()
                 return view
         return Outcome(Ending.BUSY, retry_after=1)
 
-    def _look_again(self, looks: KeyLooks, view: View) -> View:
+    def _look_again(self, looks: KeyLooks, view: View) -> View | Outcome:
         """A mirror runs on what it finds under its lease. Any earlier look may be out of date."""
         if not view.row.is_leased_to(self._token):
             return looks.view(view.row)
         try:
-            view = looks.under_the_lease(view, self._token)
+            confirmed = looks.under_the_lease(view, self._token)
         except (*AWS_ERRORS, KeyChanged):
             self._give_back(view.row)
             raise
-        self._may_hold_lease = view.row.is_leased_to(self._token)
-        return view if self._may_hold_lease else looks.view(view.row)
+        if confirmed is None:
+            return looks.view(self._give_back(view.row))
+        self._may_hold_lease = confirmed.row.is_leased_to(self._token)
+        return confirmed if self._may_hold_lease else looks.view(confirmed.row)
 
     def _act_on(self, view: View) -> Row | Outcome:
         """Does what the judge says. It returns the row if there is more to do."""
@@ -274,12 +298,14 @@ class Delivery:
             case Held(Hold.WAIT, until):
                 self._time_stall(view.row)  # or a long Retry-After would keep the alarm quiet
                 self._leaving.tell(view.row)  # since a deploy, its followers may not have to wait
-                return self._keep_waiting(view.row, until)
-            case Held(Hold.LEASE, until) if self._config.mirrors and not self._is_sent_back:
+                return self._keep_waiting(view.row, until, anew=self._may_be_the_only_check)
+            case Held(Hold.MEMBERS, until) if isinstance(self._looks, FolderLooks):
+                return self._looks.wait_for_members(view, until)
+            case Held(Hold.LEASE, until) if self._can_be_folded:
                 # That run may be on what the key held before, so a check has to come after it.
                 self._reminders.come_back_after_lease(view.row, until, self._config.lease_seconds)
                 return Outcome(Ending.RELAYED)
-            case Held(Hold.RETRY, until) if self._config.mirrors and not self._is_sent_back:
+            case Held(Hold.RETRY, until) if self._can_be_folded:
                 self._reminders.come_back(view.row, until - self._clock())
                 return Outcome(Ending.RELAYED)
             case Held(until=until):
@@ -309,8 +335,19 @@ class Delivery:
 
     @property
     def _is_sent_back(self) -> bool:
-        """A spare check, from a wake or a duplicate event, must not revive a dead version."""
-        return self._envelope.was_a_letter
+        """A spare check, from a wake or a duplicate event, must not revive a dead version. A dead
+        part is revived only by its file's next plan."""
+        return self._envelope.was_a_letter and not isinstance(self._looks, PartLooks)
+
+    @property
+    def _can_be_folded(self) -> bool:
+        """Into a reminder, which would not say that it was a letter."""
+        return bool(self._looks and self._looks.uses_reminders and not self._is_sent_back)
+
+    @property
+    def _may_be_the_only_check(self) -> bool:
+        """A wait's own check is dropped while a folder is incomplete, or with an old plan."""
+        return isinstance(self._looks, FolderLooks | PartLooks)
 
     def _redrive(self, view: View) -> Row | Outcome:
         """`dlq redrive` chooses what it sends. The console cannot, so we leave what is obsolete."""
@@ -361,6 +398,7 @@ class Delivery:
             view.content,
             restart,
         )
+        lease = self._looks.lease(lease) if self._looks else lease
         self._may_hold_lease = True
         try:
             row, refused = self._ledger.apply(view.row, lease)
@@ -400,7 +438,9 @@ class Delivery:
         if isinstance(left.phase, Deferred):
             # Its hops count on from the last wait's, so that any check left from that one is spare.
             return self._relay(left, left.held_until(self._config), outcome, after_hop=row.run.hop)
-        if self._config.mirrors:  # or each change of a failing key would leave a check behind
+        if (
+            self._looks and self._looks.uses_reminders
+        ):  # or each change of a failing key would leave a check behind
             self._time.call(lambda: self._reminders.come_back(left, outcome.retry_after or 0))
             return replace(outcome, retry_after=None)
         return outcome
@@ -443,6 +483,8 @@ class Delivery:
     ) -> tuple[Outcome, Event]:
         """Before the row is dead and the check acknowledged, so that stopping loses nothing."""
         announcer = Announcer(self._setup.clients.events, self._config)
+        if row.is_below_a_file:  # its file makes one letter for all its parts
+            return outcome, events.Bury(self._token)
         try:
             self._send_letter(outcome)
             self._time.call(lambda: announcer.dead(check, row, dying.reason))
@@ -457,13 +499,15 @@ class Delivery:
 
     def _fenced(self, row: Row, outcome: Outcome) -> Outcome:
         """Whoever took the lease may yet die, so this check stays until it sees the row ended."""
-        if outcome.started and self._config.mirrors:
+        if outcome.started and self._looks:
             self._may_hold_lease = True  # if this write fails, the next check has to make it
-            doubted = self._write(row, events.Doubt(self._token)).row
-            # While we were held up, a rival may have been given this very check, and deleted it.
-            self._time.call(lambda: self._reminders.come_back(doubted, 1), to_the_end=True)
-            return Outcome(Ending.FENCED)
-        if outcome.started:
+            doubting = partial(self._looks.doubt, row, self._token)
+            doubted, self._may_hold_lease = self._time.call(doubting, to_the_end=True), False
+            if self._looks.uses_reminders:
+                # Meanwhile, a rival may have been given this very check, and deleted it.
+                self._time.call(lambda: self._reminders.come_back(doubted, 1), to_the_end=True)
+                return Outcome(Ending.FENCED)
+        elif outcome.started:
             with suppress(Sealed):
                 self._leaving.after_losing_the_lease()
         return Outcome(Ending.FENCED, retry_after=1)
@@ -542,7 +586,7 @@ class Delivery:
         """Not for a check that a command made, which may be for an upload of months ago. Only
         S3's own has a sequencer. Ordering makes checks too, and its wait is part of the time."""
         if self._config.mirrors:  # each change that S3 tells of is new work
-            if self._check and self._check.sequencer:
+            if self._check and self._check.sequencer and not self._config.folder:
                 waited = self._clock() - self._check.time.timestamp()
                 self._timing["upload_to_commit"] = max(0.0, round(waited, 3))
             return

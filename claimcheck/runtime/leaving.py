@@ -38,7 +38,9 @@ class Leaving:
         covered_since: Callable[[], float],
         clock: Callable[[], float],
         time_left: TimeLeft | None = None,
+        also_tell: Callable[[Row], None] | None = None,
     ) -> None:
+        self._also_tell = also_tell  # for a part, which sends the next of its lane
         self.order = Order(config, clients, check, covered_since, clock)
         self._config, self._check, self._clock = config, check, clock
         self._ledger = Ledger(clients.dynamodb, config, clock)
@@ -94,6 +96,8 @@ class Leaving:
             if told.commit:
                 self._call(lambda: self._announcer.done(self._check, row))
             self._call(lambda: self.order.wake(told))
+            if self._also_tell:
+                self._call(partial(self._also_tell, row))
         except AWS_ERRORS as error:
             who = f"what comes after {self._check.key}"
             raise NotTold(f"could not tell {who}, which the sweep will: {error}") from error

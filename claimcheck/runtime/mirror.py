@@ -31,11 +31,16 @@ class Sight:
     tags: dict[str, str] = field(default_factory=dict)
 
 
-def look_at(s3: Client, config: ConsumerConfig, key: str) -> Sight:
-    """It takes a HEAD and the version's tags. It raises `KeyChanged` if the two do not fit."""
+def look_at(s3: Client, config: ConsumerConfig, key: str, *, trusts_a_404: bool = False) -> Sight:
+    """It takes a HEAD and the version's tags. It raises `KeyChanged` if the two do not fit.
+
+    A folder `trusts_a_404`, since it only waits for its marker, and looks again.
+    """
     try:
         headers = s3.head_object(Bucket=config.bucket, Key=key, ChecksumMode="ENABLED")
     except ClientError as error:
+        if trusts_a_404 and aws_code(error) == "404":
+            return Sight(NOTHING)
         content = _after_a_refusal(s3, config.bucket, key, error)
         return Sight(content) if content.deleted else _with_tags(s3, config, key, content, None)
     content = Content(

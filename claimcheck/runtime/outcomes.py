@@ -15,7 +15,6 @@ from claimcheck.model.text import plain
 from claimcheck.model.throttling import retry_after
 
 MAX_CRASHES = 3
-_MAX_OUTPUT_LIST_BYTES = 100_000  # a row holds 400 KB; past this, later steps list the bucket
 
 
 class Ending(StrEnum):
@@ -50,6 +49,7 @@ class Outcome:
     integrity: str | None = None
     code_version: str | None = None
     outputs: dict[str, str] | None = None
+    manifest: str | None = None  # in their place, if they are too many for a row
     paused: bool = False  # the handler raised `Later`, if only beside a longer wait
     note: str | None = None
     turn: RateSlot | None = None  # of a claim that has yet to get its start from the rate
@@ -134,11 +134,15 @@ def event_for(
 ) -> events.Verdict:
     """How to record an attempt's outcome."""
     if outcome.ending == Ending.DONE:
-        outputs = json.dumps(outcome.outputs)
-        fits = outcome.outputs is not None and len(outputs) <= _MAX_OUTPUT_LIST_BYTES
-        listed = outputs if fits else None
+        listed = None if outcome.outputs is None else json.dumps(outcome.outputs)
         return events.Succeed(
-            token, outcome.result, outcome.integrity, listed, in_turn, outcome.code_version
+            token,
+            outcome.result,
+            outcome.integrity,
+            listed,
+            in_turn,
+            outcome.code_version,
+            outcome.manifest,
         )
     if outcome.ending == Ending.SKIPPED:
         return events.Decline(token, outcome.reason, outcome.detail, in_turn)
@@ -159,8 +163,7 @@ def event_for(
 
 
 def _pause(outcome: Outcome, leased: Row) -> events.Pause:
-    written = json.dumps(outcome.outputs or {})
-    # An output with no version has the commit name none, as it does when there are too many.
-    if len(written) > _MAX_OUTPUT_LIST_BYTES / 2:
-        written = json.dumps(UNLISTED)
-    return events.Pause(outcome.note, written, leased.run.wakes, leased.run.answers)
+    written = json.dumps(UNLISTED if outcome.outputs is None else outcome.outputs)
+    return events.Pause(
+        outcome.note, written, leased.run.wakes, leased.run.answers, outcome.manifest
+    )

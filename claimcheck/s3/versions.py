@@ -37,9 +37,15 @@ def listing(s3: Client, bucket: str, prefix: str = "") -> Iterator[dict[str, Any
     yield from s3.get_paginator("list_object_versions").paginate(Bucket=bucket, Prefix=prefix)
 
 
-def versions(s3: Client, bucket: str, prefix: str = "", after: str = "") -> Iterator[Version]:
-    """Every version under the prefix, each key's newest first, for keys beyond `after`."""
-    return _versions(s3, {"Bucket": bucket, "Prefix": prefix, "KeyMarker": after}, None)
+def versions(
+    s3: Client, bucket: str, prefix: str = "", after: str = "", first_page: int = 0
+) -> Iterator[Version]:
+    """Every version under the prefix, each key's newest first, for keys beyond `after`.
+
+    With `first_page`, the pages start that small and grow, for a reader who may stop early.
+    """
+    request = {"Bucket": bucket, "Prefix": prefix, "KeyMarker": after, "MaxKeys": first_page}
+    return _versions(s3, request, None)
 
 
 def history(s3: Client, bucket: str, key: str, older_than: str = "") -> Iterator[Version]:

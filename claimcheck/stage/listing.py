@@ -119,4 +119,4 @@ def _statuses(
         listed = known.pop(_BUCKET, [])
         if not key.startswith(prefixes):
             listed = versions_of(deployment.client("s3"), deployment.bucket, key)
-        yield from reader.of_key(consumers, listed, known)
+        yield from reader.of_key(consumers, listed, known, key)

@@ -97,6 +97,8 @@ def possible_keys(
     """
     tried = _exact_keys(deployment, claim)
     yield from tried
+    if expired:  # a folder has no version of its own
+        yield from _as_folders(deployment, tried)
     is_uri, named = claim.startswith("s3://"), deployment.prefix + claim
     near: set[str] = set()
     if not is_uri:
@@ -212,6 +214,12 @@ def _exact_keys(deployment: Deployment, claim: str) -> list[str]:
     if not keys[0] or claim.encode(errors="replace").decode() != claim:
         raise UsageError("name a claim by its id, its key or its s3:// URI, in UTF-8")
     return _short_enough(list(filter(deployment.may_touch, keys)))
+
+
+def _as_folders(deployment: Deployment, keys: list[str]) -> list[str]:
+    """A folder's name as people type it, without its last slash."""
+    configs = [each for each in deployment.configs.values() if each.folder]
+    return [f"{key}/" for key in keys if any(each.covers(f"{key}/") for each in configs)]
 
 
 def _short_enough(keys: list[str]) -> list[str]:

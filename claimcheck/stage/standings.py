@@ -12,7 +12,8 @@ from itertools import groupby, islice
 from typing import Any
 
 from claimcheck.ledger import judge
-from claimcheck.ledger.content import Content, digest_of
+from claimcheck.ledger.content import NOTHING, Content, digest_of
+from claimcheck.ledger.folders import Lack, assess
 from claimcheck.ledger.judge import Held, Need, Obsolete, Position, Runnable, View
 from claimcheck.ledger.row import Row, Skipped
 from claimcheck.ledger.table import Rows
@@ -29,10 +30,12 @@ from claimcheck.s3.versions import (
     versions_of,
     whole_keys,
 )
+from claimcheck.sets.folders import Folder
 from claimcheck.stage.deployment import DeployedConsumer, Deployment
 
 DEFAULT_AGE_SECONDS = 2 * 3600
 _DEFAULT_ROW_DAYS = 60
+_EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,9 @@ class Standing:
         sources = [*self.position.because_of, *([] if self.row.updated_at else view.config.after)]
         rows = [self.row, *(view.ancestors[name] for name in sources)]
         changed_at = max(row.updated_at or 0 for row in rows)
-        if view.held and judge.restart_cause(view):  # a mirror's row is older than its new work
+        if view.held and (
+            view.lack or judge.restart_cause(view)
+        ):  # a mirror's row is older than its new work
             return max(changed_at, self.check.time.timestamp())
         return changed_at or self.check.time.timestamp()
 
@@ -175,8 +180,14 @@ def _in_a_mirror(
     if not (listed or gone):
         return []
     key = listed[0].check.key if listed else gone[0][0]
+    if consumer.config.folder and not consumer.config.covers(key):
+        return []
     view = view_of_key(deployment, consumer, key, listed[0] if listed else None, rows)
-    is_concerned = view.row.exists or (listed and view.covered)
+    has_files = bool(listed)
+    if consumer.config.folder:  # a step has heard of it only if a consumer before it has
+        is_empty = view.census is None or (view.lack is not None and view.lack.is_empty)
+        has_files = not is_empty or any(row.exists for row in view.ancestors.values())
+    is_concerned = view.row.exists or (has_files and view.covered)
     return [Standing(consumer, view, judge.need(view), None, [view])] if is_concerned else []
 
 
@@ -184,14 +195,53 @@ def view_of_key(
     deployment: Deployment, consumer: DeployedConsumer, key: str, newest: Version | None, rows: Rows
 ) -> View:
     """For a mirror. Its check is dated by the key's last change that a listing shows."""
-    changed = (
-        (newest.replaced_at or newest.check.time) if newest else datetime.fromtimestamp(0, UTC)
-    )
+    if consumer.config.folder:
+        return _view_of_folder(deployment, consumer, key, rows)
+    changed = (newest.replaced_at or newest.check.time) if newest else _EPOCH
     check = Check(deployment.bucket, key, CURRENT, 0, changed)
     return view_of(consumer, check, rows, held=Content.of(current_of(newest)))
 
 
+def _view_of_folder(
+    deployment: Deployment, consumer: DeployedConsumer, name: str, rows: Rows
+) -> View:
+    """It lists the whole folder, and reads its members' rows."""
+    config, check = consumer.config, Check(deployment.bucket, name, CURRENT, 0, _EPOCH)
+    view = view_of(consumer, check, rows)
+    if not (config.gathers_a_folder and view.covered):
+        return view
+    s3, dynamodb = deployment.client("s3"), deployment.client("dynamodb")
+    census = Folder(s3, dynamodb, config, name, view.now).census()
+    check = replace(check, time=datetime.fromtimestamp(census.changed_at, UTC))
+    if isinstance(found := assess(view.row, census, config, view.now), Lack):
+        return replace(view, check=check, census=census, held=NOTHING, lack=found)
+    return replace(view, check=check, census=census, held=found)
+
+
+def of_page(
+    deployment: Deployment,
+    consumer: DeployedConsumer,
+    keys: Sequence[Sequence[Version]],
+    rows: Rows,
+    after: str,
+) -> list[list[Standing]]:
+    """A list for each key of a listing's page, or for each folder that begins on that page.
+
+    `after` is the last key of the page before.
+    """
+    config = consumer.config
+    if not config.folder:
+        return [of_key(deployment, consumer, listed, rows) for listed in keys]
+    names = dict.fromkeys(config.folder_of(listed[0].check.key) for listed in keys)
+    identities = [(name, CURRENT) for name in names if name and name != config.folder_of(after)]
+    lineage = read_lineage(consumer, identities)
+    return [of_key(deployment, consumer, [], lineage, [each]) for each in identities]
+
+
 def newest_version(deployment: Deployment, key: str) -> Version | None:
+    """For a folder's name, it is that of the first key under it."""
+    if key.endswith("/"):
+        return next(versions(deployment.client("s3"), deployment.bucket, key, first_page=1), None)
     return next(history(deployment.client("s3"), deployment.bucket, key), None)
 
 
@@ -204,7 +254,7 @@ def with_their_tags(deployment: Deployment, found: Sequence[Standing]) -> list[S
 
     def content_to_confirm(each: Standing) -> Content | None:
         view, held = each.view, each.view.held
-        seems_settled = each.row.ended and not judge.restart_cause(view)
+        seems_settled = not view.census and each.row.ended and not judge.restart_cause(view)
         is_tagged = held and held.version_id and each.row.content and each.row.content.tags
         return (
             held if is_tagged and seems_settled and view.covered and not view.config.after else None
@@ -241,6 +291,8 @@ def afresh(
     listed = versions_of(deployment.client("s3"), deployment.bucket, key)
     stored = [each.check.identity for each in listed]
     gone = [each for each in even_if_gone if each not in stored]
+    if any(each.config.mirrors for each in consumers):  # whose row may be all that there is
+        gone = [*gone, (key, CURRENT)]
     rows = {x.name: x.ledger.rows([*stored, *gone]) for x in deployment.with_upstreams(consumers)}
     found = [each for x in consumers for each in of_key(deployment, x, listed, rows, gone)]
     return with_their_tags(deployment, found)
@@ -281,22 +333,28 @@ def all_standings(
     """A list for each page and consumer, even if it is empty. No key is split between two."""
     mirrors = [each for each in consumers if each.config.mirrors]
     with closing(sqlite3.connect("")) as listed_keys:  # a private file, since they may be millions
-        listed_keys.execute("CREATE TABLE keys (key PRIMARY KEY)")
+        listed_keys.execute("CREATE TABLE keys (consumer, key, PRIMARY KEY (consumer, key))")
+        after = ""
         for keys in whole_keys(all_versions(deployment)):
             checks = [each.check for listed in keys for each in listed]
             rows = read_rows(deployment.with_upstreams(consumers), checks)
             for consumer in consumers:
-                found = [x for listed in keys for x in of_key(deployment, consumer, listed, rows)]
+                found = [x for own in of_page(deployment, consumer, keys, rows, after) for x in own]
                 found = with_their_tags(deployment, found)
                 yield [each for each in found if is_old_enough(each, older_than)]
-            if mirrors:
-                names = ([listed[0].check.key] for listed in keys)
-                listed_keys.executemany("INSERT OR IGNORE INTO keys VALUES (?)", names)
+                if consumer.config.mirrors:
+                    names = ([consumer.name, each.check.key] for each in found)
+                    listed_keys.executemany("INSERT OR IGNORE INTO keys VALUES (?, ?)", names)
+            after = checks[-1].key
         # Only its row shows that a mirror has yet to remove a key that has no version left.
-        was_listed = "SELECT 1 FROM keys WHERE key = ?"
+        was_listed = "SELECT 1 FROM keys WHERE consumer = ? AND key = ?"
         for consumer in mirrors:
             scanned = (row for row in consumer.ledger.scan() if row.exists)
-            left = (x for x in scanned if not listed_keys.execute(was_listed, [x.key]).fetchone())
+            left = (
+                x
+                for x in scanned
+                if not listed_keys.execute(was_listed, [consumer.name, x.key]).fetchone()
+            )
             while page := list(islice(left, PAGE)):
                 found = [each for each, _ in of_mirrored_rows(deployment, consumer, page)]
                 yield [each for each in found if is_old_enough(each, older_than)]

@@ -15,9 +15,11 @@ from claimcheck.model.checks import CURRENT, Check, Identity, Token, upload_rank
 from claimcheck.model.config import ConsumerConfig
 from claimcheck.model.errors import ClaimCheckError
 from claimcheck.model.letters import naming, remedy, warning_if_obsolete
+from claimcheck.model.progress import Blocker, Progress
 from claimcheck.model.states import Reason, State, Unit
 from claimcheck.model.text import Notify, iso, shell_word
 from claimcheck.s3.versions import Version, versions_of
+from claimcheck.sets import parts
 from claimcheck.stage.deployment import DeployedConsumer, Deployment, depth
 from claimcheck.stage.names import confined_if_denied, find_version, no_such_claim, possible_keys
 from claimcheck.stage.standings import Standing, of_key, unlisted
@@ -54,13 +56,15 @@ class Status:
     code_version: str | None = None  # that its last commit recorded
     outdated: bool = False  # the consumer now has another
     unit: Unit = Unit.VERSION  # a mirror has one status for the key, under its newest version
+    progress: Progress | None = None  # of a folder's members, or of a file's parts
+    blocked_by: tuple[Blocker, ...] = ()  # up to ten of those that are unfinished, the dead first
 
     def is_about(self, version_id: str | None) -> bool:
         return self.unit != Unit.VERSION or version_id in (None, self.version_id)
 
 
 class StatusReader:
-    """Turns rows into statuses. Its only call to AWS is to count each DLQ, once."""
+    """Turns rows into statuses. It calls AWS only to count a DLQ, or to read a set's members."""
 
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
@@ -71,13 +75,14 @@ class StatusReader:
         consumers: Sequence[DeployedConsumer],
         listed: Sequence[Version],
         stored: Mapping[str, Iterable[Row]],
+        key: str,
     ) -> Iterator[Status]:
         """Newest first. `stored` holds the key's rows, by consumer."""
         deployment = self._deployment
         rows = {name: {row.identity: row for row in own} for name, own in stored.items()}
         checks = {each.check.identity: each.check for each in listed}
         left = [(name, x) for name, own in rows.items() for x in own.values() if x.exists]
-        whole = [x.identity for _, x in left if x.version_id == CURRENT][:1]
+        whole = [(key, CURRENT)]
         left = [
             (name, x) for name, x in left if x.identity not in checks and x.identity not in whole
         ]
@@ -90,7 +95,7 @@ class StatusReader:
         for consumer in consumers:
             is_whole = consumer.config.mirrors
             for each in of_key(deployment, consumer, listed, rows, whole if is_whole else gone):
-                place = (is_whole and newest) or each.check.identity
+                place = (each.view.config.unit == Unit.KEY and newest) or each.check.identity
                 found.setdefault(place, []).append(each)
                 is_mirrored |= is_whole
         deleted_at = listed[0].deleted_at(deployment.storage.retention_days) if listed else None
@@ -105,7 +110,7 @@ class StatusReader:
             yield from (self._status(each, identity, facts) for each in own)
             if check and not (own or is_mirrored) and len(consumers) == len(deployment.consumers):
                 facts |= {"updated_at": facts["uploaded_at"], "settled": True}
-                why = "no consumer's prefix, match, ignore and since let it through"
+                why = _why_unclaimed(deployment, check)
                 yield Status(*identity, consumer=None, state=State.UNCLAIMED, detail=why, **facts)
 
     def _status(self, each: Standing, identity: Identity, facts: dict[str, Any]) -> Status:
@@ -114,6 +119,9 @@ class StatusReader:
         is_deferred = where.state == State.DEFERRED
         due_at = row.phase.due_at if is_deferred and isinstance(row.phase, Deferred) else None
         is_removed = where.state == State.DONE and row.commit and row.commit.deletion
+        progress, blocked_by = _progress(each)
+        if census := each.view.census:  # a folder's payload is its marker
+            facts = facts | {"payload_readable": not census.marker.deleted}
         return Status(
             *identity,
             consumer=each.consumer.name,
@@ -138,9 +146,27 @@ class StatusReader:
             stalled=each.stalled,
             code_version=row.code_version,
             outdated=each.outdated,
-            unit=Unit.KEY if each.view.config.mirrors else Unit.VERSION,
+            unit=each.view.config.unit,
+            progress=progress,
+            blocked_by=blocked_by,
             **facts,
         )
+
+
+def _progress(each: Standing) -> tuple[Progress | None, tuple[Blocker, ...]]:
+    if census := each.view.census:
+        return census.progress, census.blocked_by
+    if each.view.config.each_output_of and not each.position.behind:
+        return parts.progress_of(each.consumer.ledger, each.row)
+    return None, ()
+
+
+def _why_unclaimed(deployment: Deployment, check: Check) -> str:
+    for config in (each for each in deployment.configs.values() if each.gathers_a_folder):
+        folder = config.folder_of(check.key)
+        if folder and config.of_members.covers(check.key, check.time):
+            return f"only {config.name} takes it, with its whole folder: see the status of {folder}"
+    return "no consumer's prefix, match, ignore and since let it through"
 
 
 def _has_had_its_time(row: Row, config: ConsumerConfig) -> bool:
@@ -156,6 +182,8 @@ def _cause(each: Standing) -> str | None:
             return f"the older version {ahead.check.version_id} has not ended"
         case Held(Hold.CORRECTION, by=newer) if newer:
             return f"the newer version {newer.check.version_id} is unfinished upstream"
+        case Held(Hold.MEMBERS) if each.view.lack:
+            return each.view.lack.detail
         case Blocked(causes) | Finished(causes) if causes:
             return " and ".join(f"{name} is {state}" for name, state in causes.items())
     return None
@@ -171,9 +199,11 @@ def status(deployment: Deployment, claim: str, version_id: str | None = None) ->
     raise no_such_claim(deployment, claim, version_id)
 
 
-def mirrored_key(deployment: Deployment, claim: str) -> Check:
+def mirrored_key(deployment: Deployment, consumer: DeployedConsumer, claim: str) -> Check:
     """For a mirror, which can run a key again even if that has no version left."""
-    return unlisted(deployment, (status(deployment, claim)[0].key, CURRENT))
+    found = status(deployment, claim)
+    own = next((each for each in found if each.consumer == consumer.name), found[0])
+    return unlisted(deployment, (own.key, CURRENT))
 
 
 def replayable(
@@ -248,7 +278,33 @@ def status_of_key(
         for each, own in zip(consumers, found, strict=True)
         if not (each.config.intake and listed)
     }
-    return list(StatusReader(deployment).of_key(chosen or consumers, listed, rows))
+    found_now = list(StatusReader(deployment).of_key(chosen or consumers, listed, rows, key))
+    # Whoever uploads a marker wants to know what becomes of its folder.
+    marked = [x for x in chosen or consumers if listed and _is_marker(x.config, key)]
+    for name in dict.fromkeys(str(each.config.folder_of(key)) for each in marked):
+        own = [each for each in marked if each.config.folder_of(key) == name]
+        found_now = [each for each in found_now if each.state != State.UNCLAIMED]
+        found_now += status_of_key(deployment, name, own)
+    return found_now
+
+
+def _is_marker(config: ConsumerConfig, key: str) -> bool:
+    return bool(config.folder) and key == f"{config.folder_of(key)}{config.complete_when}"
+
+
+def _while_a_folder_waits(deployment: Deployment, each: Standing, until: float) -> str:
+    census, lack, name = each.view.census, each.view.lack, each.consumer.name
+    waits = (
+        f"It runs by itself once it is complete, and is a dead letter if it is not by {iso(until)}."
+    )
+    if lack and lack.needs_new_marker:
+        replay = deployment.command(f"replay {shell_word(each.check.uri)} --consumer {name}")
+        return f"{waits} To run it as it is:\n{replay}"
+    if census and any(member.needs_operator for member in census.blocked_by):
+        return (
+            f"{waits} Have each dead or discarded file uploaded again, run it again, or delete it."
+        )
+    return waits
 
 
 def _next_step(
@@ -287,6 +343,10 @@ def _next_step(
         case Held(Hold.TURN, by=ahead) if ahead:
             giving_up = discard(ahead.check.version_id)
             return f"It runs by itself after that version. To give that one up:\n{giving_up}"
+        case Held(Hold.MEMBERS, until):
+            return _while_a_folder_waits(deployment, each, until)
+        case Held(Hold.WAIT) if row.reason == Reason.PARTS:
+            return "Wait: it ends by itself when all of its parts have."
         case Held(Hold.CORRECTION):
             return "It runs by itself if that version is skipped or discarded upstream."
     if each.position.behind:

@@ -143,7 +143,7 @@ class LocalPayload:
 
     def upstream(self, claim: Claim, result: Any, outputs: Mapping[str, bytes | Path]) -> Upstream:
         sources = {name: LocalPayload(self.check, each) for name, each in outputs.items()}
-        return Upstream(result, sources, claim._download)
+        return Upstream(lambda: result, lambda: sources, claim._download)
 
     def open(self) -> IO[bytes]:
         content = self.content

@@ -28,7 +28,6 @@ from claimcheck.model.config import (
     CLAIM_DONE,
     ConsumerConfig,
     OperationsConfig,
-    describe_upstreams,
     parameter_path,
 )
 from claimcheck.model.errors import SettingsError, UsageError
@@ -291,7 +290,7 @@ class Stage(client.Stage):
             with _about(name):
                 options[name] = declared[name][1].inheriting(options)
         for name, before in self._options.items():
-            if before.mirrors != options[name].mirrors:  # it gets a new ledger
+            if before.unit != options[name].unit:  # it gets a new ledger
                 self._tables.drop(name)
         self._declared, self._options = declared, options
         # A deploy comes after whatever was uploaded before it.
@@ -308,19 +307,16 @@ class Stage(client.Stage):
         places = {"queue_url": f"{name}/queue", "dlq_url": f"{name}/dlq", "table": name}
         storage, coverage = self._deployment.storage, chosen.coverage(above)
         config = replace(
-            chosen.config(settings, storage, **places),
-            versions=chosen.versions,
+            chosen.placed(chosen.config(settings, storage, **places), above),
             output_bucket=f"{name}-outputs" if chosen.output else None,
-            after=describe_upstreams(above),
             announce=chosen.announce or any(name in x.after for x in self._options.values()),
-            **coverage,
         )
         self._tables.made_at.setdefault(name, clock.now)
         self._sqs.redrive[config.queue_url] = config.dlq_url, chosen.max_receives(settings)
         if above:
-            pattern = {"detail-type": [CLAIM_DONE], "detail": {"consumer": list(config.after)}}
+            pattern = {"detail-type": [CLAIM_DONE], "detail": {"consumer": list(chosen.after)}}
             self._bus.rules.append((pattern, config.queue_url))
-        dated = coverage | {"after": sorted(chosen.after), "mirrors": chosen.mirrors}
+        dated = coverage | {"after": sorted(chosen.after)} | chosen.unit.coverage
         since = self._describe(f"coverage/{name}", dated)
         unused = {"function": None, "log_group": name, "poller": None}
         concurrency = {"max_concurrency": chosen.unusual_concurrency}
@@ -361,7 +357,7 @@ def _copies(event: str) -> int:
 
 def _upstreams_first(options: Mapping[str, ConsumerOptions]) -> list[str]:
     """A redeploy may put a step after a consumer that was added later than the step was."""
-    graph = {name: [x for x in each.after if x in options] for name, each in options.items()}
+    graph = {name: [x for x in each.upstreams if x in options] for name, each in options.items()}
     try:
         return list(TopologicalSorter(graph).static_order())
     except CycleError as error:

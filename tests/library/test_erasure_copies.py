@@ -72,7 +72,7 @@ def test_so_do_outputs_from_before_a_wait_or_too_many_to_list(rig, waits, room, 
         if waits:
             raise Later(60)
 
-    with mock.patch("claimcheck.runtime.outcomes._MAX_OUTPUT_LIST_BYTES", room):
+    with mock.patch("claimcheck.runtime.outputs.MAX_LISTED_BYTES", room):
         assert rig.deliver(handler, rig.put())
     if given_up:
         rig.configure(output_bucket=None)

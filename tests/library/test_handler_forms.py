@@ -21,6 +21,7 @@ from unittest.mock import MagicMock
 import pytest
 
 from claimcheck import ClaimCheckError, Message, Reject, consumer
+from claimcheck.ledger.row import Row
 from claimcheck.runtime import outputs
 from claimcheck.runtime.claim import Claim
 from claimcheck.testing import run
@@ -210,8 +211,8 @@ def test_a_large_output_goes_in_parts_from_where_the_file_stands(monkeypatch):
     monkeypatch.setattr(outputs, "PART_BYTES", 4)
     s3, check = MagicMock(), MagicMock(key="k", version_id="v")
     s3.complete_multipart_upload.return_value = {"VersionId": "7"}
-    sink, file = outputs.Outputs(s3, "b", check), io.BytesIO(b"0123456789")
+    sink, file = outputs.Outputs(s3, "b", check, Row("k", "v")), io.BytesIO(b"0123456789")
     file.read(1)
     Claim(MagicMock(), sink, {}).write_output("a", file)
     sent = {x.kwargs["PartNumber"]: x.kwargs["Body"] for x in s3.upload_part.call_args_list}
-    assert (sent, sink.written) == ({1: b"1234", 2: b"5678", 3: b"9"}, {"a": "7"})
+    assert (sent, sink.record()[0]) == ({1: b"1234", 2: b"5678", 3: b"9"}, {"a": "7"})

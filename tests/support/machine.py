@@ -20,9 +20,11 @@ from claimcheck.ledger.row import (
     Dying,
     Erased,
     Follower,
+    Gathering,
     Input,
     Pending,
     Place,
+    Plan,
     RateSlot,
     Reminder,
     Row,
@@ -72,12 +74,16 @@ USED_RUN = Run(
     hop=4,
     id="current~1",
     in_doubt=True,
+    replayed=True,
+    plan=Plan("old", PAST, 10, 3),
+    written_manifest="v1 300",
 )
 
 
 def rows():
     """Each phase as a first run finds it, with a history, at its last attempt, and sealed."""
     yield Row("key", "v1")
+    yield Row("key", "~plan v1 plan 0")
     for phase in PHASES:
         commit = Commit(1, PAST, INPUTS) if isinstance(phase, Done) else None
         plain = Row("key", "v1", phase, commit=commit, updated_at=PAST)
@@ -102,6 +108,8 @@ def rows():
 
 def events_for(row):
     """One of every kind, as someone who had seen that row would send it."""
+    if row.is_below_a_file:
+        return [events.Record("[]", SOON)]
     pause = events.Pause('"note"', "{}", 0, 0)
     return [
         *(events.Lease(token, SOON, INPUTS, True, "1 A") for token in ("ours", "theirs")),
@@ -126,6 +134,9 @@ def events_for(row):
         events.Doubt("lost"),
         events.Expect(Reminder(1, SOON)),
         events.Arrive(2),
+        events.Stir(NOW),
+        events.Gather(Gathering(PAST, (("a", "v1"),)), row),
+        events.Planned("ours", Plan("plan", PAST, 10, 3)),
         events.Supersede(Reason.SUPERSEDED, row),
         events.Discard(Reason.REJECTED, row),
         events.Erase(NOW),
@@ -160,7 +171,7 @@ def diagram():
         if isinstance(event, events.Lease | events.GiveBack | events.Verdict):
             if before != then:
                 arrows[before, then][name] = None
-        elif before != then:
+        elif before != then and not row.is_below_a_file:
             cause = f"({event.cause.name})" if isinstance(event, events.Restart) else ""
             starts[name + cause, then][before] = None
     lines = ["```mermaid", "stateDiagram-v2", "    [*] --> Pending"]

@@ -93,8 +93,12 @@ class DynamoDB:
             held = [k for k, x in table.items() if "reason" in x and wanted(x, names, values)]
             index = {"ProjectionExpression": "key version_id state reason"}
             return self._read(TableName, held, more | index)
-        key = more["ExpressionAttributeValues"][KeyConditionExpression.partition(" = ")[2]]["S"]
-        return self._read(TableName, [(key, x) for x in self._versions[TableName, key]], more)
+        operands = re.findall(r":\w+", KeyConditionExpression)  # a key, and perhaps BETWEEN's two
+        key, *bounds = (more["ExpressionAttributeValues"][each]["S"] for each in operands)
+        own = (
+            x for x in self._versions[TableName, key] if not bounds or bounds[0] <= x <= bounds[1]
+        )
+        return self._read(TableName, [(key, each) for each in own], more)
 
     def scan(self, TableName: str, **more: Any) -> Reply:
         return self._read(TableName, list(self.tables[TableName]), more)
