@@ -10,6 +10,7 @@ from typing import Any
 
 
 def our_client() -> Any:
+    from claimcheck.ledger.row import Row
     from claimcheck.s3.clients import Clients
 
     return Clients.for_function(900).s3

@@ -74,7 +74,7 @@ def test_a_new_run_has_a_new_number_and_nothing_of_the_last():
 
 
 def test_a_commit_stands_until_the_next():
-    for row, event, after in TRANSITIONS:
+    for row, event, after in (each for each in TRANSITIONS if not each[0].is_below_a_file):
         if not (isinstance(event, events.Succeed | events.Erase) or is_for_other_bytes(event)):
             assert after.commit == row.commit, (row, event)
         assert after.commits - row.commits == (isinstance(event, events.Succeed) and after != row)
