@@ -232,7 +232,7 @@ class ClaimCheck(Construct):
             for each in limits:
                 known = LimitKeywords.__annotations__
                 require(each in known, "an option", each, one_of(each, known))
-            chosen = self._options(name, limits, share)
+            chosen = self._options(name, limits, share).filled_in()
             intake = Intake(
                 share.scope, stage=self._stage, options=chosen, buckets=buckets, type=type
             )

@@ -9,7 +9,7 @@ from datetime import UTC, date, datetime
 from glob import escape
 from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, cast, get_args
 
-from claimcheck.cdk import units
+from claimcheck.cdk import set_options, units
 from claimcheck.cdk.reach import require_some_key
 from claimcheck.cdk.validation import (
     holds_token,
@@ -76,7 +76,17 @@ class _LeftOut(str):
     """A default that can be told from the same word when the user gave it."""
 
 
+class _LeftOutNumber(int):
+    """The same, for a number."""
+
+
 _USUAL_VERSIONS = cast(Versions, _LeftOut("ordered"))
+_USUAL_TIMEOUT = _LeftOutNumber(60)
+_FOLDER_TIMEOUT = 900  # a folder's delivery reads every member's row twice, besides its handler
+_RECEIVING_SECONDS = 3 * 86_400  # within which a check must have used up its receives
+_TIMEOUTS_HIDDEN = 6  # a function's queue hides a received check for this many of its timeouts
+_SPARE_RECEIVES = 4
+_MAX_ATTEMPTS = 96
 
 
 class SettingKeywords(TypedDict, total=False):
@@ -315,7 +325,7 @@ class ConsumerOptions:
     output: bool = False
     output_cold_after_days: int | None = None
     memory_mb: int = 512
-    timeout_seconds: int = 60
+    timeout_seconds: int = _USUAL_TIMEOUT  # see `filled_in`
     max_concurrency: int = DEFAULT_CONCURRENCY
     max_payload_bytes: int = 256 * MIB
     max_attempts: int = 10
@@ -363,6 +373,27 @@ class ConsumerOptions:
             raise SettingsError(f"since is {self.since!r}, but must be {wanted}") from None
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
+    def was_given(self, option: str) -> bool:
+        """Whether the user chose a value, for an option that chooses files or their order."""
+        value = getattr(self, option)
+        if option == "ignore":
+            return value is not UNFINISHED_FILES
+        return not isinstance(value, _LeftOut) and value not in (None, "", (), [])
+
+    def filled_in(self) -> Self:
+        """With its folder's pattern spelled out, and the timeout that it gets if it names none."""
+        folder = None if self.folder is None else set_options.folder_pattern(self.folder)
+        seconds = self.timeout_seconds
+        if isinstance(seconds, _LeftOutNumber):
+            seconds = self._folder_timeout() if folder else int(seconds)
+        return replace(self, folder=folder, timeout_seconds=seconds)
+
+    def _folder_timeout(self) -> int:
+        """Less than usual only where the queue would otherwise allow too few receives."""
+        require_int("max_attempts", self.max_attempts, 1, _MAX_ATTEMPTS)
+        timeouts = _TIMEOUTS_HIDDEN * (self.max_attempts + _SPARE_RECEIVES)
+        return min(_FOLDER_TIMEOUT, _RECEIVING_SECONDS // timeouts)
+
     def globs(self, option: str) -> list[str]:
         given = getattr(self, option)
         globs = [given] if isinstance(given, str) else given
@@ -378,7 +409,7 @@ class ConsumerOptions:
 
     @property
     def visibility_seconds(self) -> int:
-        return self.worker_lease_seconds or 6 * self.timeout_seconds
+        return self.worker_lease_seconds or _TIMEOUTS_HIDDEN * self.timeout_seconds
 
     @property
     def worker_lease_seconds(self) -> int | None:
@@ -398,7 +429,8 @@ class ConsumerOptions:
         return min(MAX_RECEIVES, self._usual_receives(settings) + self._busy_receives(settings))
 
     def _usual_receives(self, settings: StageSettings) -> int:
-        return min(100, 3 * 86_400 // max(self.visibility_seconds, self.retry_waits(settings)[1]))
+        longest = max(self.visibility_seconds, self.retry_waits(settings)[1])
+        return min(100, _RECEIVING_SECONDS // longest)
 
     def _busy_receives(self, settings: StageSettings) -> int:
         """A duplicate keeps coming back for as long as a worker may hold the lease."""
@@ -412,37 +444,41 @@ class ConsumerOptions:
 
     def inheriting(self, added: Mapping[str, Self]) -> Self:
         """A step takes only what all of its upstreams take, and is a mirror if they are."""
-        if self.upstreams != list(self.after):
-            return replace(self, after=self.upstreams).inheriting(added)
-        for name in (each for each in self.after if each not in added):
+        for name in (each for each in self.upstreams if each not in added):
+            option = "each_output_of" if self.each_output_of else "after"
             choices = f", {one_of(name, added)}" if added else ""
             raise SettingsError(
-                f"after names the unknown consumer {name!r}. It must name one that was added "
+                f"{option} names the unknown consumer {name!r}. It must name one that was added "
                 f"earlier{choices}. That order also rules out a cycle"
             )
-        upstreams = [added[name] for name in self.after]
-        if self.folder or any(each.folder for each in upstreams):
-            return self._of_a_folder(upstreams)
-        if not upstreams:
-            self._require_some_key(added)
-            return self
-        prefix = max((each.prefix for each in upstreams), key=len)
-        wanted = [set(each.types) for each in upstreams if each.types is not None]
-        types = sorted(set.intersection(*wanted)) if wanted else None
-        if types == [] or not all(prefix.startswith(each.prefix) for each in upstreams):
-            raise SettingsError(
-                "its upstreams have no type or prefix in common, so it could never run"
-            )
-        step = replace(self, prefix=prefix, types=types, versions=self._versions_after(upstreams))
-        step._require_some_key(added)
-        return step
+        upstreams = [added[name] for name in self.upstreams]
+        own = replace(self.filled_in(), after=self.upstreams)
+        if self.each_output_of:
+            set_options.require_splitter(*upstreams)
+        if any(each.folder for each in upstreams):
+            set_options.validate_step_of_folder(self, upstreams)
+            first = upstreams[0]
+            marker = first.complete_when
+            return replace(own, prefix=first.prefix, folder=first.folder, complete_when=marker)
+        if own.folder:
+            return own._gathering(upstreams, added)
+        if upstreams:
+            prefix, types = _in_common(upstreams)
+            own = replace(own, prefix=prefix, types=types, versions=own._versions_after(upstreams))
+        own._require_some_key(added)
+        return own
 
-    def _of_a_folder(self, upstreams: Sequence[Self]) -> Self:
-        """A step after a folder is a step of that folder."""
-        first = next((each for each in upstreams if each.folder), self)
-        prefix = str(first.folder).partition("*")[0]
-        marker = first.complete_when
-        return replace(self, prefix=prefix, folder=first.folder, complete_when=marker)
+    def _gathering(self, upstreams: Sequence[Self], added: Mapping[str, Self]) -> Self:
+        """A folder's first consumer, whose prefix is its pattern's even if its files' is longer."""
+        set_options.require_one_kind_of_member(upstreams)
+        prefix, (theirs, _) = str(self.folder).partition("*")[0], _in_common(upstreams)
+        if not (prefix.startswith(theirs) or theirs.startswith(prefix)):
+            raise SettingsError(
+                f"folder is {self.folder!r}, but its upstreams take only keys that start with "
+                f"{theirs!r}, so it could have no files. Change folder, or their prefix"
+            )
+        replace(self, prefix=max(prefix, theirs, key=len))._require_some_key(added)
+        return replace(self, prefix=prefix)
 
     def placed(self, config: ConsumerConfig, above: Sequence[ConsumerConfig]) -> ConsumerConfig:
         """The config with all that follows from its upstreams'."""
@@ -481,6 +517,8 @@ class ConsumerOptions:
             names += [each for each in added[name].after if each not in names]
         match = [list(x) for x in dict.fromkeys(tuple(x.globs("match")) for x in lineage) if x]
         ignore = sorted({glob for each in lineage for glob in each._own_ignore()})
+        if self.folder:
+            match.append([f"{set_options.glob_of(self.folder)}*"])
         require_some_key(self.prefix, match, ignore, names)
 
     def _own_ignore(self) -> list[str]:
@@ -543,7 +581,11 @@ class ConsumerOptions:
         )
 
     def validate(self, settings: StageSettings, *, existing_bucket: bool = False) -> None:
+        self.filled_in()._validate(settings, existing_bucket=existing_bucket)
+
+    def _validate(self, settings: StageSettings, *, existing_bucket: bool) -> None:
         require_name("name", self.name, 40)
+        set_options.validate_folder(self, settings)
         require(self.name not in _TAKEN_NAMES, "name", self.name, "one the stack does not use")
         modes = get_args(Versions)
         require(self.versions in modes, "versions", self.versions, one_of(self.versions, modes))
@@ -559,6 +601,7 @@ class ConsumerOptions:
         require(
             isinstance(self.after, list | tuple), "after", self.after, "a list of consumers' names"
         )
+        set_options.validate_parts(self)
         if self.after and (self.types is not None or self.prefix):
             raise SettingsError("after cannot go with types or prefix: it inherits its upstreams'")
         _ = self.globs("ignore"), self.since_seconds  # each refuses a wrong value
@@ -611,14 +654,14 @@ class ConsumerOptions:
             require_int("output_cold_after_days", self.output_cold_after_days, 0, 3650)
         require_int("memory_mb", self.memory_mb, 128, 10_240)
         require_int("max_concurrency", self.max_concurrency, 2, 1000)
-        require_int("max_attempts", self.max_attempts, 1, 96)
+        require_int("max_attempts", self.max_attempts, 1, _MAX_ATTEMPTS)
         if self.worker:
             self._validate_worker(settings)
         else:
             self._validate_function()
         # The first polls for a tag come faster than the rest; a crash takes a receive too.
         polls = math.ceil(settings.tag_wait_seconds / TAG_POLL_SECONDS) + 8 if self.types else 0
-        needed, allowed = polls + self.max_attempts + 4, self.max_receives(settings)
+        needed, allowed = polls + self.max_attempts + _SPARE_RECEIVES, self.max_receives(settings)
         if needed > allowed:
             raise SettingsError(
                 f"a check could need {needed} receives but the queue allows {allowed}: lower "
@@ -657,3 +700,13 @@ class ConsumerOptions:
                 f"its attempts could take {seconds // 3600} hours, and its check would expire "
                 "first: lower max_attempts or timeout_seconds, or raise queue_retention_days"
             )
+
+
+def _in_common(upstreams: Sequence[ConsumerOptions]) -> tuple[str, list[str] | None]:
+    """The prefix and the types that all of them take."""
+    prefix = max((each.prefix for each in upstreams), key=len, default="")
+    wanted = [set(each.types) for each in upstreams if each.types is not None]
+    types = sorted(set.intersection(*wanted)) if wanted else None
+    if types == [] or not all(prefix.startswith(each.prefix) for each in upstreams):
+        raise SettingsError("its upstreams have no type or prefix in common, so it could never run")
+    return prefix, types
