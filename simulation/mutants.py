@@ -490,8 +490,8 @@ _COMMANDS = {
     "conditional-discard": Mutant(
         "discard-beside-a-replay",
         DLQ,
-        "events.Discard(group.reason, row))",
-        "events.Discard(group.reason, self.consumer.ledger.row(row)))",
+        "events.Discard(group.reason, row,",
+        "events.Discard(group.reason, self.consumer.ledger.row(row),",
     ),
     # A command writes all of a key's rows before it sends their checks. Otherwise the newest would
     # find nothing to wait for, and run twice.
@@ -543,7 +543,9 @@ _COMMANDS = {
         "fenced_until=getattr(row.phase, 'until', 0)",
     ),
     # It removes the row's note and answer. Otherwise private data would stay.
-    "erase-the-wait": Mutant("erase-during-a-wait", MACHINE, "run=Run(row.run.number),", ""),
+    "erase-the-wait": Mutant(
+        "erase-during-a-wait", MACHINE, "uploads)),\n        run=Run(row.run.number),", "uploads)),"
+    ),
     # Other bytes under the id `null` get a new run. Otherwise an ended upload's token would fit the
     # one that replaced it.
     "other-bytes-new-run": Mutant(
@@ -788,7 +790,7 @@ _MIRRORS = {
     ),
     # A handler that has lost its lease puts the store in doubt. Otherwise its effect could be last.
     "doubt-after-a-lost-lease": Mutant(
-        "mirror-overwrite", DELIVERY, "self._write(row, events.Doubt(self._token)).row", "row"
+        "mirror-overwrite", LOOKS, "self._ledger.apply(row, events.Doubt(token)).row", "row"
     ),
     # It also sees to it that a check comes. Otherwise nothing would settle the doubt.
     "doubt-keeps-its-check": Mutant(
@@ -806,8 +808,8 @@ _MIRRORS = {
     "doubt-outlasts-a-commit": Mutant(
         "mirror-overwrite",
         MACHINE,
-        "_wiped_if_erased(replace(_recorded(row,",
-        "_wiped_if_erased(replace(_recorded(_with_run(row, in_doubt=False),",
+        "_recorded(row, event, Done())",
+        "_recorded(_with_run(row, in_doubt=False), event, Done())",
     ),
     # New content revives a dead row. Otherwise a corrected file would wait for a redrive.
     "change-revives-the-dead": Mutant(
