@@ -10,13 +10,13 @@ from typing import Any
 
 
 def our_client() -> Any:
-    from claimcheck.ledger.row import Row
     from claimcheck.s3.clients import Clients
 
     return Clients.for_function(900).s3
 
 
 def our_claim(s3: Any, size: int) -> Any:
+    from claimcheck.ledger.row import Row
     from claimcheck.model.checks import Check
     from claimcheck.runtime.claim import Claim
     from claimcheck.runtime.outputs import Outputs
