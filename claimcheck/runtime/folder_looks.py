@@ -121,9 +121,14 @@ class FolderLooks(KeyLooks):
             raise KeyChanged("its marker changed while the folder was being looked at")
         census = replace(census, marker=marker)
         found = folders.assess(row, census, config, self._clock())
-        if isinstance(found, Lack):
-            return replace(view, census=census, held=NOTHING, lack=found)
-        return replace(view, census=census, held=found, lack=None)
+        if not isinstance(found, Lack):
+            return replace(view, census=census, held=found, lack=None)
+        view = replace(view, census=census, held=NOTHING, lack=found)
+        # No event says that it has gone quiet, and only a folder that waits looks again by itself.
+        waits = view.is_gathering and found.quiet_at < folders.deadline(row, config, view.now)
+        if found.quiet_at and not waits:
+            self._reminders.come_back(row, max(1, found.quiet_at - self._clock()))
+        return view
 
     def _census(self, row: Row, marker: Content) -> Census:
         """It lists as little as it can, unless the look is to decide what runs or dies."""
@@ -136,8 +141,7 @@ class FolderLooks(KeyLooks):
         is_overdue = now >= folders.deadline(row, self._config, now) and (has_run or not row.ended)
         if row.lease or is_asked_for or may_be_news or is_overdue:
             return look(keep_done=bool(row.lease))
-        loaded = row.commit and row.commit.content
-        is_old_marker = loaded and marker.is_same_upload(loaded)
+        is_old_marker = row.ended_on and marker.is_same_upload(row.ended_on)
         if marker.deleted or (gathering and gathering.needs_new_marker and is_old_marker):
             return Census(marker)
         if gathering and gathering.watched:

@@ -146,6 +146,17 @@ def test_an_incomplete_folder_dies_naming_what_is_missing_and_that_revives_it(mi
     assert (load.loads, [x.stale for x in stage.letters("load")]) == ([["1", "2"]], [True])
 
 
+@pytest.mark.parametrize("waited", [6 * HOUR - 25, 7 * HOUR])
+def test_a_folder_that_is_dead_or_dying_runs_once_it_has_gone_quiet(waited):
+    stage, load = drop(validated=False, max_wait_days=0.25)
+    put(stage, a="1")
+    stage.settle(seconds=waited)
+    stage.upload(b"", key=f"{FOLDER}_SUCCESS")
+    stage.settle(seconds=1.5)  # so soon that the row does not note the second event
+    put(stage, b="2")
+    assert load.loads == [["1", "2"]]
+
+
 def test_a_folder_that_was_given_up_is_reported_again_only_after_a_new_file():
     stage, _ = drop(max_wait_days=0.25)
     put(stage, a="1")
@@ -334,3 +345,88 @@ def test_its_cost_follows_its_size_even_if_files_end_a_minute_apart(order):
 
     small, large = cost(10), cost(100)
     assert all(large[what] <= 15 * small[what] for what in small)
+
+
+def test_a_replay_excuses_no_later_rewrite():
+    stage, load = drop()
+    put(stage, True, a="1", b="2")
+    stage.replay(FOLDER, consumer="load")
+    stage.settle(seconds=DAY)
+    put(stage, a="3")
+    assert (load.loads, line(stage).state) == ([["1", "2"]] * 2, "waiting")
+
+
+def test_a_marker_whose_run_died_does_not_vouch_for_the_next_rewrite():
+    stage, load = drop(max_wait_days=0.25)
+    put(stage, True, a="1", b="2")
+    load.faults.append(Reject("no"))
+    put(stage, True, a="3", b="4")
+    put(stage, a="5")
+    stage.settle(seconds=3 * DAY)
+    assert (load.loads, line(stage).reason) == ([["1", "2"]], "incomplete")
+
+
+def test_removing_a_stray_file_after_its_letter_loads_nothing_twice():
+    stage, load = drop(max_wait_days=0.25)
+    put(stage, True, a="1")
+    put(stage, stray="2")
+    stage.settle(seconds=DAY)
+    stage.delete(f"{FOLDER}stray.csv")
+    stage.settle(seconds=3 * DAY)
+    assert (load.loads, line(stage).state) == ([["1"]], "dead")
+
+
+@pytest.mark.parametrize("how", ["discard", "erase"])
+def test_a_removal_does_not_load_a_folder_that_was_given_up(how):
+    stage, load = drop(max_wait_days=0.25)
+    put(stage, True, a="1", b="bad")
+    stage.settle(seconds=DAY)
+    getattr(stage, how)(FOLDER)
+    stage.delete(f"{FOLDER}b.csv")
+    stage.settle(seconds=3 * DAY)
+    assert (load.loads, line(stage).state) == ([], "discarded")
+
+
+def test_a_new_marker_does_not_hide_that_an_old_file_has_expired():
+    stage, load = drop(settings={"retention_days": 60})
+    put(stage, True, a="1")
+    stage.settle(seconds=50 * DAY)
+    put(stage, True, b="2")
+    stage.settle(seconds=10 * DAY)
+    stage.delete(f"{FOLDER}a.csv")  # as the lifecycle would
+    stage.settle(seconds=22 * DAY)
+    put(stage, True, c="3")
+    assert (len(load.loads), line(stage).reason) == (2, "payload_missing")
+
+
+def test_since_cuts_no_folder_in_two():
+    stage, load = Stage(), loader()
+    put(stage, a="1")
+    stage.add_consumer("load", load, folder="drops/*/", complete_when="_SUCCESS", since=stage.now)
+    put(stage, True, b="2")
+    assert load.loads == [["1", "2"]]
+
+
+def test_a_mirrors_deletions_list_no_finished_folder():
+    stage, load = Stage(retention_days=None), loader()
+    stage.add_consumer("copy", consumer(lambda claim: None), match="*.csv", versions="mirror")
+    stage.add_consumer("load", load, after=["copy"], folder="drops/*/", complete_when="_SUCCESS")
+    put(stage, True, a="1", b="2")
+    before = stage.usage["versions_listed"]
+    stage.delete(f"{FOLDER}a.csv")
+    stage.settle(seconds=MINUTE)
+    assert (stage.usage["versions_listed"], len(load.loads)) == (before, 1)
+
+
+def test_a_members_parts_can_be_read():
+    @consumer
+    def load(claim):
+        return [{k: x.result for k, x in m.upstream["embed"].parts.items()} for m in claim.members]
+
+    stage = Stage()
+    split = consumer(lambda claim: claim.write_output("part", claim.open()))
+    stage.add_consumer("split", split, match="*.csv", output=True)
+    stage.add_consumer("embed", validate, each_output_of="split")
+    stage.add_consumer("load", load, after=["embed"], folder="drops/*/", complete_when="_SUCCESS")
+    put(stage, True, a="x")
+    assert line(stage).result == [{"part": "X"}]
