@@ -55,7 +55,15 @@ def find(
         return _find_output(deployment, deployment.consumer(consumer), claim, version_id, name)
     if name is not None:
         raise UsageError(f"{name!r} names an output, so give its consumer too")
-    stored = stored_check(deployment, claim, version_id)
+    try:
+        stored = stored_check(deployment, claim, version_id)
+    except NoSuchClaim:
+        folders = (x.folder_of(claim) for x in deployment.configs.values() if x.gathers_a_folder)
+        if claim in folders:
+            raise UsageError(
+                f"{claim} is a folder: name one of its files, or a consumer whose output you want"
+            ) from None
+        raise
     return Download(stored, PurePosixPath(stored.key).name)
 
 
@@ -69,6 +77,11 @@ def _find_output(
     s3, bucket = deployment.client("s3"), consumer.config.output_bucket
     if bucket is None:
         raise ClaimCheckError(f"{consumer.name} has no output bucket; its result is in `status`")
+    if consumer.config.each_output_of:
+        raise ClaimCheckError(
+            f"the outputs of {consumer.name} belong to its parts, and only a step after it can "
+            f'read them, from claim.upstream["{consumer.name}"].parts'
+        )
     for key in possible_keys(deployment, claim):
         outputs = _outputs_by_version(s3, bucket, key)
         live = versions_of(s3, deployment.bucket, key)

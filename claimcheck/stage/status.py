@@ -164,6 +164,8 @@ def _progress(each: Standing) -> tuple[Progress | None, tuple[Blocker, ...]]:
 def _why_unclaimed(deployment: Deployment, check: Check) -> str:
     for config in (each for each in deployment.configs.values() if each.gathers_a_folder):
         folder = config.folder_of(check.key)
+        if _is_marker(config, check.key):
+            return f"it is the marker that {config.name} waits for: see the status of {folder}"
         if folder and config.of_members.covers(check.key, check.time):
             return f"only {config.name} takes it, with its whole folder: see the status of {folder}"
     return "no consumer's prefix, match, ignore and since let it through"
@@ -254,7 +256,9 @@ def wait_for(
                 break
             # Retries can outlast the timeout, so say why the wait goes on.
             retrying = (x for x in own if x.state == State.RETRYING or x.reason == Reason.THROTTLED)
-            for news in {f"{x.consumer} will try {key} again: {x.detail}" for x in retrying} - told:
+            lines = {f"{x.consumer} will try {key} again: {x.detail}" for x in retrying}
+            lines |= {f"{x.consumer}, {x.key}: {x.progress}" for x in own if x.progress}
+            for news in sorted(lines - told):
                 told.add(news)
                 notify(news)
             time.sleep(pause)

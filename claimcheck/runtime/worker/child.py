@@ -14,7 +14,7 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any, TextIO
 
-from claimcheck.model.checks import Check
+from claimcheck.model.checks import PART, Check
 from claimcheck.model.config import ConsumerConfig
 from claimcheck.model.errors import StepFailed
 from claimcheck.model.text import plain
@@ -88,6 +88,8 @@ class TerminalTelemetry(Telemetry):
         subject = check.key if check else self._config.name
         if check and not check.version_id:
             subject += " (deleted)"
+        elif check and check.version_id.startswith(PART):  # a check does not hold the part's name
+            subject += f" (part {check.version_id.rpartition(' ')[2][:8]})"
         print(plain(" ".join([f"{subject}: {message}", *map(str, more.values())])), flush=True)
 
     def finished(self, check: Check | None, outcome: Outcome, **more: object) -> None:
