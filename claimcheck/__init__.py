@@ -2,7 +2,7 @@
 
 from claimcheck.model.errors import ClaimCheckError, Later, Reject, Skip
 from claimcheck.model.labels import Message
-from claimcheck.runtime.claim import Claim
+from claimcheck.runtime.claim import Claim, Member
 from claimcheck.runtime.entry import consumer
 
-__all__ = ["Claim", "ClaimCheckError", "Later", "Message", "Reject", "Skip", "consumer"]
+__all__ = ["Claim", "ClaimCheckError", "Later", "Member", "Message", "Reject", "Skip", "consumer"]

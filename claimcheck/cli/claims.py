@@ -38,6 +38,7 @@ from claimcheck.cli.output import (
 from claimcheck.client import replayed, tagged
 from claimcheck.model.checks import CURRENT, Token
 from claimcheck.model.errors import UsageError
+from claimcheck.model.progress import Blocker
 from claimcheck.model.states import State, Unit
 from claimcheck.model.text import local, shell_word
 from claimcheck.ops import downloads, resend
@@ -70,23 +71,39 @@ def show_statuses(found: list[statuses.Status]) -> None:
             result = None if each.result is None else json.dumps(each.result, ensure_ascii=False)
             label = "Result" if each.state == State.DONE else "Last committed result"
             waits_with = None if each.note is None else json.dumps(each.note, ensure_ascii=False)
-            notes = {label: result, "Why": each.detail, "Note": waits_with}
+            notes = {
+                label: result,
+                "Progress": each.progress,
+                "Why": each.detail,
+                "Note": waits_with,
+            }
             notes["Failing since"] = each.failing_since and local(each.failing_since)
             if each.outdated:
                 notes["Outdated"] = f"its code_version was {each.code_version or 'not set'}"
-            if each.next_step or any(notes.values()):
+            if each.next_step or each.blocked_by or any(notes.values()):
                 say()
-                about = "the key" if each.unit == Unit.KEY else f"version {each.version_id}"
+                about = (
+                    f"version {each.version_id}"
+                    if each.unit == Unit.VERSION
+                    else f"the {each.unit}"
+                )
                 say(f"{each.consumer or 'No consumer'}, {about}")
             for label, note in notes.items():
                 if note:
                     say(f"  {label}: {note}")
+            for blocker in each.blocked_by:
+                say(f"  Unfinished: {describe_blocker(blocker)}")
             if each.next_step:
                 say_steps("  Next:", each.next_step)
 
 
+def describe_blocker(blocker: Blocker) -> str:
+    why = ": ".join(filter(None, [blocker.reason, blocker.detail]))
+    return f"{blocker.name} is {blocker.state}" + (f" ({why})" if why else "")
+
+
 def _version(each: statuses.Status) -> str:
-    if each.unit == Unit.KEY:  # its state may be about the key's deletion, and so no version's
+    if each.unit != Unit.VERSION:  # its state may be about a deletion or a folder, so no version's
         return CURRENT
     mark = " (latest)" if each.latest else "" if each.payload_readable else " (payload gone)"
     return each.version_id + mark
@@ -203,7 +220,7 @@ def replay(
         what = check.key if is_mirror else f"{check.key}, version {check.version_id},"
         say(f"{verb} {what} to {deployed.name}.")
     if not claims:
-        say(f"{verb} {counted(count, 'key' if is_mirror else 'version')} in all.")
+        say(f"{verb} {counted(count, deployed.config.unit)} in all.")
     if window := replaying.window:
         if window.in_trouble:
             trouble = deployment.command("list --state dead,waiting")

@@ -47,6 +47,12 @@ def is_declared_mirror(name: str) -> bool:
     return any(isinstance(each, ast.Constant) and each.value == "mirror" for each in modes)
 
 
+def declares(name: str, option: str) -> bool:
+    """Whether the app's sources spell out that option for the consumer, as anything but None."""
+    values = (given.get(option) for called, given in _calls(project_root()) if called == name)
+    return any(each and ast.unparse(each) != "None" for each in values)
+
+
 def shared_by(name: str, root: Path) -> list[Path]:
     """The consumer's `shared`, as far as the app's sources spell it out."""
     lists = (given.get("shared") for called, given in _calls(root) if called == name)

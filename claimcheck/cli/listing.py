@@ -8,11 +8,12 @@ import re
 import sys
 import unicodedata
 from collections.abc import Iterator
-from dataclasses import fields
+from dataclasses import asdict, fields
 from typing import Annotated, Any
 
 import typer
 
+from claimcheck.cli.claims import describe_blocker
 from claimcheck.cli.options import (
     Json,
     OneConsumer,
@@ -23,7 +24,7 @@ from claimcheck.cli.options import (
     on_deployment,
 )
 from claimcheck.cli.output import notify, say, stream_items, until_pipe_closes
-from claimcheck.model.checks import CURRENT
+from claimcheck.model.checks import CURRENT, PART
 from claimcheck.model.errors import ClaimCheckError, UsageError
 from claimcheck.model.states import Unit
 from claimcheck.model.text import iso, local, moment, period, plain
@@ -45,26 +46,35 @@ def list_rows(
     since: Since = None,
     until: Until = None,
     outdated: Outdated = False,
+    prefix: Annotated[str, typer.Option(help="Only keys and folders that start so.")] = "",
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, for a spreadsheet.")] = False,
     as_json: Json = False,
 ) -> None:
     """List each version with each consumer, the latest change first. It scans the ledgers."""
     if as_csv and as_json:
         raise UsageError("give --csv or --json, not both")
-    wanted = Wanted(states_named(state), *period(since, until), outdated)
+    wanted = Wanted(states_named(state), *period(since, until), outdated, prefix)
     listing = list_statuses(deployment, deployment.select(consumer), wanted)
     with listing as found, until_pipe_closes():
         if as_csv:
             print_csv(found)
         elif as_json:
-            stream_items(map(vars, found))
+            stream_items(map(_fields, found))
         else:
             _show(found)
 
 
+def _fields(status: Status) -> dict[str, Any]:
+    """As `asdict` gives them, but with no copy of a result that may be large."""
+    return vars(status) | {
+        "progress": status.progress and asdict(status.progress),
+        "blocked_by": [asdict(each) for each in status.blocked_by],
+    }
+
+
 def _show(found: Listing) -> None:
     def cells(x: Status) -> list[str]:
-        version = CURRENT if x.unit == Unit.KEY else x.version_id
+        version = x.version_id if x.unit == Unit.VERSION else CURRENT
         return [local(x.updated_at), x.consumer or "", x.state, x.key, version]
 
     headers = ["Updated", "Consumer", "State", "Key", "Version"]
@@ -80,6 +90,9 @@ def _show(found: Listing) -> None:
     for x in found:
         until = x.deferred_until and f"until {local(x.deferred_until)}"
         why = ": ".join(filter(None, [until, x.reason, x.detail]))
+        if x.progress and str(x.progress) not in why:  # a waiting folder's detail has it already
+            why = f"{x.progress}; {why}" if why else str(x.progress)
+        why = "; ".join(filter(None, [why, *map(describe_blocker, x.blocked_by[:1])]))
         say("  ".join([*map(str.ljust, cells(x), widths), why]).rstrip())
 
 
@@ -102,7 +115,9 @@ def print_csv(found: Listing) -> None:
     writer = csv.writer(sys.stdout)
     writer.writerow(map(_cell, [*_OWN, *columns]))
     for each in found:
-        values = vars(each) | {"waiting_for": " ".join(each.waiting_for)}
+        values = _fields(each) | {"waiting_for": " ".join(each.waiting_for)}
+        values["progress"] = each.progress and str(each.progress)
+        values["blocked_by"] = values["blocked_by"] or None
         result = dict(_flattened("result", each.result))
         writer.writerow(map(_cell, [*map(values.get, _OWN), *map(result.get, columns)]))
 
@@ -172,11 +187,18 @@ def _item(line: Line) -> dict[str, Any]:
     return item
 
 
+def _short_version(version_id: str | None) -> str:
+    """A claim's versions, and a version's parts, are told apart by the start of their ids."""
+    if version_id == "":  # a mirror's handler is running a deletion
+        return "deleted"
+    match str(version_id or "").split(" "):
+        case [mark, of_its_file, part_id] if mark == PART:
+            return f"{_short_version(of_its_file)} part {part_id[:8]}"
+    return CURRENT if version_id == CURRENT else str(version_id or "")[:8]
+
+
 def _show_line(line: Line, *, with_key: bool) -> None:
-    # A claim's versions are told apart by the start of their ids.
-    # While a mirror's handler runs a deletion, the id is empty.
-    version = "deleted" if line.version_id == "" else str(line.version_id or "")[:8]
-    subject = line.key if with_key else version
+    subject = line.key if with_key else _short_version(line.version_id)
     fields = " ".join(f"{name}={value}" for name, value in line.fields.items())
     parts = [local(iso(line.time)), line.consumer, subject, line.level]
     first, *rest = f"{line.message}  {fields}".rstrip().expandtabs(4).split("\n")

@@ -29,7 +29,7 @@ from claimcheck.cli.output import notify, print_json, progress_bar, say
 from claimcheck.model.errors import UsageError
 from claimcheck.model.labels import Labels
 from claimcheck.model.names import CLAIMS_PREFIX, key_for_path, requested_type
-from claimcheck.model.states import FINAL
+from claimcheck.model.states import FINAL, Unit
 from claimcheck.model.text import plain
 from claimcheck.producer import Producer, valet
 from claimcheck.s3 import uploads
@@ -114,8 +114,12 @@ def upload(
 def _item(sent: uploads.Upload, found: list[Status] | None) -> dict[str, Any]:
     item = asdict(sent) | {"created": sent.created}
     if found is not None:
-        item["consumers"] = [asdict(each) for each in found if each.key == sent.key]
+        item["consumers"] = [asdict(each) for each in found if _concerns(each, sent.key)]
     return item
+
+
+def _concerns(status: Status, key: str) -> bool:
+    return key.startswith(status.key) if status.unit == Unit.FOLDER else key == status.key
 
 
 def _require_sources(paths: list[Path], id: str | None) -> None:

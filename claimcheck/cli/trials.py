@@ -19,14 +19,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from claimcheck.cli.handlers import aws_variables, is_declared_mirror, locate, upstreams_of
+from claimcheck.cli.handlers import (
+    aws_variables,
+    declares,
+    is_declared_mirror,
+    locate,
+    upstreams_of,
+)
 from claimcheck.cli.installing import HandlerPackages, importing_first
 from claimcheck.local.environment import NOWHERE
 from claimcheck.model.checks import CURRENT, Check
 from claimcheck.model.errors import ClaimCheckError, Later, Reject, Skip, Unprocessable, UsageError
 from claimcheck.model.labels import MESSAGE_METADATA
 from claimcheck.model.signals import deciding
-from claimcheck.model.states import State
+from claimcheck.model.states import State, Unit
 from claimcheck.model.throttling import is_throttling
 from claimcheck.runtime.claim import Claim, Upstream, run_handler
 from claimcheck.runtime.entry import handler_in, load
@@ -86,6 +92,7 @@ class Trial:
             return self._finished[name]
         if name in self._started:
             raise UsageError(f"{name} is its own upstream: {' -> '.join([*self._started, name])}")
+        self._require_one_file(name)
         top, path = self._locate(name, code)
         own = HandlerPackages(name, top, path, self._scratch).install() if self.install else None
         self._started.append(name)
@@ -135,6 +142,17 @@ class Trial:
             trial._run_here(*handler)
             (folder / "finished").write_bytes(pickle.dumps(trial._finished))
 
+    def _require_one_file(self, name: str) -> None:
+        lineage = [name]
+        for each in lineage:  # which grows
+            lineage += [x for x in upstreams_of(each) or [] if x not in lineage]
+        _refuse_a_set(
+            name,
+            of_a_folder=any(declares(each, "folder") for each in lineage),
+            of_parts=declares(name, "each_output_of"),
+            after_parts=any(declares(x, "each_output_of") for x in upstreams_of(name) or []),
+        )
+
     def _locate(self, name: str, code: Path | None) -> tuple[Path, str]:
         return locate(name, code, None)
 
@@ -170,6 +188,12 @@ class DeployedTrial(Trial):
         deployed = deployment.consumer(name)
         if deployed.config.intake:
             raise UsageError(f"{deployed.name} is an intake, and has no handler of yours")
+        _refuse_a_set(
+            deployed.name,
+            of_a_folder=deployed.config.unit == Unit.FOLDER,
+            of_parts=bool(deployed.config.each_output_of),
+            after_parts=any(each.get("parts") for each in deployed.config.after.values()),
+        )
         s3 = deployment.client("s3")
         if deployed.config.mirrors:
             check, self._row = _as_mirrored(deployment, deployed, claim, version_id)
@@ -202,6 +226,9 @@ class DeployedTrial(Trial):
         self.previous[name] = self._row.result
         self.variables = deployment.environment_of(deployed) | aws_variables(deployment.region)
 
+    def _require_one_file(self, name: str) -> None:
+        """The deployed settings have been judged already, and the sources may differ from them."""
+
     def _locate(self, name: str, code: Path | None) -> tuple[Path, str]:
         return locate(self._config.name, code, self._handler)
 
@@ -218,6 +245,22 @@ class DeployedTrial(Trial):
         for each, committed in self._upstreams.items():
             claim.upstream[each] = self.payload.upstream(claim, *committed)
         return claim, outputs
+
+
+def _refuse_a_set(name: str, *, of_a_folder: bool, of_parts: bool, after_parts: bool) -> None:
+    """One file cannot stand for a set, and a handler that saw no members might empty its store."""
+    if of_a_folder:
+        takes, arguments = "a whole folder", "folder=..., members=..."
+    elif of_parts:
+        takes, arguments = "each part of a file", "payload, part=..."
+    elif after_parts:
+        takes, arguments = "the results of a file's parts", "payload, upstream=..."
+    else:
+        return
+    raise UsageError(
+        f"{name} takes {takes}, and `run` gives a handler one file. Try it with "
+        f"claimcheck.testing.run(handler, {arguments}), or on a stage with `claimcheck dev {name}`"
+    )
 
 
 def _as_mirrored(

@@ -20,6 +20,7 @@ from claimcheck.model.errors import (
     UsageError,
 )
 from claimcheck.model.names import CLAIMS_PREFIX
+from claimcheck.model.progress import Blocker, Progress
 from claimcheck.model.states import State, Unit
 from claimcheck.model.text import Notify, period
 from claimcheck.ops import dlq, downloads, resend
@@ -40,8 +41,10 @@ if TYPE_CHECKING:
     import boto3
 
 __all__ = [
+    "Blocker",
     "LetterReport",
     "NoSuchClaim",
+    "Progress",
     "Receipt",
     "RunEnded",
     "Sent",
@@ -280,10 +283,12 @@ class Stage:
         since: When = None,
         until: When = None,
         outdated: bool = False,
+        prefix: str = "",
     ) -> Iterator[Status]:
-        """Every version with each consumer, the latest change first. It scans the ledgers."""
+        """Every version with each consumer, the latest change first. It scans the ledgers, and
+        lists the part of the bucket that is under `prefix`."""
         with ExitStack() as on_failure, self._asking():
-            wanted = Wanted(states_named(state), *period(since, until), outdated)
+            wanted = Wanted(states_named(state), *period(since, until), outdated, prefix)
             listing = list_statuses(self._deployment, self._deployment.select(consumer), wanted)
             return _closing_after(on_failure.enter_context(listing), on_failure.pop_all())
 

@@ -12,9 +12,8 @@ from itertools import groupby
 
 from claimcheck.model.errors import ClaimCheckError, UsageError
 from claimcheck.model.states import Reason, State
-from claimcheck.s3.versions import versions_of
+from claimcheck.s3.versions import versions, versions_of
 from claimcheck.stage.deployment import DeployedConsumer, Deployment
-from claimcheck.stage.standings import all_versions
 from claimcheck.stage.status import Status, StatusReader, status_of_key
 
 THROTTLED = Reason.THROTTLED  # can be asked for as a state: the deferred that did not mean to be
@@ -28,12 +27,14 @@ class Wanted:
     since: float = 0
     until: float = math.inf
     only_outdated: bool = False
+    prefix: str = ""
 
     def matches(self, status: Status) -> bool:
         at = datetime.fromisoformat(status.updated_at or "").timestamp()
         is_throttled = (status.state, status.reason) == (State.DEFERRED, THROTTLED)
         is_chosen = status.state in self.states or (is_throttled and THROTTLED in self.states)
         is_chosen &= status.outdated or not self.only_outdated
+        is_chosen &= status.key.startswith(self.prefix)
         return is_chosen and int(self.since) <= at <= self.until
 
 
@@ -67,8 +68,8 @@ def list_statuses(
         with closing(sqlite3.connect("", check_same_thread=False)) as database:
             database.execute("CREATE TABLE facts (key, source, fact)")
             database.execute("CREATE TABLE found (updated_at, status)")
-            indexed = _in_trouble(deployment, consumers, wanted.states)
-            every = indexed or _statuses(deployment, consumers, database)
+            indexed = _in_trouble(deployment, consumers, wanted)
+            every = indexed or _statuses(deployment, consumers, wanted.prefix, database)
             found = (x for x in every if wanted.matches(x) and deployment.may_touch(x.key))
             database.executemany(
                 "INSERT INTO found VALUES (?, ?)", ((x.updated_at, pickle.dumps(x)) for x in found)
@@ -81,34 +82,45 @@ def list_statuses(
 
 
 def _facts(
-    deployment: Deployment, consumers: Sequence[DeployedConsumer]
+    deployment: Deployment, consumers: Sequence[DeployedConsumer], prefix: str
 ) -> Iterator[tuple[str, str, bytes]]:
     for consumer in deployment.with_upstreams(consumers):
         for row in consumer.ledger.scan():
-            yield row.key, consumer.name, pickle.dumps(row)
-    for each in all_versions(deployment):
-        yield each.check.key, _BUCKET, pickle.dumps(each)
+            if row.key.startswith(prefix):
+                yield row.key, consumer.name, pickle.dumps(row)
+    for covered in deployment.listed_prefixes:
+        wider, narrower = sorted([covered, prefix], key=len)
+        if narrower.startswith(wider):
+            for each in versions(deployment.client("s3"), deployment.bucket, narrower):
+                yield each.check.key, _BUCKET, pickle.dumps(each)
 
 
 def _in_trouble(
-    deployment: Deployment, consumers: Sequence[DeployedConsumer], states: Collection[str]
+    deployment: Deployment, consumers: Sequence[DeployedConsumer], wanted: Wanted
 ) -> Iterator[Status] | None:
     """From the ledgers' indexes. None for other states, or where a scan would be fewer calls."""
+    states = wanted.states
     if not set(states) <= {State.DEAD, State.RETRYING, THROTTLED}:
         return None
     keys: set[str] = set()
     own, throttled = [State(each) for each in states if each != THROTTLED], THROTTLED in states
     for row in (x for each in consumers for x in each.ledger.in_trouble(own, throttled=throttled)):
-        keys.add(row.key)
+        if row.key.startswith(wanted.prefix):
+            keys.add(row.key)
         if len(keys) > _MAX_KEYS_LOOKED_UP:
             return None
     return (each for key in sorted(keys) for each in status_of_key(deployment, key, consumers))
 
 
 def _statuses(
-    deployment: Deployment, consumers: Sequence[DeployedConsumer], database: sqlite3.Connection
+    deployment: Deployment,
+    consumers: Sequence[DeployedConsumer],
+    prefix: str,
+    database: sqlite3.Connection,
 ) -> Iterator[Status]:
-    database.executemany("INSERT INTO facts VALUES (?, ?, ?)", _facts(deployment, consumers))
+    database.executemany(
+        "INSERT INTO facts VALUES (?, ?, ?)", _facts(deployment, consumers, prefix)
+    )
     reader = StatusReader(deployment)
     facts = database.execute("SELECT * FROM facts ORDER BY key, rowid")
     prefixes = tuple(deployment.listed_prefixes)

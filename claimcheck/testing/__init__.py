@@ -6,7 +6,7 @@ import json
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -16,7 +16,7 @@ from claimcheck.model.errors import Later, Reject, Skip, Unprocessable, UsageErr
 from claimcheck.model.labels import MESSAGE_METADATA, Message, as_headers
 from claimcheck.model.names import TYPE_TAG, output_key
 from claimcheck.model.signals import deciding
-from claimcheck.runtime.claim import Claim, Upstream, Withdrawn, run_handler
+from claimcheck.runtime.claim import Claim, Member, Upstream, Withdrawn, run_handler
 from claimcheck.runtime.entry import handler_in
 from claimcheck.runtime.results import storable, storable_as
 
@@ -33,7 +33,7 @@ else:
         return Stage
 
 
-__all__ = ["Handled", "Stage", "run"]
+__all__ = ["Handled", "MemberFile", "Stage", "run"]
 _BUCKET = "test-bucket"
 
 
@@ -41,6 +41,15 @@ _BUCKET = "test-bucket"
 class Handled:
     result: Any  # as the ledger would give it back
     outputs: dict[str, bytes] = field(default_factory=dict)  # by name
+    parts: "Mapping[str, Handled] | None" = None  # by name, of an upstream with `each_output_of`
+
+
+@dataclass(frozen=True)
+class MemberFile:
+    """One file of a folder, with what each of the folder's upstreams gave for it."""
+
+    payload: bytes
+    upstream: Mapping[str, Handled] = field(default_factory=dict)
 
 
 def run(
@@ -48,7 +57,7 @@ def run(
     payload: bytes | None = None,
     type: str | None = None,
     *,
-    key: str = "claims/test.zip",
+    key: str | None = None,
     tags: Mapping[str, str] | None = None,
     metadata: Mapping[str, str] | None = None,
     upstream: Mapping[str, Handled] | None = None,
@@ -57,10 +66,24 @@ def run(
     answer: object = None,
     deleted: bool = False,
     previous: object = None,
+    folder: str | None = None,
+    members: Mapping[str, bytes | MemberFile] | None = None,
+    part: str | None = None,
 ) -> Handled:
     """Runs a `@consumer` handler once. What it raises is raised; so is `Reject`, for a result
     or a note that could not be stored. `upstream` holds, by name, what earlier consumers gave.
-    For a mirror, `deleted=True` replaces the payload, and `previous` is the key's last result."""
+    For a mirror, `deleted=True` replaces the payload, and `previous` is the key's last result.
+
+    With `folder`, the payload is the marker, and `members` holds the files by their names within
+    the folder. With `part`, which is a part's name, the payload is that part."""
+    if folder is not None:
+        if deleted or part is not None:
+            raise UsageError("a folder is never deleted, and has no parts")
+        folder, payload = folder.removesuffix("/") + "/", payload or b""
+    elif members is not None:
+        raise UsageError('members need their folder, such as folder="drops/monday/"')
+    if key is None:
+        key = f"{folder}_SUCCESS" if folder else "claims/test.zip"
     if deleted and (payload is not None or type or tags or metadata or message):
         raise UsageError("a deleted claim has no payload, type, tags, metadata or message")
     if payload is None and not deleted:
@@ -81,13 +104,19 @@ def run(
         local.stored_headers, local.from_intake = local.headers(), message is not None
         if message:
             local.stored_headers["Metadata"][MESSAGE_METADATA] = message.pack()
-        claim, outputs = local.claim(Path(scratch))
+        claim, outputs = local.claim(Path(scratch), [part or ""])
+        claim.folder, claim.part = folder, part
         stored.metadata, stored.tags = local.stored_headers["Metadata"], dict(claim.tags)
         claim.note, claim.answer = json.loads(storable(note)), json.loads(storable(answer))
         claim.previous = json.loads(storable(previous))
         for name, each in (upstream or {}).items():
-            claim.upstream[name] = local.upstream(
-                claim, json.loads(storable(each.result)), each.outputs
+            claim.upstream[name] = _as_upstream(local, claim, each)
+        for index, (name, given) in enumerate(sorted((members or {}).items())):
+            file = given if isinstance(given, MemberFile) else MemberFile(given)
+            own = replace(check, key=f"{folder}{name}", size=len(file.payload))
+            version_id = s3.put_object(_BUCKET, own.key, file.payload)["VersionId"]
+            claim.members.append(
+                _as_member(claim, replace(own, version_id=version_id), index, file)
             )
         try:
             with answered_by(BucketView(s3, _BUCKET)):
@@ -95,6 +124,19 @@ def run(
         except Unprocessable as failure:
             raise Reject(failure.detail) from None
         return Handled(json.loads(result), {k: path.read_bytes() for k, path in outputs.items()})
+
+
+def _as_upstream(local: "LocalPayload", claim: Claim, handled: Handled) -> Upstream:
+    parts = None
+    if handled.parts is not None:
+        parts = {k: _as_upstream(local, claim, each) for k, each in sorted(handled.parts.items())}
+    return local.upstream(claim, json.loads(storable(handled.result)), handled.outputs, parts)
+
+
+def _as_member(claim: Claim, check: Check, index: int, file: MemberFile) -> Member:
+    local = LocalPayload(check, file.payload)
+    upstream = {name: _as_upstream(local, claim, each) for name, each in file.upstream.items()}
+    return Member(claim, check, index, lambda _: local, lambda _: upstream)
 
 
 def _result_of(handler: Callable[..., Any], claim: Claim) -> str:
@@ -141,9 +183,16 @@ class LocalPayload:
         claim._is_from_intake = lambda packed: self.from_intake
         return claim, sink.outputs
 
-    def upstream(self, claim: Claim, result: Any, outputs: Mapping[str, bytes | Path]) -> Upstream:
+    def upstream(
+        self,
+        claim: Claim,
+        result: Any,
+        outputs: Mapping[str, bytes | Path],
+        parts: Mapping[str, Upstream] | None = None,
+    ) -> Upstream:
         sources = {name: LocalPayload(self.check, each) for name, each in outputs.items()}
-        return Upstream(lambda: result, lambda: sources, claim._download)
+        read_parts = None if parts is None else lambda: parts
+        return Upstream(lambda: result, lambda: sources, claim._download, read_parts)
 
     def open(self) -> IO[bytes]:
         content = self.content
