@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from claimcheck.ledger import events
+from claimcheck.ledger.content import digest_of
 from claimcheck.ledger.judge import Finished, NotOurs
 from claimcheck.ledger.row import Row
 from claimcheck.ledger.table import Ledger
@@ -152,6 +153,8 @@ def _disowns_outputs(s3: Client, consumer: DeployedConsumer, row: Row, newest: b
     """Whether, without it, `get` would serve an uncommitted output or a replaced version's."""
     if not (bucket := consumer.config.output_bucket) or row.state == State.ERASED:
         return False
+    if consumer.config.each_output_of:  # `get` serves no part's output
+        return False
     listed = versions(s3, bucket, version_prefix(*row.identity)) if row.exists else ()
     if not (own := {each.check.version_id for each in listed if not each.replaced_at}):
         if not newest or row.reason == Reason.SUPERSEDED:
@@ -161,7 +164,7 @@ def _disowns_outputs(s3: Client, consumer: DeployedConsumer, row: Row, newest: b
         return True
     whole = consumer.ledger.with_results(row)
     if whole.commit and whole.commit.manifest:  # which the sweep may not read
-        return True
+        return not whole.commit.manifest.endswith(digest_of(sorted(own)))
     committed = whole.outputs
     return committed is not None and not own <= set(committed.values())
 

@@ -152,6 +152,7 @@ def _row(stored: Mapping[str, Any], item: Mapping[str, Any]) -> Row:
         reminder=Reminder(get("reminder", 0), get("reminder_at", 0)),
         erasure=_erasure(stored["erasure"]) if "erasure" in stored else None,
         gathering=_gathering(get("gathering")),
+        ended_on=_content(get("ended_on")),
         stirred_at=get("stirred_at", 0),
         thinned_for=get("thinned_for", 0),
         has_parts_out=get("has_parts_out", False),
@@ -322,6 +323,7 @@ def encode(row: Row) -> dict[str, Value]:
         "reminder_at": row.reminder.due_at,
         "erasure": row.erasure and json.dumps(astuple(row.erasure)),
         "gathering": row.gathering and json.dumps(astuple(row.gathering), ensure_ascii=False),
+        "ended_on": row.ended_on and json.dumps(astuple(row.ended_on)),
         "stirred_at": row.stirred_at,
         "thinned_for": row.thinned_for,
         "plan": run.plan and json.dumps(astuple(run.plan)),
@@ -360,7 +362,7 @@ _ALL_SMALL = ["key", "version_id", "revision", *(x for x in encode(Row("", "")) 
 _NOT_OF_A_VERSION = (
     *("content", "mirrored", "run_id", "in_doubt", "commit_run_id", "commit_content", "erasure"),
     *("reminder", "reminder_at", "gathering", "stirred_at", "thinned_for", "replayed"),
-    *("plan", "has_parts_out", "replays"),
+    *("ended_on", "plan", "has_parts_out", "replays"),
 )
 SMALL = [name for name in _ALL_SMALL if name not in _NOT_OF_A_VERSION]  # of a version's row
 # IAM cannot tell an attribute in a condition from one that is set, and lets a waker set both.
@@ -371,6 +373,7 @@ _TEXTS = (
     *("key", "version_id", "state", "reason", "detail", "lease_token", "began_on", "died_on"),
     *("rate", "basis", "integrity", "followers", "stamp", "uploaded", "ahead", "code_version"),
     *("content", "run_id", "commit_run_id", "commit_content", "erasure", "gathering", "plan"),
+    "ended_on",
     *LARGE,
 )
 _SWITCHES = (

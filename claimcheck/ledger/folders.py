@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from claimcheck.ledger.content import Content, Members
-from claimcheck.ledger.row import Dead, Row
+from claimcheck.ledger.row import Dead, Discarded, Row
 from claimcheck.model.checks import Identity
 from claimcheck.model.config import ConsumerConfig
 from claimcheck.model.progress import Blocker, Progress
@@ -75,9 +75,14 @@ def _naming(problem: str, census: Census) -> str:
 
 
 def _unless_there_is_news(row: Row, census: Census, *, is_thinned: bool) -> Content | None:
-    """For a row that has ended. Removing a file, or the marker, does not reopen it."""
-    ran_on, marker, members = row.content, census.marker, census.members
-    if not (row.ended and ran_on and ran_on.members and members):
+    """What a row that has ended stays on. Removing a file, or the marker, does not reopen it."""
+    ran_on, marker, members = row.ended_on, census.marker, census.members
+    if not (row.ended and row.content and members):
+        return None
+    last_upload = max(marker.uploaded, members.newest)
+    if isinstance(row.phase, Discarded) and last_upload < (row.updated_at or 0):
+        return row.content
+    if not (ran_on and ran_on.members):
         return None
     before = ran_on.members
     has_lost_some = members.versions != before.versions
@@ -87,21 +92,26 @@ def _unless_there_is_news(row: Row, census: Census, *, is_thinned: bool) -> Cont
     if members.has_new_version(before) or has_new_commit:
         return None
     if marker.deleted or is_thinned:
-        return ran_on
+        return row.content
     if marker.is_same_upload(ran_on):
         # The file that was removed may be what the handler died of.
-        return None if has_lost_some and isinstance(row.phase, Dead) else ran_on
+        died_of_it = isinstance(row.phase, Dead) and row.content == ran_on
+        return None if has_lost_some and died_of_it else row.content
     again = replace(marker, members=before)
-    return again if again.is_unchanged_from(ran_on) and not has_lost_some else None
+    is_the_same = row.content == ran_on and again.is_unchanged_from(ran_on) and not has_lost_some
+    return again if is_the_same else None
 
 
 def _is_half_rewritten(row: Row, content: Content) -> bool:
-    """Whether it may hold old files and new, since no marker has come after the new ones."""
-    loaded = row.commit and row.commit.content
-    if not (loaded and loaded.members and content.members and content.is_same_upload(loaded)):
+    """Whether it may hold old files and new, since no marker has come after the new ones.
+
+    Before its first commit there are no old files, so a correction needs no new marker.
+    """
+    used = row.ended_on if row.commit else None
+    if not (used and used.members and content.members and content.is_same_upload(used)):
         return False
     is_asked_for = row.run.replayed or (row.content and content.members == row.content.members)
-    return content.members.has_new_version(loaded.members) and not is_asked_for
+    return content.members.has_new_version(used.members) and not is_asked_for
 
 
 def _is_thinned(row: Row, census: Census, config: ConsumerConfig, now: float) -> bool:
@@ -112,14 +122,17 @@ def _is_thinned(row: Row, census: Census, config: ConsumerConfig, now: float) ->
     if not marker.deleted and marker.uploaded <= row.thinned_for:
         return True
     if not (ran_on and ran_on.members):
-        ran_on = row.commit.content if row.commit else None
+        ran_on = row.ended_on
     if ran_on and ran_on.members:
         if marker.deleted:  # with a newer file, it is a new drop that waits for its marker
             has_news = census.members is None or census.members.newest > ran_on.members.newest
             return ran_on.uploaded + life <= now and not has_news
-        has_fewer = census.members and census.members.count < ran_on.members.count
-        if has_fewer and marker.is_same_upload(ran_on) and ran_on.members.oldest + life <= now:
-            return True
+        before, members = ran_on.members, census.members
+        if members and before.count and before.oldest + life <= now:
+            # With another marker, it is a new drop only if none of the old files is left.
+            is_same_drop = marker.is_same_upload(ran_on) or 0 < members.oldest <= before.newest
+            if is_same_drop and (members.oldest > before.oldest or not members.count):
+                return True
     # The files that it began to wait with have expired, and this marker was meant for them too.
     began = row.gathering.since if row.gathering else now
     return not marker.deleted and marker.uploaded < began + life <= now

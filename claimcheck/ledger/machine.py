@@ -61,6 +61,8 @@ def step(row: Row, event: Event, config: ConsumerConfig, now: float) -> Row | Re
         if lapsed or not row.is_leased_to(event.token):
             return Refused.NO_LEASE
     after = RULES[type(event)](row, event, config, now)
+    if isinstance(after, Row) and after.ended and after.content and after.content.members:
+        after = replace(after, ended_on=after.content)
     if isinstance(after, Refused) or after == row or isinstance(event, events.Note):
         return after
     expires_at = expiry(config, now) if after.final else None  # unfinished work never expires
@@ -178,7 +180,7 @@ def _aimed(row: Row, content: Content, token: str, generation: str | None = None
     """A mirror's run takes its id from its first lease."""
     row = _with_run(row, id=row.run.id or f"{generation or row.generation}~{token}")
     if content.members:  # the folder is complete, so any later wait is a new one
-        row = replace(row, gathering=None)
+        row = replace(_with_run(row, replayed=False), gathering=None)
     is_shown = bool(content.taken and not content.deleted)
     return replace(row, content=content, mirrored=row.mirrored or is_shown)
 
@@ -405,7 +407,9 @@ def _restart(row: Row, event: events.Restart, config: ConsumerConfig, now: float
     if row.sealed_until > now:
         return Refused.SEALED
     if event.cause == Cause.ORDER and isinstance(row.phase, Dead | Dying):
-        return replace(row, run=run)  # only a redrive revives it, which must then not resume
+        # Only a redrive revives it, which must then not resume. Until then, its plan is how
+        # `status` finds the parts that died.
+        return replace(row, run=replace(run, plan=row.run.plan))
     if event.cause in (Cause.REPLAY, Cause.REDRIVE):  # a folder gets all of its time again
         row = replace(row, gathering=None)
     if event.cause == Cause.REPLAY:
@@ -570,6 +574,7 @@ def _erase_from_a_folder(row: Row, event: events.Erase) -> Row:
         _fenced(row, Discarded()),
         run=Run(row.run.number),
         commit=commit,
+        content=row.content or NOTHING,
         gathering=None,
         erasure=Erasure(event.at, pending=False),
     )

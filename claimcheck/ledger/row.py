@@ -216,7 +216,9 @@ class Commit:
     code_version: str | None = None  # of the code that made it
     run_id: str | None = None  # of a mirror's run, whose outputs are under it
     content: Content | None = None  # that a mirror's run was on
-    manifest: str | None = None  # names its outputs if they were too many: a version id and a count
+    # Names its outputs if they were too many. This is its version id, their count, and a digest of
+    # their version ids.
+    manifest: str | None = None
 
     @property
     def deletion(self) -> bool:
@@ -285,7 +287,8 @@ class Row:
     mirrored: bool = False  # a handler may have put the key into its store, at some time
     reminder: Reminder = Reminder()
     erasure: Erasure | None = None
-    # Only a folder's has these three.
+    # Only a folder's has these four.
+    ended_on: Content | None = None  # the last complete set on which a run ended
     gathering: Gathering | None = None
     stirred_at: float = 0  # about when its last event came
     thinned_for: int = 0  # when the newest marker was uploaded whose files were seen to expire

@@ -42,7 +42,7 @@ class News(Enum):
     """What a check was sent about."""
 
     UPLOAD = "a version was uploaded"
-    REMOVAL = "a version or a delete marker was removed, or a marker was added"
+    REMOVAL = "a version or a marker was removed, a marker was added, or a mirror dropped the key"
     TAGS = "a version's tags were changed"
     COMMIT = "an earlier step committed"
     REQUEST = "a command, the sweep or a wake asks for a look"
@@ -102,7 +102,8 @@ class Check:
         event = _event(body)
         source, kind = _field(event, "source", str), _field(event, "detail-type", str)
         if (source, kind) == (EVENT_SOURCE, CLAIM_DONE):
-            key, news = _key(event, "detail.bucket", "detail.key", bucket), News.COMMIT
+            key = _key(event, "detail.bucket", "detail.key", bucket)
+            news = News.REMOVAL if event["detail"].get("deleted") else News.COMMIT
         elif source == "aws.s3" and kind in S3_EVENTS:
             key = _key(event, "detail.bucket.name", "detail.object.key", bucket)
             if (version_id := str(event["detail"]["object"].get("version-id"))).startswith(PART):

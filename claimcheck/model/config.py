@@ -113,7 +113,10 @@ class ConsumerConfig:
         """A folder's consumer as a step for each member, which says what it waits for."""
         mirrored = any(each.get("versions") == "mirror" for each in self.gathers.values())
         versions = "mirror" if mirrored else "unordered"
-        return replace(self, folder=None, after=self.gathers, gathers={}, versions=versions)
+        # `since` leaves whole folders out. Among the members, it would cut a set in two.
+        return replace(
+            self, folder=None, after=self.gathers, gathers={}, versions=versions, since=0
+        )
 
     @cached_property
     def of_parts(self) -> "ConsumerConfig":
@@ -136,7 +139,8 @@ class ConsumerConfig:
         For a consumer of folders, the key is a folder's name. `of_members` covers the files.
         """
         if self.folder:
-            return self.folder_of(key) == key
+            is_too_old = uploaded is not None and uploaded.timestamp() < self.since
+            return self.folder_of(key) == key and not is_too_old
         if self.intake or not key.startswith(self.prefix) or key.endswith(FOLDER_MARKS):
             return False
 

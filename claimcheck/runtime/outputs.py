@@ -13,6 +13,7 @@ from urllib.parse import quote, urlencode
 
 from botocore.exceptions import ClientError
 
+from claimcheck.ledger.content import digest_of
 from claimcheck.ledger.row import Row
 from claimcheck.model.checks import Check
 from claimcheck.model.config import Client
@@ -79,9 +80,10 @@ class Outputs:
             ContentType="application/json",
             Metadata=self._order,
         )
-        return None, f"{version_id} {len(written)}" if (
-            version_id := stored.get("VersionId")
-        ) else None
+        if not (version_id := stored.get("VersionId")):
+            return None, None
+        ids = digest_of(sorted(each.partition(" ")[0] for each in written.values()))
+        return None, f"{version_id} {len(written)} {ids}"
 
     def write(self, name: str, data: bytes | IO[bytes], content_type: str | None) -> str:
         target = self._target(name)
@@ -214,7 +216,7 @@ class CommittedOutputs(Mapping[str, Payload]):
 
     def __len__(self) -> int:
         if self._manifest and self._bucket:
-            return int(self._manifest.partition(" ")[2])
+            return int(self._manifest.split(" ")[1])
         return len(self.stored)
 
 

@@ -61,10 +61,12 @@ class Upstreams:
         config, identities = self.config.of_members, [each.check.identity for each in done]
         commits = [_Commits(self._ledger(x, config), identities) for x in config.after.values()]
 
+        of_members = replace(self, config=config)
+
         def upstream(index: int) -> dict[str, Upstream]:
             rows = (x.row(index, n) for x, n in zip(commits, done[index].commits, strict=True))
             named = zip(config.after.items(), rows, strict=True)
-            return {name: self.of(x, row, is_one_of_many=True) for (name, x), row in named}
+            return {name: of_members.of(x, row, is_one_of_many=True) for (name, x), row in named}
 
         def payload(index: int) -> Pinned:
             check = done[index].check

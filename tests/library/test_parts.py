@@ -320,3 +320,16 @@ def test_a_commit_names_its_outputs_exactly_however_many_and_across_a_wait():
     assert stage.open(KEY, consumer="many", name="output-1").read() == b"x"
     with pytest.raises(ValueError, match="pick an output"):
         stage.open(KEY, consumer="many", name="output-299")
+
+
+def test_no_row_of_a_large_file_is_kept_once_its_payload_has_gone():
+    stage, embed = pipeline()
+    embed.faults["t1"] = Reject("no")
+    put(stage, numbered(200))
+    stage.discard(KEY)
+    stage.delete(KEY)
+    stage.settle(seconds=23 * DAY)
+    latest = stage.now.timestamp() + 60 * DAY
+    items = [item for name in ("split", "embed") for item in stage._tables.tables[name].values()]
+    rows = [item for item in items if item["key"]["S"] == KEY]
+    assert [row for row in rows if float(row.get("expires_at", {"N": "inf"})["N"]) > latest] == []
