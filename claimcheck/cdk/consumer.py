@@ -1,6 +1,6 @@
 """What `add_consumer` and `add_intake` yield."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self, cast
 
@@ -48,7 +48,6 @@ from claimcheck.model.config import (
     CLAIM_DONE,
     EVENT_SOURCE,
     INTAKES_VARIABLE,
-    describe_upstreams,
 )
 from claimcheck.model.errors import SettingsError
 from claimcheck.model.names import intake_prefix
@@ -76,6 +75,7 @@ class Consumer(Pipeline):
         if role and (given := Grantee.of(role, scope)).account == Account.ANOTHER:
             raise given.refusal("role", "a consumer runs as a role of the stage's own account")
         super().__init__(scope, stage=stage, options=options)
+        self.config = options.placed(self.config, [each.config for each in upstreams])
         self.rule, self.role = self._subscribe(), role
         further = (x for each in upstreams for x in each._earlier)
         self._earlier: list[Construct] = list(dict.fromkeys([*stage.earlier, *upstreams, *further]))
@@ -89,10 +89,13 @@ class Consumer(Pipeline):
             parameter = f"{parameter_arns(self, stage.settings)[0]}/coverage/{options.name}"
             self._statements.append(allow("ssm:GetParameter", parameter))
         self._statements.append(allow("sqs:SendMessage", self.queue.queue_arn))
+        if options.each_output_of:  # a file's row finds its parts' rows
+            self._statements.append(allow("dynamodb:Query", self.ledger.table_arn))
         if options.output:
             self.output_bucket = output = self._output(access_logs)
             self.config = replace(self.config, output_bucket=output.bucket_name)
-            self._allow_objects(f"s3:GetObject {WRITE_OBJECTS}", output)
+            # A run that goes on after a wait reads its manifest of outputs by version id.
+            self._allow_objects(f"s3:GetObject s3:GetObjectVersion {WRITE_OBJECTS}", output)
             self._statements.append(allow("s3:ListBucket", output.bucket_arn))
             if stage.network:
                 stage.network.guard_bucket(output)
@@ -249,48 +252,63 @@ class Consumer(Pipeline):
         acknowledge_wildcards(holder, patterns, GENERATED_NAME)
 
     def _come_after(self, upstreams: Sequence["Consumer"]) -> None:
-        """A step reads its upstreams' commits, and only the states of the consumers before them."""
-        described = describe_upstreams([each.config for each in upstreams])
-        self.config = replace(self.config, after=described)
+        """A step reads its upstreams' commits, and only the states of the consumers before them.
+
+        A folder does the same for its members. A folder's step reads nothing of those.
+        """
         self._ancestors: list[Consumer] = list(
             dict.fromkeys(x for each in upstreams for x in (each, *each._ancestors))
         )
         for each in upstreams:
-            self._statements.append(allow("dynamodb:BatchGetItem", each.ledger.table_arn))
+            of_parts = " dynamodb:Query" if each.options.each_output_of else ""
+            reading = allow(f"dynamodb:BatchGetItem{of_parts}", each.ledger.table_arn)
+            self._statements.append(reading)
             if each.output_bucket:
                 self._allow_reading(each.output_bucket)
-        if earlier := [each.ledger.table_arn for each in self._ancestors if each not in upstreams]:
-            self._statements.append(reading_only(small_attributes(self.config), *earlier))
+        step = self.config.of_members if self.config.gathers_a_folder else self.config
+        names = step.ancestors.keys() - step.after.keys()
+        if earlier := [x.ledger.table_arn for x in self._ancestors if x.options.name in names]:
+            self._statements.append(reading_only(small_attributes(step), *earlier))
 
     def _cover(self, upstreams: Sequence["Consumer"]) -> Construct:
         """Returns the parameter that dates what it covers."""
         options = self.options
         coverage = options.coverage([each.config for each in upstreams])
-        self.config = replace(self.config, versions=options.versions, **coverage)
         part = f"coverage/{options.name}"
         dated = coverage | {"after": sorted(options.after)} | options.unit.coverage
         return describe(self, self._settings, part, lambda: dated, "Coverage")
 
-    def _subscribe(self) -> events.CfnRule:
-        consumer, settings, bucket = self.options, self._settings, self._stage.bucket
+    def _event_pattern(self) -> dict[str, Any]:
+        """A first consumer hears S3, a step its upstreams, and a folder with upstreams both."""
+        config = self.config
+        if config.after:
+            return self._commits_of(config.after)
         # Entries of one array are ORed, so a prefix cannot also leave out folder markers;
         # the consumer loop drops those.
-        keys = {"prefix": consumer.prefix} if consumer.prefix else {"anything-but": {"suffix": "/"}}
-        pattern: dict[str, object] = {
+        keys = {"prefix": config.prefix} if config.prefix else {"anything-but": {"suffix": "/"}}
+        from_s3 = {
             "source": ["aws.s3"],
-            "detail-type": list(consumer.unit.s3_events),
-            "detail": {"bucket": {"name": [bucket.bucket_name]}, "object": {"key": [keys]}},
+            "detail-type": list(self.options.unit.s3_events),
+            "detail": {"bucket": {"name": [config.bucket]}, "object": {"key": [keys]}},
         }
-        if consumer.after:
-            detail = self._announced_by(consumer.after)
-            pattern = {"source": [EVENT_SOURCE], "detail-type": [CLAIM_DONE], "detail": detail}
+        if not config.gathers:
+            return from_s3
+        # One rule, so that the queues' policies and the alarm on its failures cover both.
+        return {"$or": [from_s3, self._commits_of(config.gathers, key=[keys])]}
+
+    def _commits_of(self, names: Iterable[str], **more: object) -> dict[str, Any]:
+        detail = self._announced_by(names) | more
+        return {"source": [EVENT_SOURCE], "detail-type": [CLAIM_DONE], "detail": detail}
+
+    def _subscribe(self) -> events.CfnRule:
+        consumer, settings = self.options, self._settings
         # Written out, because CDK's target drops the rule's condition under a customer key.
         rule = events.CfnRule(
             self,
             "Rule",
             description=f"{settings.name} {settings.stage}: checks for {consumer.name}",
             state="ENABLED",
-            event_pattern=pattern,
+            event_pattern=self._event_pattern(),
             targets=[
                 events.CfnRule.TargetProperty(
                     id="Queue",
@@ -316,7 +334,7 @@ class Consumer(Pipeline):
             )
         return rule
 
-    def _announced_by(self, names: Sequence[str]) -> dict[str, list[str]]:
+    def _announced_by(self, names: Iterable[str]) -> dict[str, list[str]]:
         """The `detail` of a pattern for these consumers' events."""
         settings = self._settings
         return {"app": [settings.name], "stage": [settings.stage], "consumer": list(names)}

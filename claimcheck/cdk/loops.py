@@ -8,6 +8,7 @@ import glob
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from itertools import product
 from typing import Any
 
 from aws_cdk import Annotations, Stack
@@ -16,7 +17,8 @@ from aws_cdk import aws_s3 as s3
 from claimcheck.cdk.consumer import Consumer
 from claimcheck.cdk.held_policies import Held, HeldPolicies, Statement, listed, seen_from
 from claimcheck.cdk.permissions import spelled
-from claimcheck.model.globs import TooIntricate, find_key
+from claimcheck.model.config import ConsumerConfig
+from claimcheck.model.globs import TooIntricate, find_key, glob_of
 
 
 @dataclass(frozen=True)
@@ -54,15 +56,18 @@ def warn_of_loops(consumers: Mapping[str, Consumer], buckets: Sequence[s3.IBucke
         if readers := [each for each in written if name in _reached(each, starts)]:
             reader = name if name in readers else readers[0]
             covers = "it covers" if reader == name else f"start {reader}, and so itself"
-            mirrors = consumers[reader].config.mirrors
+            mirrors = consumers[reader].options.mirrors
             verb = "write, tag or delete" if mirrors else "write"
             effect = "Each change is a new run" if mirrors else "Each is a new claim"
+            choices = "prefix, match and ignore"
+            if consumers[reader].options.folder:
+                effect, choices = "Each reopens its folder", "folder, match and ignore"
             Annotations.of(consumers[name]).add_warning_v2(
                 "claimcheck:writes-where-it-reads",
                 f"The consumer {name} may {verb} keys that {covers}, such as {written[reader]!r}. "
                 f"{effect}, so it could run for ever, and Lambda's loop guard is off. "
                 "Use output=True and claim.write_output, or keep what its role may write apart "
-                f"from what the prefix, match and ignore of {reader} let through.",
+                f"from what the {choices} of {reader} let through.",
             )
 
 
@@ -90,15 +95,24 @@ def _key_for(reader: Consumer, writing: Sequence[_Writing]) -> str | None:
         return [glob.escape(prefix) + each.replace("[", "[[]") for each in ends]
 
     denials = [x for x in writing if not (x.allows or x.is_conditional)]
-    ignored = [*config.ignore, *(x for each in denials for x in globs(each.stack, each.keys))]
-    for each in allowing:
+    denied = [x for each in denials for x in globs(each.stack, each.keys)]
+    for each, (match, ignore) in product(allowing, _starters(config)):
         allowed, spared = globs(each.stack, each.keys), globs(each.stack, each.not_keys)
         try:
-            if key := find_key(prefix, [allowed, *config.match], [*ignored, *spared]):
+            if key := find_key(prefix, [allowed, *match], [*ignore, *denied, *spared]):
                 return key
         except TooIntricate:
             return prefix + "..."
     return None
+
+
+def _starters(config: ConsumerConfig) -> list[tuple[list[list[str]], list[str]]]:
+    """The match and ignore of each kind of key that starts it. A marker needs to fit neither."""
+    if not config.folder:
+        return [(config.match, config.ignore)]
+    folders = glob_of(config.folder)
+    marker = [[folders + glob.escape(str(config.complete_when))]]
+    return [(marker, []), ([[f"{folders}*"], *config.match], config.ignore)]
 
 
 def _writing(

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from glob import escape
 from typing import TYPE_CHECKING
 
 from claimcheck.cdk.validation import holds_token, matches, require
@@ -37,11 +36,6 @@ def folder_pattern(given: object) -> str:
     wanted = "in Latin-1 up to its first *, since an IAM policy can hold nothing else"
     require(matches(r"[ -\xff]*", text.partition("*")[0]), "folder", given, wanted)
     return "/".join(names) + "/"
-
-
-def glob_of(pattern: str) -> str:
-    """A glob that fits the name of each such folder. Unlike the pattern's, its * takes slashes."""
-    return "*".join(map(escape, pattern.split("*")))
 
 
 def validate_folder(options: "ConsumerOptions", settings: "StageSettings") -> None:

@@ -38,6 +38,7 @@ from claimcheck.model.config import (
     describe_upstreams,
 )
 from claimcheck.model.errors import SettingsError
+from claimcheck.model.globs import glob_of
 from claimcheck.model.unfinished import UNFINISHED_FILES
 
 if TYPE_CHECKING:
@@ -518,7 +519,7 @@ class ConsumerOptions:
         match = [list(x) for x in dict.fromkeys(tuple(x.globs("match")) for x in lineage) if x]
         ignore = sorted({glob for each in lineage for glob in each._own_ignore()})
         if self.folder:
-            match.append([f"{set_options.glob_of(self.folder)}*"])
+            match.append([f"{glob_of(self.folder)}*"])
         require_some_key(self.prefix, match, ignore, names)
 
     def _own_ignore(self) -> list[str]:

@@ -129,6 +129,8 @@ class Sweep(Construct):
         queue = min(named, QUEUE_ARN_CHARS)
         only = {"ForAllValues:StringEquals": {"dynamodb:Attributes": _WRITABLE.split()}}
         reading = "dynamodb:BatchGetItem dynamodb:Scan dynamodb:DescribeTable"
+        if consumer.config.each_output_of:  # to find a file's parts
+            reading += " dynamodb:Query"
         sending = "" if consumer.config.intake else " sqs:SendMessage"
         permissions = [
             Permission(reading, ledger, named),
@@ -142,7 +144,7 @@ class Sweep(Construct):
         if consumer.poller and sending:
             poller = consumer.poller.event_source_mapping_arn
             permissions.append(Permission("lambda:GetEventSourceMapping", poller, POLLER_ARN_CHARS))
-        if consumer.config.mirrors and not consumer.config.after:  # tags are part of its input
+        if consumer.options.mirrors and not consumer.config.after:  # tags are part of its input
             keys = f"{consumer.config.prefix}*"
             arn, chars = self._bucket.arn_for_objects(keys), BUCKET_ARN_CHARS + len(keys) + 1
             permissions.append(Permission("s3:GetObjectVersionTagging", arn, chars, ANY_KEY))

@@ -9,7 +9,7 @@ class Unit:
     # key. These are part of logical ids, so a change here would strand the rows.
     ledger_id: str
     s3_events: tuple[str, ...]
-    actions: tuple[str, ...]  # those that cause one of these events
+    actions: tuple[str, ...]  # those whose event can start a new run
     # What it adds to the coverage parameter, whose date must move when the ledger starts empty.
     coverage: dict[str, str]
 
@@ -28,7 +28,7 @@ KEY = Unit(
 FOLDER = Unit(
     "FolderLedger",
     ("Object Created", "Object Deleted"),
-    ("s3:PutObject", "s3:DeleteObject", "s3:DeleteObjectVersion"),
+    ("s3:PutObject",),  # a removal can end a folder's wait, but never runs it again
     {"unit": "folder"},
 )
 # These two are always steps, and hear nothing from S3.

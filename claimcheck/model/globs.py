@@ -9,6 +9,7 @@ import string
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from glob import escape
 from itertools import product
 
 _TOKEN = re.compile(r"\[!?+\]?+[^]]*\]|.", re.DOTALL)  # as fnmatch reads a glob
@@ -70,6 +71,11 @@ class _Search:
         self._states_left -= 1
         if self._states_left < 0:
             raise TooIntricate
+
+
+def glob_of(pattern: str) -> str:
+    """A glob that fits each folder of a pattern. Unlike the pattern's, its * takes slashes."""
+    return "*".join(map(escape, pattern.split("*")))
 
 
 def literal_parts(glob: str) -> list[str]:

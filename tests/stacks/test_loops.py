@@ -28,7 +28,7 @@ class Host:
         """A worker with a role, unless it is given code. That is quicker to synthesize."""
         if "code" not in options:
             options = {"worker": True, "role": options.get("role") or self.role()} | options
-        where = {} if "after" in options else {"prefix": self.folder}
+        where = {} if options.keys() & {"after", "folder"} else {"prefix": self.folder}
         return self.claims.add_consumer(self.name + suffix, scope=self.stack, **where | options)
 
     def upstream(self, **options):
@@ -53,6 +53,30 @@ def loop_mirror_tags(host):
 @case
 def loop_mirror_deletes(host):
     host.add(versions="mirror", grants=[host.writing(actions="s3:DeleteObject")])
+
+
+def add_folder(host, grant):
+    host.add(folder=f"{host.folder}*/", complete_when="_SUCCESS", match="*.csv", grants=[grant])
+
+
+@case
+def loop_folder_marker(host):
+    add_folder(host, host.writing("*/_SUCCESS"))
+
+
+@case
+def loop_folder_member(host):
+    add_folder(host, host.writing("*.csv"))
+
+
+@case
+def folder_deletes_its_files(host):
+    add_folder(host, host.writing(actions="s3:DeleteObject"))
+
+
+@case
+def folder_writes_beside_its_folders(host):
+    add_folder(host, host.writing("summary.csv"))
 
 
 @case

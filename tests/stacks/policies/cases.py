@@ -99,7 +99,7 @@ def consumer(name, *more, cannot=()):
             *calls(READ_VERSION, EU),
             *calls("s3:GetObject", "{payloads}/claims/eu/manifest.json"),
             *calls(LIST, "{payloads}"),
-            *calls(f"{WRITE} GetObject", f"{{{name}_output}}/a.json"),
+            *calls(f"{WRITE} GetObject GetObjectVersion", f"{{{name}_output}}/a.json"),
             *calls("s3:ListBucket", every("output", name)),
             *calls("sns:Publish", "{topic}"),
             *more,
