@@ -29,6 +29,7 @@ def recorded(workload):
         (workloads.wakes, {WRITTEN, REFUSED, BATCH}),
         (workloads.rates, {WRITTEN, REFUSED}),
         (workloads.reads, {WRITTEN, REFUSED, BATCH, QUERY, SCAN}),
+        (workloads.parts_of_a_file, {QUERY}),
     ],
     ids=lambda value: getattr(value, "__name__", "requests"),
 )

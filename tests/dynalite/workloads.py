@@ -8,9 +8,10 @@ from unittest import mock
 from claimcheck.ledger import codec, events
 from claimcheck.ledger.row import Done, Row, Running
 from claimcheck.ledger.table import Ledger
-from claimcheck.model.checks import Check
+from claimcheck.model.checks import CURRENT, Check
 from claimcheck.model.states import State
 from claimcheck.runtime.rate import Rate
+from claimcheck.sets import parts
 from claimcheck.testing.stand_ins.services import refusal
 from tests.support.machine import CONFIG, NOW, SOON, events_for, rows
 
@@ -119,3 +120,19 @@ def reads(recorder):
                     recorder, "query", side_effect=refusal("ValidationException")
                 ):
                     list(ledger.in_trouble(states, throttled=throttled))
+
+
+def parts_of_a_file(recorder):
+    """A key's range of files' rows, and one file's range of parts, among rows of other kinds."""
+    ledger = ledger_on(recorder, replace(CONFIG, each_output_of="split"))
+    files = [Row("key", x, Done(), updated_at=NOW) for x in ("v1", "v10", "zZ._-", CURRENT)]
+    ids = sorted(parts.part_id(str(n)) for n in range(60))
+    for file, count in zip(files, (60, 1, 0, 2), strict=True):
+        store(recorder, file, revision=1)
+        store(recorder, Row(*parts.page_identity(file, "plan", 0), Done(), updated_at=NOW))
+        for id in ids[:count]:
+            part = Row(*parts.part_identity(file, id), Done(), updated_at=NOW)
+            store(recorder, part, revision=1, result="1", **{codec.PART_NAME: f"Łódź {id}"})
+    assert len(list(ledger.rows_for_key("key"))) == len(files)
+    for file, after, names in itertools.product(files, (ids[0], ""), (True, False)):
+        list(parts.rows_of(ledger, file, after, names=names))
