@@ -22,6 +22,7 @@ from claimcheck.sets.folders import Folder
 _STIR_SECONDS = 2  # between notes of the last event, so that a burst of them costs few writes
 _LONGEST_SECONDS = 900  # between looks at a folder that waits
 _MOST_POSTPONEMENTS = 90  # or a folder that never stops changing would never reach its deadline
+_MOST_SLOW_LOOKS = 3
 
 
 class FolderLooks(KeyLooks):
@@ -130,10 +131,17 @@ class FolderLooks(KeyLooks):
             self._reminders.come_back(row, max(1, found.quiet_at - self._clock()))
         return view
 
+    def _is_too_slow(self) -> bool:
+        """One look that runs out of time may have met a stall, and not too many files."""
+        is_out_of_time = self._out_of_time()
+        if is_out_of_time and self._envelope.receives < _MOST_SLOW_LOOKS:
+            raise KeyChanged("time ran out while its folder was being looked at")
+        return is_out_of_time
+
     def _census(self, row: Row, marker: Content) -> Census:
         """It lists as little as it can, unless the look is to decide what runs or dies."""
         folder, gathering, now = self._folder, row.gathering, self._clock()
-        look = partial(folder.census, out_of_time=self._out_of_time)
+        look = partial(folder.census, out_of_time=self._is_too_slow)
         is_asked_for = self._check.news == News.REQUEST and self._envelope.seems_first
         # Only a whole listing can tell a new file from a removal.
         has_run = bool(row.content and row.content.members)

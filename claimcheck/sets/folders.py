@@ -71,7 +71,7 @@ class Folder:
                 self._add(count, check, view, keep_done=keep_done)
             if count.members.count > MAX_MEMBERS:
                 too_large = f"it has more than {MAX_MEMBERS:,} files. Split it into several folders"
-            elif out_of_time():
+            elif len(batch) == size and out_of_time():  # a shorter batch was the last
                 too_large = (
                     f"time ran out after {count.members.count:,} of its files had been looked at. "
                     "Raise timeout_seconds or memory_mb"
