@@ -59,9 +59,7 @@ def info(deployment: Deployment, as_json: Json = False) -> None:
         [
             (
                 name,
-                "messages"
-                if each["intake"]
-                else _takes(each["types"], each["prefix"], each["after"]),
+                _takes(each),
                 "by workers" if each["worker"] else "paused" if each["paused"] else "on",
                 *(each[count] for count in ("backlog", "in_flight", "dead_letters")),
             )
@@ -71,7 +69,10 @@ def info(deployment: Deployment, as_json: Json = False) -> None:
     for name, each in overview["consumers"].items():
         say()
         say(name)
-        say(f"  Order:  {each['versions']}")
+        if each["folder"]:
+            say(f"  Folder: {each['folder']}, complete when it has {each['complete_when']}")
+        else:
+            say(f"  Order:  {each['versions']}")
         say(f"  Queue:  {each['queue_url']}")
         say(f"  DLQ:    {each['dlq_url']}")
         say(f"          {each['dlq_console_url']}")
@@ -96,9 +97,17 @@ def _expiry(overview: dict[str, Any]) -> str:
     return f"{expiry}, but the sweep deletes a payload {counted(hours, 'hour')} after it is done"
 
 
-def _takes(types: list[str] | None, prefix: str, after: list[str]) -> str:
+def _takes(consumer: dict[str, Any]) -> str:
+    types, prefix = consumer["types"], consumer["prefix"]
+    after = f"after {' and '.join(consumer['after'])}" if consumer["after"] else ""
+    if consumer["intake"]:
+        return "messages"
+    if consumer["each_output_of"]:
+        return f"each output of {consumer['each_output_of']}"
+    if consumer["gathers_a_folder"]:
+        return f"folders {consumer['folder']} {after}".rstrip()
     if after:
-        return f"after {' and '.join(after)}"
+        return after
     if prefix:
         return f"{', '.join(types or ['any type'])} under {prefix}"
     return ", ".join(types or ["everything"])

@@ -106,7 +106,7 @@ def _expiry_of_mirrored_keys(
         when = f"from {expiration['Date']:%Y-%m-%d}"
     else:
         return  # it removes only delete markers that hide nothing
-    mirrors = [x for x in deployment.configs.values() if x.mirrors and not x.after]
+    mirrors = [x for x in deployment.configs.values() if x.versions == "mirror" and not x.after]
     if names := " and ".join(x.name for x in mirrors if _touches(rule, x.prefix)):
         yield BucketProblem(
             "lifecycle",
@@ -195,7 +195,11 @@ def _describe(deployment: Deployment, consumer: DeployedConsumer) -> dict[str, A
         "versions": config.versions,
         "worker": consumer.function is None,
         "intake": config.intake,
-        "after": list(config.after),
+        "after": list(config.after or config.gathers),
+        "folder": config.folder,
+        "complete_when": config.complete_when,
+        "gathers_a_folder": config.gathers_a_folder,
+        "each_output_of": config.each_output_of,
         "queue_url": config.queue_url,
         "dlq_url": config.dlq_url,
         "output_bucket": config.output_bucket,

@@ -10,7 +10,7 @@ from itertools import product
 
 from claimcheck.model.checks import CURRENT
 from claimcheck.model.config import SMOKE_MARK, ConsumerConfig
-from claimcheck.model.globs import TooIntricate, find_key
+from claimcheck.model.globs import TooIntricate, find_key, glob_of
 from claimcheck.model.names import CLAIMS_PREFIX, MAX_KEY_BYTES
 from claimcheck.model.states import FINAL, State, Unit
 from claimcheck.model.text import Notify, shell_word
@@ -24,7 +24,11 @@ _HANDLER_SECONDS = 90  # outlasts a function's default timeout
 
 
 class Probes:
-    """Every key holds the mark and a random word, so it is never the key of a real claim."""
+    """Every key holds the mark and a random word, so it is never the key of a real claim.
+
+    None lies in a folder that a consumer gathers. It would join a real folder's files, or else
+    open a folder that waits for a marker until its deadline.
+    """
 
     def __init__(self, deployment: Deployment, extension: str, notify: Notify) -> None:
         self._deployment, self._extension, self._notify = deployment, extension, notify
@@ -32,8 +36,9 @@ class Probes:
         self._keys: list[str] = []
         self.removed: list[str] = []
         # A key that a step covers also serves all the consumers before it, so steps choose first.
-        configs = (each for each in deployment.configs.values() if not each.intake)
+        configs = (x for x in deployment.configs.values() if not (x.intake or x.folder))
         self._configs = sorted(configs, key=lambda each: (-len(each.ancestors), -len(each.prefix)))
+        self._of_folders = [each for each in deployment.configs.values() if each.folder]
 
     def keys(self, name: str) -> list[str]:
         """Keys that hold the name, and between them reach every consumer that such a key can.
@@ -44,14 +49,22 @@ class Probes:
         for config in self._configs:
             if not any(_covers(config, key) for key in chosen):
                 candidates = self._candidates(config, f"{self._run}-{name}")
-                if key := next((each for each in candidates if _covers(config, each)), None):
+                apart = (each for each in candidates if not self._is_in_a_folder(each))
+                if key := next((each for each in apart if _covers(config, each)), None):
                     chosen.append(key)
         self._keys += chosen
         return chosen
 
     def out_of_reach(self, keys: Collection[str]) -> list[str]:
-        """The consumers that cover none of these keys."""
+        """The consumers of files that cover none of these keys."""
         return sorted(x.name for x in self._configs if not any(_covers(x, key) for key in keys))
+
+    @property
+    def consumers_of_folders(self) -> list[str]:
+        return sorted(each.name for each in self._of_folders)
+
+    def _is_in_a_folder(self, key: str) -> bool:
+        return any(each.folder_of(key) for each in self._of_folders)
 
     def _candidates(self, config: ConsumerConfig, id: str) -> Iterator[str]:
         """The most natural first."""
@@ -64,10 +77,11 @@ class Probes:
             (f"*{marked}*", _ODD_PATHS),
             (f"*{marked}*", ()),
         ]
+        folders = {f"{glob_of(str(each.folder))}*" for each in self._of_folders}
         usual = [CLAIMS_PREFIX] if CLAIMS_PREFIX.startswith(config.prefix) else []
         for (shape, avoided), prefix in product(searches, [*usual, config.prefix]):
             with suppress(TooIntricate):
-                match, ignore = [[shape], *config.match], [*config.ignore, *avoided]
+                match, ignore = [[shape], *config.match], [*config.ignore, *avoided, *folders]
                 # The search pays no heed to case, but a policy that names the mark does.
                 if (key := find_key(prefix, match, ignore)) and SMOKE_MARK in key:
                     yield key

@@ -196,7 +196,7 @@ class Smoke:
         stalls, tries = Stalls(self._deployment), count()
         while True:
             probes = self._upload(f"probe-{next(tries)}")
-            untested = _untested(self._probes.out_of_reach([each.key for each in probes]))
+            untested = _untested(self._probes, [each.key for each in probes])
             if not probes:
                 return Point(point, False, untested or "the stage has no consumer")
             found, causes = self._watch(probes, stalls)
@@ -291,7 +291,7 @@ class Smoke:
         """A handler may well refuse a made-up payload. To do so, it had to be reached."""
         if self._payload is not None:
             return []
-        rejected = [x for x in found if (x.state, x.reason) == (State.DEAD, Reason.REJECTED)]
+        rejected = [each for each in found if _was_rejected(each)]
         for consumer in dict.fromkeys(str(each.consumer) for each in rejected):
             self._probes.discard(consumer, rejected)
         return rejected
@@ -384,13 +384,28 @@ def _as_one(points: list[Point]) -> Point:
     return replace(shown[0], detail="; ".join(dict.fromkeys(each.detail for each in shown)))
 
 
-def _untested(names: list[str]) -> str:
-    if not names:
-        return ""
-    return (
-        f"Not tested: {', '.join(names)}. The prefix, match, ignore or since lets through no new "
-        f"key that holds {SMOKE_MARK}, and any other key could be a real claim's."
-    )
+def _untested(probes: Probes, keys: list[str]) -> str:
+    lines, of_folders = [], probes.consumers_of_folders
+    if names := probes.out_of_reach(keys):
+        apart = " outside the folders that are gathered" if of_folders else ""
+        lines.append(
+            f"Not tested: {', '.join(names)}. The prefix, match, ignore or since lets through no "
+            f"new key{apart} that holds {SMOKE_MARK}, and any other key could be a real claim's."
+        )
+    if of_folders:
+        lines.append(
+            f"Not tested: {', '.join(of_folders)}. A test claim is never put in a folder, since it "
+            "would be loaded as real data. Upload a folder of your own, and run `status` on it."
+        )
+    return "\n".join(lines)
+
+
+def _was_rejected(status: Status) -> bool:
+    """By the handler, either as a whole or in each of its dead parts."""
+    reasons = {status.reason}
+    if status.reason == Reason.PARTS_FAILED:
+        reasons = {each.reason for each in status.blocked_by}
+    return status.state == State.DEAD and reasons == {Reason.REJECTED}
 
 
 def _deferrals(found: list[Status]) -> list[str]:

@@ -32,6 +32,8 @@ class Site:
         self.stage.add_consumer(name, handler, **options)
 
     def _send_events(self, stored):
+        if stored.bucket != "payloads":
+            return
         event = s3_event(stored.bucket, stored.key, stored.version_id, len(stored.body))
         event |= {"time": f"{stored.time:%Y-%m-%dT%H:%M:%SZ}"}
         for config in self.stage._deployment.configs.values():
@@ -184,3 +186,49 @@ def test_a_mirror_that_cannot_take_a_delete_fails_smoke(lasting):
     assert all(each["passed"] for each in others)
     assert (last["point"], last["passed"]) == ("a delete reaches every mirror", False)
     assert "claim.deleted" in last["detail"]
+
+
+@pytest.mark.parametrize("folder", ["drops/*/", "*/", "claims/"])
+def test_no_test_claim_is_put_in_a_folder(site, folder):
+    site.add("validate", match="*.csv")
+    site.add("load", after=["validate"], folder=folder, complete_when="_SUCCESS")
+    site.add("tell", after=["load"])
+    ran = site.smoke()
+    assert ran.code == 0, ran.out
+    assert "Not tested: load, tell. A test claim is never put in a folder" in ran.out
+    assert list(site.seen) == ["validate"]
+    site.assert_nothing_is_left()
+    assert not site.stage._tables.tables["load"]
+
+
+def test_a_consumer_that_covers_only_a_folders_files_is_left_untested(site):
+    site.add("other", prefix="claims/")
+    site.add("validate", prefix="inbox/")
+    site.add("load", after=["validate"], folder="inbox/", complete_when="_SUCCESS")
+    assert "Not tested: validate. " in site.smoke().out
+    assert list(site.seen) == ["other"]
+
+
+@pytest.mark.parametrize("error", [None, Reject("it is no chunk")])
+def test_parts_may_take_or_reject_a_made_up_payload(site, error):
+    @consumer
+    def split(claim):
+        claim.write_output("only", b"part")
+
+    site.stage.add_consumer("split", split, output=True)
+    site.add("embed", error, each_output_of="split")
+    site.add("publish", after=["embed"])
+    ran = site.smoke()
+    assert ran.code == 0, ran.out
+    assert list(site.seen) == (["embed"] if error else ["embed", "publish"])
+    site.assert_nothing_is_left()
+
+
+def test_info_says_what_folders_and_parts_take(site):
+    site.add("split", output=True)
+    site.add("embed", each_output_of="split")
+    site.add("load", after=["split"], folder="drops/*/", complete_when="_SUCCESS")
+    out = command(site.stage, "info").out
+    assert "each output of split" in out
+    assert "folders drops/*/ after split" in out
+    assert "Folder: drops/*/, complete when it has _SUCCESS" in out
