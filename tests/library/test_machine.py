@@ -10,7 +10,7 @@ import pytest
 from claimcheck.ledger import codec, events, judge, machine
 from claimcheck.ledger.events import Cause
 from claimcheck.ledger.machine import RULES, Refused, step
-from claimcheck.ledger.row import Erased, Pending, Phase, Row, Run
+from claimcheck.ledger.row import Dead, Dying, Erased, Pending, Phase, Row, Run
 from claimcheck.ledger.table import Ledger
 from claimcheck.testing.stand_ins.dynamodb import DynamoDB
 from tests.support.machine import CONFIG, NOW, PHASES, USED_RUN, diagram, events_for, transitions
@@ -64,7 +64,9 @@ def test_a_new_run_has_a_new_number_and_nothing_of_the_last():
             continue
         if restarts and event.cause not in (Cause.TAG, Cause.REDRIVE):
             turn = row.run.turn if event.content else None  # a mirror keeps its place in line
-            assert after.run == Run(row.run.number + 1, turn=turn), (row, event)
+            stays_dead = isinstance(after.phase, Dead | Dying)
+            plan = row.run.plan if stays_dead else None  # by which its dead parts are named
+            assert after.run == Run(row.run.number + 1, turn=turn, plan=plan), (row, event)
             begun.add(event.cause)
         elif isinstance(event, events.Retarget) and after.run.number != row.run.number:
             assert (after.run.number, after.run.note) == (row.run.number + 1, None)

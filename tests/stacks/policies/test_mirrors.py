@@ -134,7 +134,7 @@ def test_the_sweep_reads_the_tags_of_mirrored_keys_and_nothing_else_of_them(
 
 def test_the_sweep_can_note_a_repair_and_an_expiry_on_a_mirrors_row(mirrored, allows):
     absent = Row("claims/eu/a.zip", CURRENT)
-    own = {"content": {"S": '["v1"]'}, "mirrored": {"BOOL": True}, "run_id": {"S": "r"}}
+    own = {"content": {"S": '["v1", null]'}, "mirrored": {"BOOL": True}, "run_id": {"S": "r"}}
     ended = {"state": {"S": "done"}, "updated_at": {"N": "1"}, "revision": {"N": "1"}}
     done = decode(primary_key(absent.identity) | ended | own)
     for row, event in [
