@@ -331,16 +331,17 @@ def test_a_folder_beyond_the_limit_is_refused(monkeypatch):
     assert (load.loads, line(stage).state, line(stage).reason) == ([], "dead", "too_large")
 
 
-@pytest.mark.parametrize(("slow_looks", "state"), [(2, "done"), (100, "dead")])
-def test_only_a_look_that_keeps_running_out_of_time_is_refused(monkeypatch, slow_looks, state):
-    stage, _ = drop(validated=False)
+@pytest.mark.parametrize(("slow_looks", "reasons"), [(2, []), (100, ["too_large"])])
+def test_only_a_look_that_keeps_running_out_of_time_is_refused(monkeypatch, slow_looks, reasons):
+    stage, load = drop(validated=False)
     answers = iter([True] * slow_looks)
     monkeypatch.setattr(
         "claimcheck.runtime.retries.TimeLeft.is_nearly_up", lambda *_: next(answers, False)
     )
     put(stage, True, **{f"n{number}": "1" for number in range(20)})
     stage.settle(seconds=10 * MINUTE)
-    assert (line(stage).state, line(stage).reason == "too_large") == (state, state == "dead")
+    assert [each.reason for each in stage.letters()] == reasons
+    assert len(load.loads) == (0 if reasons else 1)
 
 
 @pytest.mark.parametrize("order", [1, 7])
