@@ -2,7 +2,8 @@
 
 Then the same stage runs again with no fault, where order has to be exact. One seed in eight is
 instead a stage's months with no operator. The others go on to one more stage: its handlers wait, or
-it is deployed again and again, or its bucket's versioning is suspended, or it is made of mirrors.
+it is deployed again and again, or its bucket's versioning is suspended, or it is made of mirrors,
+or it has folders, or parts.
 """
 
 import traceback
@@ -25,6 +26,8 @@ from simulation.operators import Operators
 from simulation.record import is_by_aws
 from simulation.referee import Referee
 from simulation.scheduler import START
+from simulation.sets.episodes import FolderEpisode, PartEpisode
+from simulation.sets.worlds import FolderWorld, PartWorld
 from simulation.suspended import Overwrites, SuspendedWorld
 from simulation.virtual import virtual
 from simulation.waits import WaitingConsumers, WaitingWorld, WaitReferee
@@ -35,10 +38,12 @@ _MAX_REPAIRS = 12
 _LAPSE_SECONDS = 180  # by which every lease and backoff has, since a sweep leaves those alone
 # By the seed's remainder of eight: the stage that it goes on to, and the label of its counts.
 _FURTHER_STAGES: dict[int, tuple[type[World], str]] = {
-    **dict.fromkeys([1, 5], (WaitingWorld, "with waits")),
-    **dict.fromkeys([0, 2, 6], (ChangingWorld, "with deploys")),
+    **dict.fromkeys([0, 2], (ChangingWorld, "with deploys")),
+    1: (WaitingWorld, "with waits"),
     3: (MirrorWorld, "with mirrors"),
     4: (SuspendedWorld, "with suspended versioning"),
+    5: (FolderWorld, "with folders"),
+    6: (PartWorld, "with parts"),
 }
 
 
@@ -77,6 +82,8 @@ def play(seed: int, world: World, whole_trace: bool = False) -> Result:
                 ChangingWorld: ChangingEpisode,
                 SuspendedWorld: Overwrites,
                 MirrorWorld: MirrorEpisode,
+                FolderWorld: FolderEpisode,
+                PartWorld: PartEpisode,
             }
             plays[type(world)](world).run()
         except Exception:

@@ -18,6 +18,8 @@ OUTCOMES, ATTEMPT, RATE = "runtime.outcomes", "runtime.attempt", "runtime.rate"
 SWEEP, DELETION, LETTERS = "functions.sweep", "functions.deletion", "functions.letters"
 DLQ, RESEND, REPLAYS = "ops.dlq", "ops.resend", "ops.replays"
 LOOKS, REMINDERS, MIRROR = "runtime.looks", "runtime.reminders", "runtime.mirror"
+FOLDERS, CENSUS, FOLDER_LOOKS = "ledger.folders", "sets.folders", "runtime.folder_looks"
+LEAD, PART_LOOKS = "runtime.lead", "runtime.part_looks"
 
 
 class Mutant(NamedTuple):
@@ -934,8 +936,161 @@ _MIRRORS = {
     ),
 }
 
+_FOLDERS = {
+    # A folder waits for its marker. Otherwise half a drop would be loaded.
+    "folder-needs-its-marker": Mutant(
+        "folder-runs-once",
+        FOLDERS,
+        "if marker.deleted:\n        is_empty",
+        "if False:\n        is_empty",
+    ),
+    # It waits for every member. Otherwise it would run without one that is slow or dead.
+    "folder-needs-its-members": Mutant(
+        "folder-with-a-dead-member", FOLDERS, "if census.blocked_by:", "if False:"
+    ),
+    # It waits until nothing has changed for a while. Otherwise a file that trails its marker would
+    # be left out.
+    "folder-goes-quiet": Mutant(
+        "folder-file-trails-its-marker", FOLDERS, "if now < (quiet_at", "if 0 > (quiet_at"
+    ),
+    # An event is dropped only in favour of a reminder. Otherwise nothing would look.
+    "event-sets-a-reminder": Mutant(
+        "folder-runs-once", FOLDER_LOOKS, "self._reminders.come_back(row, QUIET_SECONDS)", "pass"
+    ),
+    # It runs only if the look under its lease finds it complete. Otherwise it would run without a
+    # file that had just come.
+    "complete-under-the-lease": Mutant(
+        "folder-gains-a-file",
+        FOLDER_LOOKS,
+        "if not view.lack or self._verdict(view) else None",
+        "if not view.lack or self._verdict(view) else leased",
+    ),
+    # A folder that waits looks again by itself. Otherwise a skipped member, which is not
+    # announced, would hold it for ever.
+    "folder-polls": Mutant(
+        "folder-whose-last-member-is-skipped",
+        FOLDER_LOOKS,
+        "self._reminders.come_back(view.row, max(",
+        "(view.row, max(",
+    ),
+    # It stops watching a member that has gone. Otherwise a replaced file would block it.
+    "watch-only-what-is-current": Mutant(
+        "folder-with-a-dead-member", CENSUS, " and self._is_current(watched[index])", ""
+    ),
+    # It dies at its deadline. Otherwise a missing marker would never be reported.
+    "folder-has-a-deadline": Mutant(
+        "folder-is-incomplete",
+        JUDGE,
+        "if not lack.fatal and view.now < until:",
+        "if not lack.fatal:",
+    ),
+    # A dead one that has only to go quiet gets a reminder. Otherwise it would stay dead.
+    "dead-folder-goes-quiet": Mutant(
+        "folder-is-incomplete", FOLDER_LOOKS, "if found.quiet_at and not waits:", "if False:"
+    ),
+    # After a commit, a new file needs a new marker. Otherwise old and new files would be mixed.
+    "rewrite-needs-a-marker": Mutant(
+        "folder-is-rewritten", FOLDERS, " or _is_half_rewritten(row, content):", ":"
+    ),
+    # A replay runs it as it is. Otherwise a person could not do without that marker.
+    "replay-needs-no-marker": Mutant("folder-is-rewritten", FOLDERS, "row.run.replayed or ", ""),
+    # A removal reopens nothing. Otherwise tidying up would load what was left.
+    "removal-reopens-nothing": Mutant(
+        "folder-runs-once",
+        FOLDERS,
+        "if not (row.ended and row.content and members):",
+        "if True:",
+    ),
+    # An upstream's new commit runs it again. Otherwise it would stand on a replaced result.
+    "folder-follows-its-upstreams": Mutant(
+        "folder-member-is-replayed", FOLDERS, " or has_new_commit:", ":"
+    ),
+    # A member's result is of the commit that the look judged. Otherwise one run would mix two.
+    "member-as-it-was-judged": Mutant(
+        "folder-member-is-replayed", "runtime.upstreams", "row.commits != commits or ", ""
+    ),
+    # It never runs once a file has expired. Otherwise it would replace a whole load with a part.
+    "folder-is-whole": Mutant("folder-is-thinned", FOLDERS, "    if is_thinned:", "    if False:"),
+}
+
+_PARTS = {
+    # A part sends the next of its lane. Otherwise each would wait for the file's repair.
+    "pass-the-lane-on": Mutant(
+        "parts-run-once", PART_LOOKS, "if following < plan.size:", "if False:"
+    ),
+    # So does one that waits. Otherwise a few long waits would stop the file.
+    "waiting-part-passes-on": Mutant(
+        "part-waits", PART_LOOKS, "(is_through or row.run.paused)", "is_through"
+    ),
+    # The last parts wake the file. Otherwise it would commit only at its next look.
+    "last-part-wakes-the-file": Mutant(
+        "parts-run-once", PART_LOOKS, "if may_be_last and", "if False and"
+    ),
+    # The file sends what was lost. Otherwise one lost check would hang it.
+    "file-repairs-its-parts": Mutant(
+        "part-loses-its-check", LEAD, "is_stuck or not plan.moved_at", "not plan.moved_at"
+    ),
+    # A part has ended only if it did so in this plan. Otherwise a replay would commit at once.
+    "ended-in-this-plan": Mutant(
+        "parts-are-replayed", "sets.parts", "part.ended and has_begun(part, plan)", "part.ended"
+    ),
+    # A dead part makes its file dead. Otherwise the next step would run without it.
+    "dead-part-fails-the-file": Mutant("parts-die", LEAD, "if plan.dead:", "if False:"),
+    # Only the file makes a letter. Otherwise an outage would make one for each part.
+    "one-letter-for-a-file": Mutant("parts-die", DELIVERY, "if row.is_below_a_file:", "if False:"),
+    # A part's work belongs to its file's run, and not to one plan. Otherwise a redrive would run
+    # every part.
+    "redrive-keeps-the-parts": Mutant(
+        "parts-die", LEAD, "object = self.row.run.number", "object = plan.id"
+    ),
+    # In a mirror, it goes by the part's bytes. Otherwise an edit would run every part.
+    "unchanged-part-is-kept": Mutant(
+        "parts-in-a-mirror", LEAD, "digest or version_id", "version_id"
+    ),
+    # A part runs only while its file does. Otherwise a discard would stop nothing.
+    "part-stops-with-its-file": Mutant(
+        "parts-are-discarded", PART_LOOKS, "not (is_blocked or has_stopped)", "not is_blocked"
+    ),
+    # It confirms that under its own lease. Otherwise it could start after the next plan had found
+    # no lease to wait for.
+    "part-confirms-its-plan": Mutant(
+        "part-beside-a-new-version", PART_LOOKS, "leased if self._plan else None", "leased"
+    ),
+    # A new plan waits out the parts' leases. Otherwise an old part's effect could land last.
+    "plan-waits-for-leases": Mutant(
+        "parts-are-replayed", LEAD, "if part and part.handler_until > self.clock():", "if False:"
+    ),
+    # So does the next version. Otherwise the same could happen after a discard or an overwrite.
+    "version-waits-for-leases": Mutant(
+        "part-is-superseded", LEAD, "if row.has_parts_out:", "if False:"
+    ),
+    # So does an erasure. Otherwise a part could have its effect after the receipt.
+    "erasure-waits-for-parts": Mutant(
+        "parts-are-erased",
+        RESEND,
+        "until = max(until, *pool.map(erase, batch))",
+        "pool.map(erase, batch)",
+    ),
+    # An erasure wipes the parts' rows and the plan. Otherwise their names would stay.
+    "erasure-wipes-the-parts": Mutant(
+        "parts-are-erased", MACHINE, "commit=commit, name=None)", "commit=commit)"
+    ),
+    # A mirror removes a part that is no longer named. Otherwise it would stay in the store.
+    "mirror-removes-a-part": Mutant(
+        "parts-in-a-mirror", LEAD, "(part and self.config.mirrors and", "(False and"
+    ),
+    # A mirror's replay makes unchanged parts due. Otherwise it would run nothing.
+    "replay-reaches-the-parts": Mutant(
+        "parts-in-a-mirror", LEAD, "plan.code_version, self.row.replays", "plan.code_version"
+    ),
+    # A mirror's part that lost its lease puts its file in doubt. Otherwise its effect would stay.
+    "part-doubts-its-file": Mutant(
+        "part-in-a-mirror-is-edited", PART_LOOKS, "self._doubt_the_file()  # whose", "pass  # whose"
+    ),
+}
+
 MUTANTS = _WRITES | _LEASES | _DEATHS | _CHAINS | _TURNS | _OUT_OF_TURN | _LATEST | _OBSOLETE
-MUTANTS |= _COMMANDS | _SWEEPS | _WAITS | _RATES | _MIRRORS
+MUTANTS |= _COMMANDS | _SWEEPS | _WAITS | _RATES | _MIRRORS | _FOLDERS | _PARTS
 
 
 def broken_source(name: str) -> tuple[Path, str]:

@@ -61,6 +61,8 @@ class Upload:
 
 
 class World:
+    shapes = SHAPES
+
     def __init__(
         self, seed: int, *, calm: bool = False, max_receives: int = 0, deletes: bool | None = None
     ) -> None:
@@ -111,7 +113,7 @@ class World:
             "events": self.events,
         }
         self.clients = {k: Client(x, self.faults, scheduler.sleep) for k, x in services.items()}
-        shape = rng.choice(SHAPES)
+        shape = rng.choice(self.shapes)
         self.max_receives = max_receives or rng.choice([8, 20, 100])
         self.configs: dict[str, ConsumerConfig] = {}
         for name in shape:

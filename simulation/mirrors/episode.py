@@ -34,8 +34,7 @@ class MirrorEpisode:
     def _storm(self) -> None:
         world, rng, at = self._world, self._world.rng, self._world.scheduler.call_at
         span = rng.choice([60, 600, _STORM_SECONDS])
-        for key in world.keys:
-            at(START + rng.random(), partial(world.upload, key))
+        self._begin(span)
         for _ in range(rng.randint(2, 12)):
             at(START + rng.random() * span, partial(world.change, rng.choice(world.keys)))
         for _ in range(rng.choice([0, 3, 10])):
@@ -45,6 +44,11 @@ class MirrorEpisode:
         at(START + _STORM_SECONDS, lambda: setattr(world.faults, "active", False))
         self._settle()
         world.trace("the faults have stopped")
+
+    def _begin(self, span: float) -> None:
+        world = self._world
+        for key in world.keys:
+            world.scheduler.call_at(START + world.rng.random(), partial(world.upload, key))
 
     def _deploy(self) -> None:
         world = self._world

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from claimcheck import Claim
-from claimcheck.runtime.outcomes import Outcome
 from claimcheck.testing.stand_ins.dynamodb import Item
-from claimcheck.testing.stand_ins.sqs import Message
+from simulation.mirrors.listener import Listener
 from simulation.mirrors.stores import Entry, Store
 from simulation.mirrors.world import Content, MirrorWorld, type_in
 from simulation.record import Facts
@@ -44,41 +43,15 @@ class KeyHistory:
     waived_at: float = 0  # when an operator last discarded such a deletion
 
 
-class MirrorReferee:
+class MirrorReferee(Listener):
     def __init__(self, world: MirrorWorld) -> None:
+        super().__init__(world)
         self.stores = {x: Store(drops_repeats=world.rng.random() < 0.5) for x in world.configs}
         self.histories: dict[Pair, KeyHistory] = defaultdict(KeyHistory)
         # By key: when each erasure that ran to its end began, and when it ended.
         self.erasures: dict[str, list[tuple[float, float]]] = defaultdict(list)
         self._given: dict[str, Content] = {}  # by idempotency key
-        self._world = world
         world.dynamodb.on_write = self._written
-
-    # What the consumers' loop tells it.
-
-    def received(self, record: dict[str, Any], consumer: str) -> Facts:
-        attributes = frozenset(record["messageAttributes"])
-        return Facts(self._world.configs[consumer], record["messageId"], attributes)
-
-    def sent(self, url: str, message: Message) -> None:
-        key, delay = self._world.subject_of(message.body), message.visible_at - message.sent_at
-        self._world.trace(f"sends {key} to {url} in {delay:.0f} s {list(message.attributes)}")
-
-    def acknowledged(self) -> None:
-        self._world.trace("is acknowledged")
-
-    def note(self, message: str, *more: Any, **fields: Any) -> None:
-        self._world.trace(message)
-
-    def finished(self, check: Any, outcome: Outcome, **more: Any) -> None:
-        world, actor = self._world, current()
-        if actor.killed:
-            return
-        actor.facts.ending = outcome.ending
-        world.counts[f"ended {outcome.ending}"] += 1
-        world.trace(f"ends as {outcome.ending} {outcome.reason or ''} {outcome.detail or ''}")
-        if outcome.ending == "error" and not outcome.detail.startswith(("Client", "ReadTimeout")):
-            world.fail(f"the loop raised {outcome.error!r}", actor.version)
 
     # What the handlers tell it.
 

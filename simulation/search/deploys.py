@@ -1,7 +1,7 @@
 """The consumers of a small stage, and the parameters and rules that a deploy would give them."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -56,7 +56,9 @@ class Deploys:
         for each in after:
             self.set_consumer(each, (), {"announce": True})
         if after:
-            settings = settings | {"after": describe_upstreams([self.configs[x] for x in after])}
+            above = [self.configs[each] for each in after]
+            gathers = settings.get("folder") and not above[0].folder
+            settings = settings | {"gathers" if gathers else "after": describe_upstreams(above)}
         config = self.configs[name] = replace(self.configs.get(name) or _usual(name), **settings)
         lambdas = dict.fromkeys(["function", "log_group", "poller"], name)
         self._describe(f"consumers/{name}", vars(config) | lambdas)
@@ -65,11 +67,14 @@ class Deploys:
             self.covered_since[name] = self._clock()
 
     def rules(self) -> list[tuple[Event, str]]:
-        def pattern(after: list[str]) -> Event:
-            announced = {"detail-type": [CLAIM_DONE], "detail": {"consumer": after}}
-            return announced if after else {"source": ["aws.s3"]}
+        def patterns(config: ConsumerConfig) -> Iterator[Event]:
+            if upstreams := [*config.after, *config.gathers]:
+                yield {"detail-type": [CLAIM_DONE], "detail": {"consumer": upstreams}}
+            if not config.after:
+                only_uploads = {} if config.mirrors else {"detail-type": ["Object Created"]}
+                yield {"source": ["aws.s3"]} | only_uploads
 
-        return [(pattern(list(config.after)), name) for name, config in self.configs.items()]
+        return [(each, name) for name, config in self.configs.items() for each in patterns(config)]
 
     def _describe(self, part: str, values: dict[str, Any]) -> bool:
         """Whether it changed. CloudFormation leaves a parameter alone unless it has."""

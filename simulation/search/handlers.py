@@ -19,10 +19,12 @@ class Act(NamedTuple):
     seconds: float = 0
     writes_output: bool = False
     wait: float = 0
+    splits: bool = False  # it writes each letter of its payload as an output, named by its place
 
 
 SUCCEED, FAIL, REJECT = Act(), Act("fails"), Act("rejects")
 SKIP, CRASH, THROTTLED = Act("skips"), Act("crashes"), Act("is throttled")
+SPLIT = Act(splits=True)
 
 
 def later(seconds: float) -> Act:
@@ -45,6 +47,8 @@ class Called(NamedTuple):
     previous: Any = None
     # A mirror's run is named after a token, which the search would reuse if nothing held it.
     scope: tuple[str, ...] = ()
+    part: str | None = None
+    members: str | None = None  # the bytes of a folder's members, joined
 
 
 def handle(claim: Claim) -> dict[str, Any]:
@@ -54,7 +58,7 @@ def handle(claim: Claim) -> dict[str, Any]:
         takes_time, waits = actors.call(HANDLERS, "describe_script")
         # The token costs a call, so only a handler that may wait asks for it.
         token = claim.token if waits else ""
-        mirrors = thread.who.version == CURRENT
+        mirrors = thread.who.version == CURRENT or claim.part is not None
         content = claim.open().read().decode() if mirrors and not claim.deleted else None
         if takes_time:
             thread.sleep(actors.call(HANDLERS, "get_next_act").seconds)
@@ -63,13 +67,18 @@ def handle(claim: Claim) -> dict[str, Any]:
         called = Called(claim.version_id, claim.run, *given)
         if mirrors:
             called = called._replace(
-                content=content, previous=claim.previous, scope=(*claim._scope,)
+                content=content, previous=claim.previous, scope=(*claim._scope,), part=claim.part
             )
+        if claim.folder and not claim.upstream:
+            called = _with_members(called, claim)
         act, number = actors.call(HANDLERS, "have_effect", called=called)
     finally:
         thread.of.in_handler = False
     if act.writes_output:
         claim.write_output("out", "text", content_type="text/plain")
+    if act.splits and not claim.deleted:
+        for place, letter in enumerate(claim.open().read().decode()):
+            claim.write_output(f"part{place}", letter, content_type="text/plain")
     match act.ending:
         case "crashes":
             actors.call(actors.CLOCK, "die")
@@ -84,6 +93,13 @@ def handle(claim: Claim) -> dict[str, Any]:
         case "waits":
             raise Later(act.wait, number)
     return {"call": number, "inputs": inputs} | ({"content": content} if mirrors else {})
+
+
+def _with_members(called: Called, claim: Claim) -> Called:
+    """Its inputs are each member's upstream results, by the member's version."""
+    inputs = {x.version_id: [each.result for each in x.upstream.values()] for x in claim.members}
+    members = "".join(each.open().read().decode() for each in claim.members)
+    return called._replace(inputs=inputs, members=members)
 
 
 class Handlers:
@@ -128,8 +144,9 @@ class Handlers:
         if act.ending != "skips":
             calls = self.calls[consumer] = (*calls, called._replace(at=world.now))
         heard = f"note {called.note}, answer {called.answer}" if called.token else ""
-        if world.caller.version == CURRENT:
-            world.lines.append(f"THE HANDLER {act.ending.upper()} on {called.content} {heard}")
+        if world.caller.version == CURRENT or called.part:
+            given = " ".join(filter(None, [called.part, str(called.content), called.members]))
+            world.lines.append(f"THE HANDLER {act.ending.upper()} on {given} {heard}")
             return act, len(calls)
         world.lines.append(f"THE HANDLER {act.ending.upper()} in run {called.run} {heard}".rstrip())
         return act, sum(each.version == called.version for each in calls)

@@ -12,6 +12,7 @@ from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
+from claimcheck.model.checks import PART
 from claimcheck.runtime.attempt import Setup
 from claimcheck.runtime.delivery import LEASE_MARGIN_SECONDS
 from claimcheck.testing.stand_ins.services import refusal
@@ -163,8 +164,16 @@ class Moves:
         setup = self.setups[check.url]
         config, visibility = setup.config, visibility_of(setup.config)
         only_row = "message" if config.intake else CURRENT if config.mirrors else None
-        version = only_row or version_in(check.body)
-        number, token = self._unused_token(state, f"lease-{config.name}-{version}")
+        version = (
+            version_in(check.body) if PART in check.body else only_row or version_in(check.body)
+        )
+        # A plan is named after the first 16 characters of a token, so those have to hold all of it.
+        about = (
+            f"{config.name[0]}-{version[-4:]}"
+            if config.each_output_of
+            else f"{config.name}-{version}"
+        )
+        number, token = self._unused_token(state, f"lease-{about}")
         who = Who(
             f"{config.name} {version} #{number}",
             config.name,

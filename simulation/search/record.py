@@ -44,7 +44,9 @@ class Record:
             world.fail("a row that is not final was left to expire")
         if world.caller.is_supervisor and not holds_lease:
             world.fail("a worker changed a lease that it was not running under")
-        if after == "done" != before:
+        # A page of a plan, and a part that has been erased, are done with no handler.
+        is_bookkeeping = version.startswith("~plan") or (version[0] == "~" and "name" not in new)
+        if after == "done" != before and not is_bookkeeping:
             result = json.loads(text(new, "result") or "null")
             self.commits[consumer, version] = (*self.commits.get((consumer, version), ()), result)
             if not holds_lease:

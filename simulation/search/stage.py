@@ -21,7 +21,7 @@ from simulation.search.schedules import Search, follow
 from simulation.search.workers import setup_for, version_in
 from simulation.search.world import Violation, World
 
-KEY = "claims/a"
+KEY, FOLDER, MARKER = "claims/a", "claims/x/", "claims/x/_SUCCESS"
 
 
 class SmallStage:
@@ -68,6 +68,13 @@ class SmallStage:
         self.deploy(
             name, after, versions="mirror", keeps_rows=True, retention_days=None, **settings
         )
+
+    def deploy_folder(self, name: str, after: Sequence[str] = (), **settings: Any) -> None:
+        """Its members end in .csv, and its row for `FOLDER` is known by `CURRENT`."""
+        now = datetime.fromtimestamp(self.now, UTC)
+        self.checks[CURRENT] = Check(BUCKET, FOLDER, CURRENT, 0, now)
+        settings |= {"folder": "claims/*/", "complete_when": "_SUCCESS", "match": [["*.csv"]]}
+        self.deploy(name, after, versions="unordered", keeps_rows=True, **settings)
 
     def delete_finished_payloads(self) -> None:
         self._deploys.set_operations(delete_after_done_hours=0)
@@ -139,7 +146,8 @@ class SmallStage:
 
     def _carry(self, consumer: str, body: str) -> None:
         detail = json.loads(body)["detail"]
-        if self.configs[consumer].covers(detail.get("key") or detail["object"]["key"]):
+        config = self.configs[consumer]
+        if config.folder or config.covers(detail.get("key") or detail["object"]["key"]):
             self.sqs.send_message(consumer, body)
 
     def send_check(self, consumer: str, version: str) -> None:
@@ -154,31 +162,30 @@ class SmallStage:
         self._world.lines.append(f"{key} {version or 'is given a marker, and so'} is deleted")
         return str(self.s3.delete_object(BUCKET, key, version).get("VersionId", ""))
 
-    def write(self, content: str, type: str = "auto", *, event: bool = True) -> str:
-        """For a mirror: an upload to `KEY` whose bytes are chosen, so that they can come again."""
-        version = self.s3.put_object(BUCKET, KEY, content, Tagging=f"claim-type={type}")[
-            "VersionId"
-        ]
+    def write(self, content: str, type: str = "auto", *, key: str = KEY, event: bool = True) -> str:
+        """An upload whose bytes are chosen, so that they can come again."""
+        tags = f"claim-type={type}"
+        version = self.s3.put_object(BUCKET, key, content, Tagging=tags)["VersionId"]
         uploaded = datetime.fromtimestamp(int(self.now), UTC)
-        self.checks[version] = Check(BUCKET, KEY, version, len(content), uploaded)
-        self._world.lines.append(f"{KEY} {version} is uploaded, and holds {content}")
+        self.checks[version] = Check(BUCKET, key, version, len(content), uploaded)
+        self._world.lines.append(f"{key} {version} is uploaded, and holds {content}")
         if event:
-            self._tell_mirrors("Object Created", version, size=len(content))
+            self._send_event("Object Created", key, version, size=len(content))
         return version
 
-    def remove(self, version: str = "") -> str:
-        """For a mirror: `delete`, with its event."""
-        marker = self.delete(KEY, version)
-        self._tell_mirrors("Object Deleted", version or marker)
+    def remove(self, version: str = "", key: str = KEY) -> str:
+        """For a mirror or a folder: `delete`, with its event."""
+        marker = self.delete(key, version)
+        self._send_event("Object Deleted", key, version or marker)
         return marker
 
     def retag(self, version: str, type: str) -> None:
         """For a mirror: `set_tag`, with its event."""
         self.set_tag(version, type)
-        self._tell_mirrors("Object Tags Added", version)
+        self._send_event("Object Tags Added", KEY, version)
 
-    def _tell_mirrors(self, kind: str, version: str, **more: int) -> None:
-        detail = {"bucket": {"name": BUCKET}, "object": {"key": KEY, "version-id": version} | more}
+    def _send_event(self, kind: str, key: str, version: str, **more: int) -> None:
+        detail = {"bucket": {"name": BUCKET}, "object": {"key": key, "version-id": version} | more}
         entry = {"Source": "aws.s3", "DetailType": kind, "Detail": json.dumps(detail)}
         self._events.put_events([entry])
 

@@ -8,6 +8,7 @@ from simulation.aging import AgingWorld
 from simulation.changes import ChangingWorld
 from simulation.episode import play
 from simulation.mirrors.world import MirrorWorld
+from simulation.sets.worlds import FolderWorld, PartWorld
 from simulation.suspended import SuspendedWorld
 from simulation.waits import WaitingWorld
 from simulation.world import World
@@ -114,7 +115,25 @@ def test_mirrors_meet_every_kind_of_change_beside_joins_waits_and_erasure():
     assert unmet(MirrorWorld, wanted) == set()
 
 
-@pytest.mark.parametrize("seed", [1, 2, 4, 7, 11])
+def test_folders_meet_empty_sets_late_members_and_expiry():
+    wanted = {
+        *("empty sets", "runs with a late member", "late duplicates judged", "files expired"),
+        *("members' results judged", "calls of tell", "folders found loaded", "erasures"),
+        *("load dead: incomplete", "load dead: payload_missing", "deploys", "answers seen"),
+    }
+    assert unmet(FolderWorld, wanted) == set()
+
+
+def test_parts_meet_replaced_runs_removals_and_erasure():
+    wanted = {
+        *("empty sets", "parts removed", "parts found stored", "effects after a lost lease"),
+        *("effects of a run that was replaced", "embed dead: parts_failed", "erased rows judged"),
+        *("embed skipped: superseded", "rows expired", "deploys", "answers seen"),
+    }
+    assert unmet(PartWorld, wanted) == set()
+
+
+@pytest.mark.parametrize("seed", [1, 2, 4, 5, 6, 7, 11])
 def test_one_seed_decides_everything(seed):
     first, again = (simulate(f"--seed={seed}", hash_seed=each).stdout for each in "12")
     assert first == again != simulate("--seed=3").stdout

@@ -424,9 +424,12 @@ def test_a_small_or_unknown_part_is_refused_and_an_aborted_upload_is_gone(aws):
 
 def test_a_version_takes_its_place_and_its_date_from_its_uploads_start():
     """moto goes by the upload's end, unlike AWS."""
-    aws = SimpleNamespace(s3=S3(iter([100, 200]).__next__))
+    clock = SimpleNamespace(now=100)
+    aws = SimpleNamespace(s3=S3(lambda: clock.now))
     _, whole = start(aws, b"1")
+    clock.now = 200
     put(aws, "a", b"22")
+    clock.now = 300
     aws.s3.complete_multipart_upload(**whole)
     page, shown = listed(aws)
     assert (shown, body(aws, A)) == ([("a", 2, True), ("a", 1, False)], b"22")

@@ -1,0 +1,1 @@
+"""Stages with sets of files: folders, and the parts of a file."""
