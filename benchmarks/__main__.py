@@ -24,6 +24,7 @@ GROUPS = (
     "waiting",
     "reprocessing",
     "mirror",
+    "sets",
     "edit_loop",
 )
 

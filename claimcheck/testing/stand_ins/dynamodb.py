@@ -1,10 +1,12 @@
 """Tables keyed as the ledgers are, with DynamoDB's expressions as far as the ledger uses them."""
 
+import bisect
 import functools
+import itertools
 import operator
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any, cast
@@ -32,7 +34,8 @@ class DynamoDB:
         self.on_read: Callable[[int], None] = lambda items: None
         self.made_at: dict[str, float] = defaultdict(float)
         self._page = page
-        self._versions: dict[tuple[str, str], set[str]] = defaultdict(set)  # by table and key
+        # By table and key, and sorted, so that a query's page does not walk a key's 100,000 parts.
+        self._versions: dict[tuple[str, str], list[str]] = defaultdict(list)
 
     def drop(self, name: str) -> None:
         self.tables.pop(name, None)
@@ -92,32 +95,38 @@ class DynamoDB:
             wanted, table = _condition(KeyConditionExpression), self.tables[TableName]
             held = [k for k, x in table.items() if "reason" in x and wanted(x, names, values)]
             index = {"ProjectionExpression": "key version_id state reason"}
-            return self._read(TableName, held, more | index)
+            return self._read(TableName, sorted(held), more | index)
         operands = re.findall(r":\w+", KeyConditionExpression)  # a key, and perhaps BETWEEN's two
         key, *bounds = (more["ExpressionAttributeValues"][each]["S"] for each in operands)
-        own = (
-            x for x in self._versions[TableName, key] if not bounds or bounds[0] <= x <= bounds[1]
-        )
-        return self._read(TableName, [(key, each) for each in own], more)
+        own = self._versions[TableName, key]
+        first = bisect.bisect_left(own, bounds[0]) if bounds else 0
+        end = bisect.bisect_right(own, bounds[1]) if bounds else len(own)
+        if start := more.get("ExclusiveStartKey"):
+            first = max(first, bisect.bisect_right(own, _identity(start)[1]))
+        return self._read(TableName, ((key, own[index]) for index in range(first, end)), more)
 
     def scan(self, TableName: str, **more: Any) -> Reply:
-        return self._read(TableName, list(self.tables[TableName]), more)
+        return self._read(TableName, sorted(self.tables[TableName]), more)
 
-    def _read(self, name: str, identities: list[tuple[str, str]], request: Reply) -> Reply:
+    def _read(self, name: str, identities: Iterable[tuple[str, str]], request: Reply) -> Reply:
+        """Gives one page of those items, which come in order."""
         table, start = self.tables[name], request.get("ExclusiveStartKey")
         after = _identity(start) if start else ()
-        rest = sorted(each for each in identities if each > after and each in table)
-        read = [table[each] for each in rest[: request.get("Limit", self._page)]]
+        rest = (each for each in identities if each > after and each in table)
+        read = [table[each] for each in itertools.islice(rest, request.get("Limit", self._page))]
         self.on_read(len(read))
         reply: Reply = {"Items": _shown(read, request)}
-        if len(read) < len(rest):
+        if next(rest, None):
             reply["LastEvaluatedKey"] = {name: read[-1][name] for name in ("key", "version_id")}
         return reply
 
     def _store(self, name: str, item: Item) -> None:
         key, version_id = identity = _identity(item)
         old, self.tables[name][identity] = self.tables[name].get(identity, {}), item
-        self._versions[name, key].add(version_id)
+        own = self._versions[name, key]
+        place = bisect.bisect_left(own, version_id)
+        if own[place : place + 1] != [version_id]:
+            own.insert(place, version_id)
         self.on_write(name, old, item)
 
 
