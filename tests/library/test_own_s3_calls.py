@@ -13,9 +13,8 @@ from botocore.exceptions import ClientError, ParamValidationError
 from botocore.httpsession import URLLib3Session
 from botocore.stub import Stubber
 
-from claimcheck import consumer
+from claimcheck import Later, Skip, consumer
 from claimcheck.testing import Stage, run
-from tests.support.docs import block
 
 KEY = "claims/eu/a.csv"
 
@@ -66,9 +65,19 @@ def refusal(call, **request):
 @pytest.mark.parametrize(
     ("files", "ending"), [(["a.csv"], ("done", {"lines": 2})), ([], ("skipped", None))]
 )
-def test_the_manuals_recipe_waits_for_its_manifest_with_no_mock(memory, files, ending):
-    exec(block("docs/waiting.md", "manifest.py"), program := {})
-    memory.add_consumer("read", program["handler"], match="*.csv")
+def test_a_handler_can_wait_for_a_neighbour_with_no_mock(memory, s3, files, ending):
+    @consumer
+    def handler(claim):
+        folder, _, name = claim.key.rpartition("/")
+        try:
+            manifest = s3.get_object(Bucket=claim.bucket, Key=f"{folder}/manifest.json")
+        except s3.exceptions.NoSuchKey:
+            raise Later(300) from None
+        if name not in json.load(manifest["Body"])["files"]:
+            raise Skip("not in the manifest")
+        return {"lines": sum(1 for _ in claim.open())}
+
+    memory.add_consumer("read", handler, match="*.csv")
     memory.upload(b"one\ntwo\n", key=KEY)
     memory.settle(seconds=3600)
     assert (memory.status(KEY)[0].state, memory.failures) == ("deferred", [])

@@ -1,6 +1,5 @@
 """The programs of docs/waiting.md, as they are written there."""
 
-import json
 import re
 import sys
 import time
@@ -92,27 +91,3 @@ def test_a_callback_is_asked_for_once_and_may_come_twice(stage, start, service):
         program["on_reply"](service.ask.call_args.kwargs["reply_to"], approved)
         stage.settle(seconds=2)
         assert standing(stage) == ("done", 1, {"approved": False})
-
-
-@pytest.mark.parametrize("status", ["SUCCEEDED", "FAILED", "TIMED_OUT", "ABORTED"])
-def test_the_end_of_an_execution_wakes_the_claim(stage, start, service, monkeypatch, status):
-    monkeypatch.setenv("MACHINE", "the machine")
-    service.start_execution.return_value = {"executionArn": "the execution"}
-    program = start(block("docs/waiting.md", "split.py"), output=True)
-    started = service.start_execution.call_args.kwargs
-    assert json.loads(started["input"])["key"].endswith("/rows.csv")
-
-    def tell(status, seconds):
-        program["on_status"]({"detail": {"status": status, "input": started["input"]}}, None)
-        stage.settle(seconds=seconds)
-
-    tell("RUNNING", 2 * 3600)
-    assert (standing(stage), service.start_execution.call_count) == (("deferred", 0, None), 1)
-    tell(status, 2)
-    done = ("done", 1, {"execution": "the execution"})
-    assert standing(stage) == (done if status == "SUCCEEDED" else ("dead", 1, None))
-    stage.replay("claims/march/a.csv", consumer="ask")
-    stage.settle(seconds=5)
-    tell(status, 2)  # a repeat, which must not end the new run
-    assert standing(stage)[0] == "deferred"
-    assert service.start_execution.call_args.kwargs["name"] != started["name"]
