@@ -93,7 +93,8 @@ def test_a_step_can_name_no_private_attribute_of_an_earlier_ancestor(allows, dep
         return allows(deployed(), "third", Call("dynamodb:BatchGetItem", "{first_ledger}", asked))
 
     denied = {name for name in [*SMALL, *LARGE] if not readable(name)}
-    assert denied == {"result", "outputs", "note", "answer", "written"}
+    of_sets = {"manifest", "written_manifest", "part_name"}
+    assert denied == {"result", "outputs", "note", "answer", "written", *of_sets}
 
 
 def test_a_waker_can_answer_and_can_neither_decide_a_run_nor_read_what_is_private(allows, deployed):
