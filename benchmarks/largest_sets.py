@@ -3,7 +3,11 @@
 Only one member or part runs. The others' rows are copies of its row.
 """
 
+import re
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
 
 from benchmarks.measuring import Row, python
 from benchmarks.metered_stage import MeteredStage
@@ -26,7 +30,17 @@ def rows() -> Iterator[Row]:
     idle_mib = int(python("-c", IDLE)) / 1024
     yield from largest_file(idle_mib)
     yield from too_many_parts()
-    yield from largest_folder(idle_mib)
+    # A fresh process has no freed memory that the folder's run could use unnoticed.
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        yield from process.submit(rows_of_the_largest_folder, idle_mib).result()
+
+
+def rows_of_the_largest_folder(idle_mib: float) -> list[Row]:
+    return list(largest_folder(idle_mib))
+
+
+def resident_mib(field: str) -> float:
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
 def memory(what: str, stage: MeteredStage, idle_mib: float) -> Row:
@@ -70,9 +84,12 @@ def largest_folder(idle_mib: float) -> Iterator[Row]:
         for number in range(1, MAX_MEMBERS):
             add_member(number)
     stage.upload(b"", key=f"{FOLDER}_SUCCESS")
-    stage.traced = "load"
     stage.usage.clear()
+    # Tracing this run's allocations would take minutes, so the kernel's peak is used, once reset.
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident_mib("VmRSS")
     stage.settle()
+    stage.peak_mib = resident_mib("VmHWM") - before
     yield memory("a folder's run", stage, idle_mib)
     assert [each.result for each in stage._deployment.consumer("load").ledger.scan()] == [
         MAX_MEMBERS
