@@ -20,6 +20,7 @@ from claimcheck.model.states import State
 from claimcheck.s3.versions import Version, current_of, history, versions
 
 _FIRST_BATCH = 16  # a look that stops at the first unfinished members should not read far past them
+_COUNTED_FROM = 1000
 
 
 class Gathered(NamedTuple):
@@ -65,11 +66,15 @@ class Folder:
         """It says what the members are only if it has read them all, from the start."""
         count, self.done = _Count(), []
         listed, size, too_large = self._members(count, after), _FIRST_BATCH, None
-        is_whole = not after
+        is_whole, ahead, known = not after, list[Check](), 0
         while batch := list(islice(listed, size)):
             for check, view in zip(batch, self._views(batch), strict=True):
                 self._add(count, check, view, keep_done=keep_done)
-            if count.members.count > MAX_MEMBERS:
+            # Listing costs a tenth of what reading rows does, so a large folder is counted first.
+            if not after and not ahead and count.members.count > _COUNTED_FROM:
+                ahead = list(islice(listed, MAX_MEMBERS + 1 - count.members.count))
+                known, listed = count.members.count + len(ahead), iter(ahead)
+            if max(known, count.members.count) > MAX_MEMBERS:
                 too_large = f"it has more than {MAX_MEMBERS:,} files. Split it into several folders"
             elif len(batch) == size and out_of_time():  # a shorter batch was the last
                 too_large = (

@@ -360,6 +360,20 @@ def test_its_cost_follows_its_size_even_if_files_end_a_minute_apart(order):
     assert all(large[what] <= 15 * small[what] for what in small)
 
 
+def test_a_large_folder_is_counted_before_its_rows_are_read(monkeypatch):
+    monkeypatch.setattr("claimcheck.sets.folders.MAX_MEMBERS", 60)
+    monkeypatch.setattr("claimcheck.sets.folders._COUNTED_FROM", 10)
+    stage, load = drop()
+    put(stage, **{f"n{number}": "1" for number in range(61)})
+    before = stage.usage["rows_read"]
+    put(stage, True)
+    assert stage.usage["rows_read"] - before < 61
+    assert line(stage).reason == "too_large"
+    stage.delete(f"{FOLDER}n0.csv")
+    stage.settle(seconds=MINUTE)
+    assert [len(each) for each in load.loads] == [60]
+
+
 def test_a_replay_excuses_no_later_rewrite():
     stage, load = drop()
     put(stage, True, a="1", b="2")
