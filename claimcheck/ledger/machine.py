@@ -278,7 +278,8 @@ def _succeed(row: Row, event: events.Succeed, config: ConsumerConfig, now: float
     if row.erasure and is_wiped and commit.deletion:
         row = replace(row, erasure=replace(row.erasure, pending=True))
     row = replace(_recorded(row, event, Done()), commit=commit, has_parts_out=False)
-    return _forgotten(row) if row.is_below_a_file and commit.deletion else _wiped_if_erased(row)
+    # A part that is in doubt has to be removed again, and so keeps its name.
+    return _forgotten(row) if row.is_forgotten else _wiped_if_erased(row)
 
 
 def _forgotten(row: Row) -> Row:

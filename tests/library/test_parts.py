@@ -6,7 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from claimcheck import Later, Reject, Skip, consumer
+from claimcheck.ledger import events
+from claimcheck.ledger.row import Row
 from claimcheck.model.progress import Progress
+from claimcheck.sets.parts import part_id
 from claimcheck.testing import Stage
 from tests.support.scenes import DAY, HOUR, KEY, MINUTE
 
@@ -266,6 +269,20 @@ def test_a_mirror_that_is_edited_in_mid_run_ends_equal_to_the_last_edit():
     put(stage, numbered(20), seconds=10 * MINUTE)
     assert embed.store == {(KEY, name): text for name, text in numbered(20).items()}
     assert len(line(stage, "publish").result) == 20
+
+
+def test_a_part_that_is_put_in_doubt_during_its_removal_is_removed_again():
+    stage, embed = pipeline("mirror")
+    put(stage, {"a": "x"})
+    ledger, part = stage._deployment.consumer("embed").ledger, f"~part current {part_id('a')}"
+
+    def a_late_handler_ends():
+        for row_id in (part, "current"):
+            ledger.apply(ledger.row(Row(KEY, row_id)), events.Doubt("a lost lease"))
+
+    embed.during[None] = a_late_handler_ends
+    put(stage, {}, seconds=HOUR)
+    assert (embed.calls[1:], line(stage).state) == ([("a", None)] * 2, "done")
 
 
 def test_parts_rows_expire_with_their_files():
