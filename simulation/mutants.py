@@ -909,7 +909,7 @@ _MIRRORS = {
     # The mark names the versions that it covers. Otherwise a payload that `erase` had yet to delete
     # would be mirrored again.
     "erased-is-not-mirrored": Mutant(
-        "mirror-erasure-is-interrupted", JUDGE, "row.erasure.covers(held)", "False"
+        "mirror-erasure-is-interrupted", JUDGE, "erasure.covers(held)", "False"
     ),
     # It names every one of the newest second. Otherwise one of them would pass for a later upload.
     "erasure-names-its-second": Mutant(

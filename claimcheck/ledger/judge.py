@@ -352,13 +352,18 @@ class _Chain:
         # A deploy that changes `types` reopens no finished work. A replay does.
         elif held and row.final and row.content and held.is_same_upload(row.content):
             held = replace(held, taken=row.content.taken) if held.tags == row.content.tags else held
-        return NOTHING if held and row.erasure and row.erasure.covers(held) else held
+        # An erasure that was interrupted may have reached an upstream, and not yet this row.
+        erasures = filter(None, (self._rows[each].erasure for each in self._with_ancestors([name])))
+        return NOTHING if held and any(erasure.covers(held) for erasure in erasures) else held
 
-    def _roots(self, names: Iterable[str]) -> list[str]:
+    def _with_ancestors(self, names: Iterable[str]) -> list[str]:
         found = list(names)
         for name in found:  # which grows as ancestors are found
             found += [each for each in self._after[name] if each not in found]
-        return [name for name in found if not self._after[name]]
+        return found
+
+    def _roots(self, names: Iterable[str]) -> list[str]:
+        return [name for name in self._with_ancestors(names) if not self._after[name]]
 
     def obstacles(self, name: str) -> Obstacles:
         """What keeps that consumer from running, or will make it run again."""

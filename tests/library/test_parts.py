@@ -285,6 +285,17 @@ def test_a_part_that_is_put_in_doubt_during_its_removal_is_removed_again():
     assert (embed.calls[1:], line(stage).state) == ([("a", None)] * 2, "done")
 
 
+def test_a_step_takes_a_file_as_deleted_if_an_erasure_has_reached_only_its_upstream():
+    stage, _ = pipeline("mirror")
+    stage.redeploy("publish", consumer(lambda claim: claim.deleted))
+    put(stage, {"a": "x"})
+    ledger = stage._deployment.consumer("embed").ledger
+    row = ledger.row(Row(KEY, "current"))
+    ledger.apply(row, events.Erase(row.updated_at, contents=(row.content,)))
+    stage.settle(seconds=2 * DAY)
+    assert (line(stage).reason, line(stage, "publish").result) == ("deleted", True)
+
+
 def test_parts_rows_expire_with_their_files():
     stage, _ = pipeline()
     put(stage, {"a": "x"})
