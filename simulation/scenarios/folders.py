@@ -32,7 +32,7 @@ def folder_runs_once(stage):
     stage.settle(60)
     stage.send_check("load", CURRENT)  # which, unlike an event, has it list every file
     stage.settle(60)
-    assert loads(stage) == [] and not stage.letters("load")
+    assert (loads(stage), stage.letters("load")) == ([], {})
     mark(stage)
     stage.settle(15)
     assert loads(stage) == ["AB"]

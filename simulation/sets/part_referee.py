@@ -145,6 +145,8 @@ class PartReferee(SetRecord):
                 world.counts[f"files excused: {row.state}"] += 1
                 return None
         split, step = (self.rows[x, key, row_id].results.last for x in ("split", "publish"))
+        if split and world.mode == "mirror" and world.current_ids[key].last in self.half_erased:
+            split = {"texts": {}} if step and not step["texts"] else split
         if split and step and not self._are_all_of(split["texts"], step["texts"]):
             return f"the last step of {row_id} did not end on its parts"
         return None

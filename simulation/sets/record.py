@@ -90,7 +90,8 @@ class SetRecord(Listener):
         row.reason, row.run = text_of(new, "reason"), int(new.get("reruns", {"N": 0})["N"])
         world.trace(f"{consumer} {key} {id[:20]}: {before} -> {after} {row.reason} {changed}")
         actor.wrote += ((consumer, key, after),)
-        is_erasing = actor.role in ("erase", "leftovers")
+        # Discarding a mirror's erasure wipes its parts too.
+        is_erasing = id.startswith("~") and actor.role in ("erase", "leftovers", "discard")
         result = json.loads(text_of(new, "result") or "null")
         if after == "running" and old.get("lease_token") != new.get("lease_token"):
             row.holder, actor.facts.leased_at = actor.facts, now
