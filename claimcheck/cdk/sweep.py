@@ -34,7 +34,9 @@ from claimcheck.cdk.storage import StageResources
 from claimcheck.model.config import SWEEP_SECONDS, service_name
 
 # All that the sweep can write in a row. IAM counts the attributes in a write's condition too.
-_WRITABLE = "key version_id revision expires_at sealed_until reason owed repaired_at uploaded"
+_WRITABLE = (
+    "key version_id revision expires_at sealed_until reason owed repaired_at uploaded bookmark"
+)
 
 
 class Sweep(Construct):
@@ -158,14 +160,35 @@ class Sweep(Construct):
 def _loop(scope: Construct, function: lambda_.IFunction) -> sfn.StateMachine:
     invoke = allow("lambda:InvokeFunction", function.function_arn)
     role = role_for(scope, "Role", "states", [invoke])
-    # CDK's own task would grant every version and alias of the function as well.
-    step = sfn.CustomState(
-        scope, "Step", state_json={"Type": "Task", "Resource": function.function_arn}
+
+    def call(id: str) -> sfn.CustomState:
+        """CDK's own task would grant every version and alias of the function as well."""
+        state = sfn.CustomState(
+            scope, id, state_json={"Type": "Task", "Resource": function.function_arn}
+        )
+        # A new account's few invocations at once may all be taken, and for minutes.
+        state.add_retry(
+            errors=["Lambda.TooManyRequestsException"],
+            interval=Duration.seconds(5),
+            max_delay=Duration.minutes(2),
+            max_attempts=20,
+        )
+        # A killed invocation starts again from the place that it was given.
+        state.add_retry(errors=[sfn.Errors.ALL], interval=Duration.seconds(2), max_attempts=4)
+        return state
+
+    plan = call("Plan")
+    tasks = sfn.Map(
+        scope,
+        "Tasks",
+        items_path="$.tasks",
+        item_selector={"shared.$": "$.shared", "task.$": "$$.Map.Item.Value"},
+        max_concurrency_path="$.ranges",
+        result_path="$.tasks",
     )
-    # A killed invocation starts again from the cursor that it was given.
-    step.add_retry(errors=[sfn.Errors.ALL], interval=Duration.seconds(2), max_attempts=4)
-    more = sfn.Choice(scope, "More").when(sfn.Condition.is_present("$.cursor"), step)
-    body = step.next(more.otherwise(sfn.Succeed(scope, "Finished")))
+    tasks.item_processor(call("Task")).next(plan)
+    more = sfn.Choice(scope, "More").when(sfn.Condition.is_present("$.tasks"), tasks)
+    body = plan.next(more.otherwise(sfn.Succeed(scope, "Finished")))
     machine = sfn.StateMachine(
         scope, "Default", role=role, definition_body=sfn.DefinitionBody.from_chainable(body)
     )

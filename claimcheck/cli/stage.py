@@ -256,11 +256,11 @@ def sweep(
     ] = SWEEP_SECONDS,
     as_json: Json = False,
 ) -> None:
-    """Run the daily sweep now, and wait for it. Exit 1 if it reports anything."""
+    """Sweep everything now, and wait for it. Exit 1 if it reports anything."""
     older_than = age_in_seconds("--older-than", age)
     machine = deployment.operations.sweep_machine
     client, logs = deployment.client("stepfunctions"), deployment.command("logs --since 2d")
-    given = json.dumps({"older_than": older_than, "time_limit": time_limit})
+    given = json.dumps({"older_than": older_than, "time_limit": time_limit, "everything": True})
     arn = client.start_execution(stateMachineArn=machine, input=given)["executionArn"]
     notify(f"Started {arn}. It goes on if you stop waiting.")
     while (run := client.describe_execution(executionArn=arn))["status"] == "RUNNING":

@@ -37,13 +37,21 @@ from claimcheck.ledger.row import (
     Running,
     Skipped,
 )
-from claimcheck.model.checks import Identity
+from claimcheck.model.checks import BELOW_A_FILE, Identity
 from claimcheck.model.config import ConsumerConfig
 from claimcheck.model.states import WAITS, Reason, State
 
 Value = str | float | bool | None  # None is an attribute that is absent
 Item = dict[str, dict[str, Any]]  # as DynamoDB spells it
 RATE_ROW = "rate"  # the version id of an item that holds a rate's next free times
+# The sweep's bookmark has that version id too, so that every release knows it for no row.
+BOOKMARK, BOOKMARK_TEXT = ("sweep", RATE_ROW), "bookmark"
+# The index is keyed by `reason`. A backlog would write all its rows under one key of the index,
+# and a throttled index throttles its table, so these are stored as `quiet_reason`.
+_QUIET = {
+    State.RETRYING: (Reason.LATER, Reason.RATE_LIMITED, Reason.PARTS),
+    State.SKIPPED: (Reason.SUPERSEDED, Reason.DELETED, Reason.BY_HANDLER),
+}
 
 
 @dataclass(frozen=True)
@@ -165,7 +173,10 @@ def _row(stored: Mapping[str, Any], item: Mapping[str, Any]) -> Row:
 def _phase(stored: Mapping[str, Any]) -> Phase:
     """The states `running` and `retrying` each stand for several phases."""
     state, until = State(stored.get("state", State.PENDING)), stored.get("lease_until", 0)
-    reason, detail = stored.get("reason"), stored.get("detail")
+    reason, detail, quiet = (stored.get(x) for x in ("reason", "detail", "quiet_reason"))
+    # An earlier release may have written a later phase, and left the quiet reason behind.
+    if not reason and (quiet in _QUIET.get(state, ()) or _is_below_a_file(stored)):
+        reason = quiet
     match state:
         case State.RUNNING | State.RETRYING if tries := stored.get("letter_failures"):
             token = stored.get("lease_token") if state == State.RUNNING else None
@@ -187,6 +198,10 @@ def _phase(stored: Mapping[str, Any]) -> Phase:
         case State.ERASED:
             return Erased()
     return Pending()
+
+
+def _is_below_a_file(stored: Mapping[str, Any]) -> bool:
+    return bool(stored["version_id"].startswith(BELOW_A_FILE))
 
 
 # These fields of a run are stored under their own names.
@@ -275,10 +290,13 @@ def encode(row: Row) -> dict[str, Value]:
     commit = row.commit or Commit(0)
     named = ([each.version_id, each.size, each.uploaded] for each in place.followers)
     listed = [*named, *[None] * place.unnamed_followers]
+    # A file's row speaks for its parts, so nobody looks for those in the index.
+    is_quiet = row.is_below_a_file or row.reason in _QUIET.get(_as_stored(row.state), ())
     turn_at = run.turn and run.turn.at
     values = {
         "state": row.updated_at and _as_stored(row.state),
-        "reason": row.reason,
+        "reason": not is_quiet and row.reason,
+        "quiet_reason": is_quiet and row.reason,
         "detail": row.detail,
         "lease_token": row.lease.token if row.lease else row.recorded_by,
         "lease_until": getattr(phase, "until", row.fenced_until),
@@ -372,6 +390,7 @@ WAKER_WRITES = ["key", "version_id", "answer", "answers", "wakes", "runs_ended"]
 _TEXTS = (
     *("key", "version_id", "state", "reason", "detail", "lease_token", "began_on", "died_on"),
     *("rate", "basis", "integrity", "followers", "stamp", "uploaded", "ahead", "code_version"),
+    "quiet_reason",
     *("content", "run_id", "commit_run_id", "commit_content", "erasure", "gathering", "plan"),
     "ended_on",
     *LARGE,
@@ -468,12 +487,46 @@ def state_not_among(states: Sequence[State]) -> Condition:
     return Condition(f"(attribute_not_exists(#state) OR NOT {among.text})", among.operands)
 
 
-def loose_ends(now: float, usual_life_began: float | None) -> Condition:
-    """Rows that are unfinished or erased, or that have outlived their usual life."""
+def loose_ends(config: ConsumerConfig, now: float, written_since: float | None = None) -> Condition:
+    """Rows that the sweep may have to do something about. `is_a_loose_end` tells most of them
+    from those that were only passed over or lately written."""
     unfinished = state_not_among([State.DONE, State.SKIPPED, State.DISCARDED])
-    if usual_life_began is None:
-        return unfinished
-    return Condition(
-        f"{unfinished.text} OR (#updated_at < :long_ago AND #expires_at > :now)",
-        {**unfinished.operands, "now": now, "long_ago": usual_life_began},
-    )
+    terms, operands = [unfinished.text], dict(unfinished.operands)
+    if long_ago := usual_life_began(config, now):
+        terms.append("(#updated_at < :long_ago AND #expires_at > :soon)")
+        operands |= {"long_ago": long_ago, "soon": now + _SOON_SECONDS}
+    if config.mirrors:
+        terms += [f"attribute_exists(#{name})" for name in _LOOSE_IN_A_MIRROR]
+    elif config.versions == "latest":  # after that long, the rotation alone finds a rollback
+        has_a_reason = "(attribute_exists(#reason) OR attribute_exists(#quiet_reason))"
+        is_stored = "attribute_not_exists(#sealed_until) AND #updated_at > :of_late"
+        terms.append(f"(#state = :skipped AND {has_a_reason} AND {is_stored})")
+        operands |= {"of_late": now - 60 * 86_400}
+    if written_since is not None:
+        terms.append("#updated_at >= :written_since")
+        operands |= {"written_since": written_since}
+    return Condition(" OR ".join(terms), operands)
+
+
+_SOON_SECONDS = 2 * 86_400  # a row that expires by then has been given its usual life already
+_LOOSE_IN_A_MIRROR = ("erasure", "gathering", "in_doubt", "repaired_at")
+
+
+def usual_life_began(config: ConsumerConfig, now: float) -> float | None:
+    """A final row from before then is kept only in case its version still is."""
+    days = config.unfinished_days and config.ledger_ttl_days
+    return now - (days - 1) * 86_400 if days and not config.keeps_rows else None
+
+
+def is_a_loose_end(row: Row, config: ConsumerConfig, now: float) -> bool:
+    """Whether it is unfinished or erased, or has outlived its usual life."""
+    if not row.final or isinstance(row.phase, Erased):
+        return True
+    if config.mirrors:
+        return any(name in (row.item or {}) for name in _LOOSE_IN_A_MIRROR)
+    is_old = (row.updated_at or 0) < (usual_life_began(config, now) or 0)
+    return is_old and (row.expires_at or 0) > now + _SOON_SECONDS
+
+
+def kept_for_ever() -> Condition:
+    return Condition("attribute_not_exists(#expires_at)")

@@ -553,7 +553,7 @@ def obsolete(
         if each.deleted or overtaken:
             yield each, Obsolete.DELETED if each.deleted else Obsolete.OVERTAKEN
         elif each.config.keeps_order:
-            overtaken = _has_run(each.row) and not sent_back(each)
+            overtaken = has_run(each.row) and not sent_back(each)
 
 
 _AFTER_A_CALL = (
@@ -562,7 +562,7 @@ _AFTER_A_CALL = (
 )
 
 
-def _has_run(row: Row) -> bool:
+def has_run(row: Row) -> bool:
     gave_up = isinstance(row.phase, Dying | Dead | Discarded) and row.reason in _AFTER_A_CALL
     return bool(row.commit or row.place.calls or gave_up)
 

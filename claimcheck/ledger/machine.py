@@ -727,7 +727,7 @@ def _note_hop(row: Row, event: events.NoteHop, config: ConsumerConfig, now: floa
 
 @_rule(events.Keep)
 def _keep(row: Row, event: events.Keep, config: ConsumerConfig, now: float) -> Row:
-    row = replace(row, repaired_at=max(row.repaired_at, event.repaired_at))
+    row = replace(row, repaired_at=row.repaired_at or event.repaired_at)
     if row.final:
         return row
     row = _on_record(row) if event.owed else row

@@ -277,7 +277,7 @@ class Row:
     stranded: JsonText = None  # of an erased row, the outputs that the eraser could not reach
     owed: bool = False  # the consumer is to finish it, whatever its coverage becomes
     kept: bool = False  # the sweep has found it unfinished
-    repaired_at: float = 0  # when the sweep last sent its check, if nothing has come of that
+    repaired_at: float = 0  # when a sweep first sent its check, if nothing has come of that
     sealed_until: float = 0  # till then the sweep may delete the payload, so it cannot start again
     updated_at: int | None = None  # None until a delivery or an operator has given it a phase
     expires_at: int | None = None

@@ -1,4 +1,4 @@
-"""One consumer's table. Every read is consistent, and every change but a wake is an event."""
+"""One consumer's table. Rows are read consistently, and every change but a wake is an event."""
 
 import re
 import time
@@ -26,6 +26,7 @@ _FOR_A_WAKER = Condition(", ".join(f"#{name}" for name in codec.WAKER_READS))
 _NO_TROUBLE = {Reason.SUPERSEDED, Reason.DELETED, Reason.BY_HANDLER, Reason.UNFINISHED, *WAITS}
 _NO_TROUBLE |= {Reason.OBSOLETE, Reason.UNREADABLE_ROW}  # which are never stored
 Marker = dict[str, Any] | None
+Segment = tuple[int, int]  # of a scan, and how many there are
 Rows = Mapping[str, Mapping[Identity, Row]]  # by consumer
 
 
@@ -186,6 +187,21 @@ class Ledger:
         table = self._dynamodb.describe_table(TableName=self._table)["Table"]
         return float(table["CreationDateTime"].timestamp())
 
+    def size(self) -> int:
+        """In bytes. DynamoDB works it out about every six hours."""
+        return int(
+            self._dynamodb.describe_table(TableName=self._table)["Table"].get("TableSizeBytes", 0)
+        )
+
+    def bookmark(self) -> str | None:
+        """What the last sweep left here."""
+        found = self._read_batch([codec.primary_key(codec.BOOKMARK)], _CONSISTENT)
+        return next((codec.plain_values(x).get(codec.BOOKMARK_TEXT) for x in found), None)
+
+    def set_bookmark(self, text: str) -> None:
+        always = Condition("attribute_exists(#key) OR attribute_not_exists(#key)")
+        self.update(codec.BOOKMARK, Update(always, {codec.BOOKMARK_TEXT: text}), blind=True)
+
     def scan(self) -> Iterator[Row]:
         return self._read("scan")
 
@@ -237,14 +253,26 @@ class Ledger:
             rows = self.rows(found[start : start + MAX_BATCH]).values()
             yield from filter(is_wanted, rows)
 
-    def page_of_loose_ends(self, marker: Marker) -> tuple[list[Row], Marker]:
-        """Rows that are unfinished, erased or past their usual life, and the next marker.
+    def page_of_loose_ends(
+        self, marker: Marker, segment: Segment, written_since: float | None
+    ) -> tuple[list[Row], Marker]:
+        """Rows that the sweep may have to do something about, and the next marker."""
+        wanted = codec.loose_ends(self._config, self._clock(), written_since)
+        return self._page(wanted, marker, segment)
 
-        Any row of a mirror may be one, since its key may have gone without trace.
-        """
-        now, days = self._clock(), self._config.unfinished_days and self._config.ledger_ttl_days
-        wanted = codec.loose_ends(now, now - (days - 1) * 86_400 if days else None)
-        request = self._request() if self._config.mirrors else self._request(Filter=wanted)
+    def page_of_final_rows(self, marker: Marker, segment: Segment) -> tuple[list[Row], Marker]:
+        """Rows that have no expiry, and the next marker."""
+        return self._page(codec.kept_for_ever(), marker, segment)
+
+    def is_a_loose_end(self, row: Row) -> bool:
+        return codec.is_a_loose_end(row, self._config, self._clock())
+
+    def _page(
+        self, wanted: Condition, marker: Marker, segment: Segment
+    ) -> tuple[list[Row], Marker]:
+        """This is no consistent read, which halves its price. Read a row again to act on it."""
+        request = self._request(Filter=wanted) | {"ConsistentRead": False}
+        request |= {"Segment": segment[0], "TotalSegments": segment[1]} if segment[1] > 1 else {}
         request |= {"ExclusiveStartKey": marker} if marker else {}
         page = self._dynamodb.scan(TableName=self._table, **request)
         return list(self._decoded(page["Items"])), page.get("LastEvaluatedKey")

@@ -27,6 +27,7 @@ DEFAULT_LEASE_SECONDS = 60
 DEFAULT_CONCURRENCY = 10
 MAX_BUSY_WAIT_SECONDS = 900
 SWEEP_SECONDS = 900  # the longest that one invocation of the sweep can last
+SWEEP_RANGES = 16  # how many of its tasks run at once
 FOLDER_MARKS = ("/", "_$folder$")  # the console's, and Hadoop's
 SMOKE_MARK = "claimcheck-smoke"  # in the key of every test claim
 PARAMETER_ROOT = "/claimcheck"

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from itertools import count, groupby
 from typing import Any, Self
 
@@ -16,6 +16,7 @@ from claimcheck.ledger.judge import Finished, NeedsOperator, Obsolete, Trouble, 
 from claimcheck.ledger.row import Dead, Dying, Row
 from claimcheck.ledger.table import Rows
 from claimcheck.model.checks import (
+    CURRENT,
     HOP,
     NULL_VERSION,
     REDRIVEN,
@@ -32,7 +33,7 @@ from claimcheck.model.text import Notify, iso
 from claimcheck.ops.resend import erase_parts, leaving
 from claimcheck.ops.scan import Letter, Scan, scan
 from claimcheck.runtime.order import Sealed
-from claimcheck.s3.versions import Version, versions_of
+from claimcheck.s3.versions import Version, stored_among, versions_of
 from claimcheck.stage.deployment import DeployedConsumer, Deployment, paced, send_entries
 from claimcheck.stage.names import intake_of, is_known, no_such_claim, possible_keys
 from claimcheck.stage.standings import (
@@ -148,9 +149,8 @@ def without_letters(
 ) -> Iterator[LetterGroup]:
     """Those of the rows for which no letter that is still true was seen."""
     lettered = {group.row.identity for group in beside if group.row and not group.stale}
-    stored = cache(partial(_stored_versions, deployment))
-    for row in (each for each in rows if each.identity not in lettered):
-        listed = stored(row.key).get(row.version_id)
+    unlettered = (each for each in rows if each.identity not in lettered)
+    for row, listed in _with_their_versions(deployment, unlettered):
         check = listed or unlisted(deployment, row.identity)
         above = consumer.ledger.rows_of_ancestors([row.identity])
         lineage = {consumer.name: {row.identity: row}, **above}
@@ -159,6 +159,18 @@ def without_letters(
         if isinstance(row.phase, Dead) and not is_dead(view):  # an upstream has moved on since
             reason, detail = Reason.UNFINISHED, ""
         yield LetterGroup([], view, reason, detail, check.to_body(), row.updated_at or 0)
+
+
+def _with_their_versions(
+    deployment: Deployment, rows: Iterable[Row]
+) -> Iterator[tuple[Row, Check | None]]:
+    """A key may have very many versions, so it is listed once, and only those rows' are kept."""
+    s3 = deployment.client("s3")
+    for key, group in groupby(rows, lambda row: row.key):
+        own = {row.version_id: row for row in group}
+        ids = own.keys() - {CURRENT}
+        stored = {x.version_id: x for x in stored_among(s3, deployment.bucket, key, ids)}
+        yield from ((row, stored.get(row.version_id)) for row in own.values())
 
 
 def is_dead(view: View | None) -> bool:

@@ -1,10 +1,10 @@
 """A bucket's versions, in the order that S3 lists them. Timestamps are too coarse to tell it."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from itertools import groupby
+from itertools import groupby, islice, takewhile
 from typing import Any
 
 from claimcheck.model.checks import Check
@@ -12,6 +12,7 @@ from claimcheck.model.config import Client
 
 PAGE = 1000
 SHORT_PAGE = 100
+_KEY_PIECE = 500  # of a key with more versions, the sweep takes this many at a time
 FIRST_PAGE = 3  # most keys have one version, and the rest of a page is other keys'
 
 
@@ -61,11 +62,61 @@ def versions_of(s3: Client, bucket: str, key: str) -> list[Version]:
     return list(_versions(s3, {"Bucket": bucket, "Prefix": key}, key))
 
 
+def stored_among(s3: Client, bucket: str, key: str, version_ids: Collection[str]) -> list[Check]:
+    """It lists only as far as the oldest of them, and keeps none of the key's other versions."""
+    found = (x.check for x in history(s3, bucket, key) if x.check.version_id in version_ids)
+    return list(islice(found, len(version_ids)))
+
+
+def first_key(s3: Client, bucket: str, prefix: str, after: str) -> str | None:
+    """Under the prefix and beyond `after`, if only with a delete marker."""
+    request = {"Bucket": bucket, "Prefix": prefix, "KeyMarker": after, "MaxKeys": 1}
+    page = s3.list_object_versions(**{k: v for k, v in request.items() if v})
+    # S3 may answer with no entry, and only say where it has got to.
+    return min(
+        _keys_on(page), default=page.get("NextKeyMarker") if page.get("IsTruncated") else None
+    )
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """About a page of a listing: whole keys, or else a piece of one that has many versions."""
+
+    versions: list[Version]
+    last_key: str | None = None  # that it has passed. None at the end of the listing
+    is_part_of_a_key: bool = False  # which has older versions too
+
+
+def stretch(s3: Client, bucket: str, prefix: str, after: str, below: Version | None) -> Stretch:
+    """It starts beyond the key `after`, or else within a key, `below` one of its versions."""
+    request = {"Bucket": bucket, "Prefix": prefix, "KeyMarker": after}
+    if below:
+        request |= {"KeyMarker": below.check.key, "VersionIdMarker": below.check.version_id}
+    found: list[Version] = []
+    newer = below.check if below else None
+    first = newer.key if newer else None
+    for page, listed in _pages(s3, request, None, newer):
+        found += listed
+        first = first or min(_keys_on(page), default=None)
+        if len(found) > _KEY_PIECE and found[_KEY_PIECE].check.key == first:
+            return Stretch(found[:_KEY_PIECE], is_part_of_a_key=True)
+        if not page.get("IsTruncated"):
+            break
+        # The page's last key may go on, so it is left for the next stretch.
+        if first and first < page["NextKeyMarker"]:
+            last = max(x for x in (first, *_keys_on(page)) if x < page["NextKeyMarker"])
+            return Stretch([each for each in found if each.check.key <= last], last)
+    return Stretch(found)
+
+
+def _keys_on(page: dict[str, Any]) -> list[str]:
+    return [each["Key"] for each in (*page.get("Versions", []), *page.get("DeleteMarkers", []))]
+
+
 def first_keys(s3: Client, bucket: str, prefix: str) -> tuple[set[str], bool]:
     """The keys of one short page under the prefix, and whether they are all that it has."""
     page = s3.list_object_versions(Bucket=bucket, Prefix=prefix, MaxKeys=SHORT_PAGE)
-    entries = [*page.get("Versions", []), *page.get("DeleteMarkers", [])]
-    return {each["Key"] for each in entries}, not page.get("IsTruncated")
+    return set(_keys_on(page)), not page.get("IsTruncated")
 
 
 def whole_keys(listed: Iterator[Version]) -> Iterator[list[list[Version]]]:
@@ -82,24 +133,32 @@ def whole_keys(listed: Iterator[Version]) -> Iterator[list[list[Version]]]:
 
 
 def _versions(s3: Client, request: dict[str, Any], only: str | None) -> Iterator[Version]:
+    return (each for _, listed in _pages(s3, request, only, None) for each in listed)
+
+
+def _pages(
+    s3: Client, request: dict[str, Any], only: str | None, newer: Check | None
+) -> Iterator[tuple[dict[str, Any], list[Version]]]:
+    """Each of S3's answers, with its versions. `newer` is the one that the listing starts below."""
     markers: dict[str, deque[datetime]] = defaultdict(deque)
-    bucket, newer = request["Bucket"], None
+    bucket = request["Bucket"]
     while True:
         page = s3.list_object_versions(**{k: v for k, v in request.items() if v})
         for marker in page.get("DeleteMarkers", []):
             markers[marker["Key"]].append(marker["LastModified"])
-        for entry in page.get("Versions", []):
+        listed = []
+        # With `only`, the rest only start with that key.
+        for entry in takewhile(lambda x: only in (None, x["Key"]), page.get("Versions", [])):
             key, time = entry["Key"], entry["LastModified"]
-            if only not in (None, key):  # the rest only start with that key
-                return
             replaced_at = newer.time if newer and newer.key == key else None
             # Markers come in a list apart. One of the same second may be the older of the two.
             while markers.get(key) and markers[key][0] > time:
                 replaced_at = markers[key].popleft()
             etag = entry.get("ETag", "")
             newer = Check(bucket, key, entry["VersionId"], entry["Size"], time, etag=etag)
-            yield Version(newer, None if entry["IsLatest"] else replaced_at or time)
-        if not page.get("IsTruncated") or (only and markers.keys() - {only}):
+            listed.append(Version(newer, None if entry["IsLatest"] else replaced_at or time))
+        yield page, listed
+        if not page.get("IsTruncated") or (only and set(_keys_on(page)) - {only}):
             return
         size = request.get("MaxKeys")
         request["MaxKeys"] = size and min(PAGE, 2 * size)

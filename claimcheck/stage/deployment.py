@@ -219,9 +219,9 @@ class Deployment:
         covered = {each.prefix for each in self.configs.values() if not each.intake}
         return sorted(x for x in covered if not x.startswith(tuple(covered - {x})))
 
-    def refresh(self) -> None:
+    def refresh(self, *, with_storage: bool = False) -> None:
         """Forgets the consumers, since a deploy may have added one."""
-        for name in ("_description", "consumers", "configs"):
+        for name in ("_description", "consumers", "configs", *["storage"] * with_storage):
             vars(self).pop(name, None)
 
     def reread(self, consumer: DeployedConsumer) -> DeployedConsumer:

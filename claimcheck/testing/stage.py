@@ -22,7 +22,6 @@ from unittest import mock
 from claimcheck import client
 from claimcheck.cdk.settings import ConsumerOptions, OptionKeywords, SettingKeywords, StageSettings
 from claimcheck.cdk.validation import build, one_of, require
-from claimcheck.functions.sweep import Sweep
 from claimcheck.model.checks import Check, record_of
 from claimcheck.model.config import (
     CLAIM_DONE,
@@ -42,8 +41,8 @@ from claimcheck.s3.clients import Clients
 from claimcheck.s3.files import Source
 from claimcheck.s3.uploads import Upload
 from claimcheck.stage.deployment import Deployment
-from claimcheck.stage.standings import DEFAULT_AGE_SECONDS
 from claimcheck.stage.status import Status
+from claimcheck.sweep.rounds import run_here
 from claimcheck.testing.bucket import BucketView
 from claimcheck.testing.own_calls import answered_by
 from claimcheck.testing.stand_ins.dynamodb import DynamoDB
@@ -196,13 +195,14 @@ class Stage(client.Stage):
                     return found
 
     def sweep(self, older_than: float = 0) -> dict[str, int]:
-        """Sweeps now, which sends lost checks again. Returns what it would raise its alarm for:
-        each consumer's count of unfinished versions."""
+        """Sweeps everything now, which sends lost checks again. Returns what it would raise its
+        alarm for: each consumer's count of unfinished versions."""
+        return self._sweep(older_than=older_than, everything=True)
+
+    def _sweep(self, **options: object) -> dict[str, int]:
         with self._asking():
-            sweep = Sweep(self._deployment, cast(Any, mock.Mock(logging.Logger)), older_than, None)
-            while sweep.advance():
-                pass
-        return sweep.cursor.unfinished
+            logger = cast(Any, mock.Mock(logging.Logger))
+            return run_here(self._deployment, logger, **options).unfinished
 
     @contextmanager
     def _sending(self, event: str, delay: float = 0) -> Iterator[None]:
@@ -232,7 +232,7 @@ class Stage(client.Stage):
         if clock.now >= self._next_sweep:
             self._next_sweep += _DAY
             self._expire()
-            self.sweep(DEFAULT_AGE_SECONDS)
+            self._sweep()
         elif due <= until:
             self._deliver(self._setups[name], self._options[name], message_id)
         else:

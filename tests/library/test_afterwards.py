@@ -5,9 +5,9 @@ from unittest import mock
 import pytest
 
 from claimcheck import Later, Reject, Skip, consumer
-from claimcheck.functions.sweep import Sweep
 from claimcheck.ops.erasure import Erasure
 from claimcheck.ops.scan import Scan
+from claimcheck.sweep.rounds import run_here
 from claimcheck.testing import Stage
 from claimcheck.testing.stand_ins.services import refusal
 from tests.support.memory import intercept
@@ -137,7 +137,4 @@ def test_an_interrupted_erasure_is_reported_once_though_nobody_covers_its_key():
     for name in ("a", "b"):
         stage.redeploy(name, prefix="elsewhere/")
     with stage._asking():
-        sweep = Sweep(stage._deployment, mock.Mock(), 0, None)
-        while sweep.advance():
-            pass
-    assert sweep.cursor.left_behind == 1
+        assert run_here(stage._deployment, mock.Mock(), older_than=0).left_behind == 1

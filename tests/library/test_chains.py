@@ -7,7 +7,6 @@ import sys
 import pytest
 
 from claimcheck import Reject, Skip, consumer
-from claimcheck.functions import sweep
 from claimcheck.ledger.events import Cause, Lease, Restart
 from claimcheck.ledger.row import Input
 from claimcheck.model.names import output_key
@@ -16,7 +15,7 @@ from tests.library.test_failures import Killed, raising
 from tests.support import released
 from tests.support.chain import Chain
 from tests.support.docs import write_block
-from tests.support.rig import lambda_context
+from tests.support.sweeps import swept_by_the_handler
 
 REFUSED = {"FailedEntryCount": 1, "Entries": [{"ErrorCode": "InternalFailure"}]}
 
@@ -34,7 +33,7 @@ def pair(rig):
 
 
 def swept():
-    return sweep.handler({"older_than": 0}, lambda_context(900))["unfinished"]
+    return swept_by_the_handler(older_than=0)["unfinished"]
 
 
 def test_a_replay_flows_down_the_chain_and_repeats_run_nothing(rig, diamond):

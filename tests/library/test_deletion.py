@@ -1,6 +1,5 @@
 """When the sweep deletes a payload, and every reason for it not to."""
 
-import json
 import time
 from contextlib import contextmanager
 from unittest import mock
@@ -9,12 +8,12 @@ import pytest
 from botocore.client import BaseClient
 
 from claimcheck import Reject
-from claimcheck.functions import sweep
 from claimcheck.ledger.events import Seal
 from claimcheck.ledger.table import Ledger
 from tests.library.test_failures import Killed, raising
 from tests.support.chain import Chain
-from tests.support.rig import aws_error, lambda_context
+from tests.support.rig import aws_error
+from tests.support.sweeps import swept_by_the_handler
 
 
 @pytest.fixture
@@ -25,11 +24,8 @@ def chain(rig, monkeypatch):
     return Chain(rig, first=[], second=["first"])
 
 
-def swept():
-    reply = {"older_than": 0, "time_limit": 0}
-    while "cursor" in (reply := sweep.handler(json.loads(json.dumps(reply)), lambda_context(900))):
-        pass
-    return reply
+def swept(**options):
+    return swept_by_the_handler(**{"older_than": 0, "time_limit": 0} | options)
 
 
 def kept(rig):

@@ -9,14 +9,15 @@ import pytest
 
 from claimcheck import consumer
 from claimcheck.cli.trials import DeployedTrial
-from claimcheck.functions import intake, sweep
+from claimcheck.functions import intake
 from claimcheck.ledger.codec import Condition, Update
 from claimcheck.ledger.row import Row
 from claimcheck.model.config import INTAKES_VARIABLE
 from claimcheck.model.labels import MESSAGE_METADATA, Message
 from claimcheck.testing import run
 from tests.library.test_failures import Killed
-from tests.support.rig import lambda_context, s3_event
+from tests.support.rig import s3_event
+from tests.support.sweeps import swept_by_the_handler
 
 KEY = "claims/legacy/m"
 SENT, FORGED = Message({"from": "the sender"}), Message({"from": "an uploader"})
@@ -168,7 +169,7 @@ def test_the_proof_of_a_message_lasts_for_as_long_as_its_payload(scene, deployme
     ledger.update(row.identity, Update(Condition("attribute_exists(#key)"), {"updated_at": 1}))
 
     def days_left_after_a_sweep():
-        sweep.handler({}, lambda_context(900))
+        swept_by_the_handler()
         return (ledger.row(row).expires_at - time.time()) / 86_400
 
     assert days_left_after_a_sweep() > 400

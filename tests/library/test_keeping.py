@@ -10,12 +10,13 @@ from types import SimpleNamespace
 import pytest
 
 from claimcheck import ClaimCheckError, Reject, consumer
-from claimcheck.functions import sweep
 from claimcheck.ops import dlq, scan
 from claimcheck.stage.deployment import depth, set_polling
+from claimcheck.sweep import rounds
 from tests.library.test_failures import Killed, raising
 from tests.support.chain import Chain
-from tests.support.rig import aws_error, lambda_context
+from tests.support.rig import aws_error
+from tests.support.sweeps import swept_by_the_handler
 
 DAY = 86_400
 STORAGE = {"retention_days": 30, "unfinished_days": 365}
@@ -41,7 +42,7 @@ def calendar(rig, account, deployment, monkeypatch):
 
 
 def swept(**event):
-    return sweep.handler(event, lambda_context(900))
+    return swept_by_the_handler(**event)
 
 
 def kept(rig):
@@ -114,8 +115,8 @@ def test_a_lost_event_is_sent_again_and_is_unfinished_only_if_that_fails(rig, re
 def test_work_that_is_held_back_stays_on_record_after_its_payload_has_gone(
     rig, calendar, monkeypatch, why
 ):
-    monkeypatch.setattr(sweep, "is_paused", lambda *_: why == "paused")
-    monkeypatch.setattr(sweep, "MAX_BACKLOG", -1 if why == "behind" else 1000)
+    monkeypatch.setattr(rounds, "is_paused", lambda *_: why == "paused")
+    monkeypatch.setattr(rounds, "MAX_BACKLOG", -1 if why == "behind" else 1000)
     event = rig.put()
     hide(rig), calendar(100)
     assert (swept(), kept(rig), queued(rig)) == ({"unfinished": {"reader": 1}}, 1, 0)

@@ -25,9 +25,10 @@ BELOW = {
     "producer": "model s3 stage",
     "client": "model s3 stage ops",
     # Of cdk, it takes the settings alone.
-    "testing": "model ledger s3 runtime stage producer functions client cdk",
+    "testing": "model ledger s3 runtime stage producer sweep client cdk",
     "ops": "model ledger s3 runtime stage producer",
-    "functions": "model ledger s3 sets runtime stage messages ops",
+    "sweep": "model ledger s3 sets stage ops",
+    "functions": "model ledger s3 runtime stage messages sweep",
     "local": "model bundling stage",
     "cli": " ".join(set(FOLDERS) - {"cdk"}),
 }

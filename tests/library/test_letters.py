@@ -12,16 +12,16 @@ from botocore.client import BaseClient
 from claimcheck import Reject
 from claimcheck.cli import dlq as commands
 from claimcheck.client import Stage
-from claimcheck.functions import sweep
 from claimcheck.ledger import table
 from claimcheck.ledger.events import Cause, Restart
 from claimcheck.ledger.table import Ledger
 from claimcheck.ops import dlq, scan
 from claimcheck.stage import standings
 from claimcheck.stage.deployment import Depth, depth
+from claimcheck.sweep import repairs
 from tests.library.test_failures import raising
-from tests.support.rig import lambda_context
 from tests.support.stage import invoke
+from tests.support.sweeps import swept_by_the_handler
 
 pytestmark = pytest.mark.usefixtures("deployment")
 FIX = ["reconcile", "--older-than=0", "--fix", "--json"]
@@ -38,7 +38,7 @@ def queued(rig):
 
 
 def swept():
-    return sweep.handler({"older_than": 0}, lambda_context(900))["unfinished"]
+    return swept_by_the_handler(older_than=0)["unfinished"]
 
 
 def days_later(monkeypatch, module, days):
@@ -194,7 +194,7 @@ def test_the_sweep_keeps_the_row_of_a_version_that_outlives_it(rig, reader, monk
     before = rig.row(event)
     swept()
     assert rig.row(event) == before
-    for module in (sweep, table):
+    for module in (repairs, table):
         days_later(monkeypatch, module, 55)
     swept()
     assert rig.row(event).expires_at > before.expires_at + 20 * 86_400

@@ -13,12 +13,12 @@ import pytest
 
 from claimcheck import consumer
 from claimcheck.functions import intake
-from claimcheck.functions.letters import tend_letters
 from claimcheck.messages import Store
 from claimcheck.model.config import INTAKES_VARIABLE
 from claimcheck.model.errors import UsageError
 from claimcheck.producer import Producer
 from claimcheck.s3.files import rereadable
+from claimcheck.sweep.letters import tend_letters
 from tests.library.test_intake import claims, pointer
 from tests.support.rig import s3_event
 
@@ -94,7 +94,7 @@ def test_attributes_outlive_a_dead_letter(rig, send, deployment, by_policy, rene
     else:
         send(pointer(), for_sqs(sent))
     if renewed:
-        with mock.patch("claimcheck.functions.letters.time", wraps=time) as clock:
+        with mock.patch("claimcheck.sweep.letters.time", wraps=time) as clock:
             clock.time = lambda: time.time() + 10 * 86_400
             tend_letters(deployment, deployment.consumers[0], mock.Mock(), 0)
         assert "first_sent_at" in rig.letters()[0]

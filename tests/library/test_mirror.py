@@ -69,8 +69,9 @@ def stored_text(stage, name="index"):
 def test_the_store_follows_overwrites_deletes_undeletes_and_rollbacks(event, existing):
     stage, index = mirrored(on_an_existing_bucket() if existing else None)
 
-    def store():
-        stage.settle(seconds=2 * DAY if event == "never" else MINUTE)
+    def store(days=2):
+        """A lost event for what leaves no trace in a listing takes up to a month to make up for."""
+        stage.settle(seconds=days * DAY if event == "never" else MINUTE)
         assert stage.reconcile() == []
         return index.store.get(KEY)
 
@@ -82,12 +83,13 @@ def test_the_store_follows_overwrites_deletes_undeletes_and_rollbacks(event, exi
     assert store() is None
     assert (line(stage).state, line(stage).reason) == ("done", "deleted")
     stage.delete(KEY, marker, event=event)
+    stage.sweep()
     assert store() == "B"
     stage.delete(KEY, second.version_id, event=event)
-    assert store() == "A"
+    assert store(days=31) == "A"
     assert (line(stage).version_id, line(stage).unit) == (first.version_id, "key")
     stage.delete(KEY, first.version_id, event=event)
-    assert store() is None
+    assert store(days=31) is None
     assert index.calls == ["A", "B", None, "B", "A", None]
     assert [claim.previous for claim in index.claims] == [None, "A", "B", None, "B", "A"]
     assert len({claim.idempotency_key for claim in index.claims}) == 6
@@ -328,8 +330,8 @@ def test_a_row_expires_only_once_its_key_has_no_version_left():
     stage.delete(KEY)
     stage.settle(seconds=10 * DAY)
     assert "expires_at" not in stored_text(stage)
-    stage.settle(seconds=15 * DAY)
-    for _ in range(40):
+    stage.settle(seconds=42 * DAY)
+    for _ in range(25):
         stage.settle(seconds=DAY)
         assert ("expires_at" in stored_text(stage), index.calls) == (True, ["A", None])
     put(stage, "B")

@@ -75,6 +75,11 @@ def test_an_old_row_has_its_whole_time_once_the_sweep_has_deleted_its_version(ve
     stage.settle(seconds=100 * DAY)
     stage.delete(sent.key)
     stage.settle(seconds=25 * DAY)  # the sweep deletes the version after 19 of these
+    stage.sweep()  # the daily one reaches a mirror's row within a month
     with stage._asking():
         (row,) = stage._deployment.consumer("only").ledger.rows_for_key(sent.key)
-    assert 24 <= (row.expires_at - stage.now.timestamp()) / DAY <= 27
+    assert (
+        24
+        <= (row.expires_at - stage.now.timestamp()) / DAY
+        <= (27 if versions == "ordered" else 30)
+    )

@@ -9,7 +9,6 @@ import pytest
 
 from claimcheck import ClaimCheckError, Reject, consumer
 from claimcheck.client import Stage
-from claimcheck.functions import sweep
 from claimcheck.ledger import events
 from claimcheck.ledger.row import Row
 from claimcheck.model.checks import NO_VERSION
@@ -17,7 +16,7 @@ from claimcheck.ops import dlq, scan, smoke
 from claimcheck.stage.deployment import in_batches
 from claimcheck.stage.status import status, wait_for
 from claimcheck.testing import run
-from tests.support.rig import lambda_context
+from tests.support.sweeps import swept_by_the_handler
 
 
 def test_a_letter_stays_when_its_entry_fails_in_a_batch(rig, deployment, reader, monkeypatch):
@@ -124,21 +123,17 @@ def test_the_sweep_counts_unfinished_versions_and_not_folder_markers(
     rig.deliver(reader, rig.put())
     rig.put(key="lost")
     rig.put(key="folder/")
-    assert sweep.handler({}, lambda_context(900)) == {"unfinished": {}}
-    assert sweep.handler({"older_than": 0}, lambda_context(900))["repaired"] == {"reader": 1}
-    assert sweep.handler({"older_than": 0}, lambda_context(900)) == {"unfinished": {"reader": 1}}
+    assert swept_by_the_handler() == {"unfinished": {}}
+    assert swept_by_the_handler(older_than=0)["repaired"] == {"reader": 1}
+    assert swept_by_the_handler(older_than=0) == {"unfinished": {"reader": 1}}
     metric = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert (metric["Unfinished"], metric["service"]) == ([1], "app-test-sweep")
 
 
-def test_a_sweep_that_is_short_of_time_hands_on_a_cursor_and_reports_nothing_yet(
-    rig, deployment, capsys
-):
+def test_a_sweep_reports_only_once_its_last_round_has_ended(rig, deployment, capsys):
     rig.put()
-    first = sweep.handler({"older_than": 0}, lambda_context(5))
-    assert "cursor" in first
-    assert '"Unfinished"' not in capsys.readouterr().out
-    assert sweep.handler(first, lambda_context(900))["repaired"] == {"reader": 1}
+    assert swept_by_the_handler(seconds=5, older_than=0)["repaired"] == {"reader": 1}
+    assert capsys.readouterr().out.count('"Unfinished":') == 1
 
 
 @pytest.mark.parametrize(

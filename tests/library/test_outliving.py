@@ -141,7 +141,7 @@ def test_older_versions_that_a_step_never_saw_leave_no_rows(stage):
     stage.add_consumer("step", step, after=["read"], output=True)
     upload(stage, b"a skipped", b"b skipped", b"new writes")
     outlive(stage, KEY, days=70)
-    assert list(stage._tables.tables.values()) == [{}, {}]
+    assert [rows_in(stage, name) for name in stage._tables.tables] == [[], []]
 
 
 def test_a_replay_keeps_its_place_among_the_versions_of_one_second(stage):
@@ -189,7 +189,7 @@ def test_discarding_an_old_letter_does_not_hide_a_commit(stage):
     stage.discard(reason="undeliverable")
     assert output(stage) == b"good"
     outlive(stage, KEY, days=33)
-    assert (output(stage), stage._tables.tables["read"]) == (b"good", {})
+    assert (output(stage), rows_in(stage, "read")) == (b"good", [])
 
 
 def test_the_loss_of_an_intakes_letter_that_had_no_row_is_reported(stage):
@@ -225,4 +225,8 @@ def test_tag_sends_no_old_version_to_a_consumer_that_was_added_since():
 def test_rows_that_explain_nothing_expire(stage):
     upload(stage, b"old writes", b"new writes")
     outlive(stage, KEY, days=70)
-    assert (output(stage), stage._tables.tables["read"]) == (b"new", {})
+    assert (output(stage), rows_in(stage, "read")) == (b"new", [])
+
+
+def rows_in(stage, name):
+    return list(stage._deployment.consumer(name).ledger.scan())

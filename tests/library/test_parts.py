@@ -302,7 +302,9 @@ def test_parts_rows_expire_with_their_files():
     put(stage, {"a": "y"})
     stage.settle(seconds=25 * DAY)
     rows = stage._tables.tables["embed"].items()
-    ends = {id: item["expires_at"] for (_, id), item in rows if not id.startswith("~plan")}
+    ends = {
+        id: item["expires_at"] for (_, id), item in rows if not id.startswith(("~plan", "rate"))
+    }
     for id, end in ends.items():
         assert abs(int(end["N"]) - int(ends[id.split(" ")[-2 if " " in id else 0]]["N"])) < 5
     assert len(ends) == 4

@@ -132,12 +132,21 @@ class Stage:
             x for x in listed if iam.get_policy(PolicyArn=x)["Policy"].get("Description") == wanted
         ]
 
-    def sweep(self, **event):
-        reply = self.client("lambda").invoke(
-            FunctionName=self.deployment.operations.sweep_function,
-            Payload=json.dumps({"older_than": 0} | event),
-        )
-        return json.load(reply["Payload"])
+    def sweep(self, **options):
+        """By the real state machine, and over everything, as the command does it."""
+        machines = self.client("stepfunctions")
+        run = machines.start_execution(
+            stateMachineArn=self.deployment.operations.sweep_machine,
+            input=json.dumps({"older_than": 0, "everything": True} | options),
+        )["executionArn"]
+
+        def ended():
+            described = machines.describe_execution(executionArn=run)
+            return described["status"] != "RUNNING" and described
+
+        outcome = eventually(ended, 300)
+        assert outcome["status"] == "SUCCEEDED", outcome
+        return json.loads(outcome["output"])
 
     def subscribe_to_alarms(self):
         url = self.sqs.create_queue(QueueName=f"{self.name}-alarms")["QueueUrl"]

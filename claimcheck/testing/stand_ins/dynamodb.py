@@ -5,6 +5,7 @@ import functools
 import itertools
 import operator
 import re
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
@@ -105,8 +106,10 @@ class DynamoDB:
             first = max(first, bisect.bisect_right(own, _identity(start)[1]))
         return self._read(TableName, ((key, own[index]) for index in range(first, end)), more)
 
-    def scan(self, TableName: str, **more: Any) -> Reply:
-        return self._read(TableName, sorted(self.tables[TableName]), more)
+    def scan(self, TableName: str, Segment: int = 0, TotalSegments: int = 1, **more: Any) -> Reply:
+        """As in DynamoDB, a segment is a range of the keys' hashes."""
+        own = [x for x in self.tables[TableName] if _segment(x[0], TotalSegments) == Segment]
+        return self._read(TableName, sorted(own), more)
 
     def _read(self, name: str, identities: Iterable[tuple[str, str]], request: Reply) -> Reply:
         """Gives one page of those items, which come in order."""
@@ -132,6 +135,10 @@ class DynamoDB:
 
 def _identity(key: Item) -> tuple[str, str]:
     return key["key"]["S"], key["version_id"]["S"]
+
+
+def _segment(key: str, segments: int) -> int:
+    return zlib.crc32(key.encode()) * segments >> 32
 
 
 def _size(item: Item) -> int:

@@ -46,16 +46,21 @@ class Retention:
     def may_delete_from(self, key: Sequence[Version]) -> bool:
         return self._hours is not None or any(map(self._is_out_of_date, key))
 
-    def delete_due(self, newest_first: Sequence[Listed]) -> Iterator[Check]:
-        """For all the versions of one key, oldest first."""
-        older_stays = older_is_held = False
+    def delete_due(
+        self, newest_first: Sequence[Listed], candidates: Sequence[Listed], *, has_more: bool
+    ) -> Iterator[Check]:
+        """Deletes from the `candidates` among one key's versions, oldest first.
+
+        If the key `has_more` versions than these, any of those older ones may be held.
+        """
+        older_stays, older_is_held = False, has_more
         last_done = {
             x.consumer.name: each
             for each in reversed(newest_first)
             for x in each.standings
             if x.row.state == State.DONE
         }
-        for each in reversed(newest_first):
+        for each in reversed(candidates):
             # The held version must not become the latest, and a done one runs again after it.
             needed = older_is_held and any(
                 each is x for x in (newest_first[0], *last_done.values())

@@ -1,0 +1,196 @@
+"""The walk of one range of the bucket, a page at a time: judge its keys, repair, and delete."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from itertools import groupby
+from typing import Any
+
+from botocore.exceptions import BotoCoreError, ClientError
+
+from claimcheck.ledger import judge
+from claimcheck.ledger.table import Rows
+from claimcheck.model.checks import CURRENT, Check
+from claimcheck.model.errors import describe
+from claimcheck.model.states import State
+from claimcheck.s3.versions import Version, stretch
+from claimcheck.stage.deployment import DeployedConsumer, Deployment
+from claimcheck.stage.standings import Standing, of_key, read_lineage, with_their_tags
+from claimcheck.sweep.deletion import Listed, Retention
+from claimcheck.sweep.repairs import Repairs
+from claimcheck.sweep.tasks import Task
+
+_THREADS = 16
+_OLDER_IN_SIGHT = 10  # of a key that is taken in pieces, so that a version sees what it waits for
+
+
+@dataclass
+class _Key:
+    """One key's versions, newest first, or a piece of them."""
+
+    own: list[Version]  # those that this page acts on
+    # A piece is judged with the few newer versions that matter, and the next older ones.
+    newer: list[Version] = field(default_factory=list)
+    older: list[Version] = field(default_factory=list)
+    listed: list[Listed] = field(default_factory=list)  # all of those, once they are judged
+
+    @property
+    def name(self) -> str:
+        return self.own[0].check.key
+
+    @property
+    def versions(self) -> list[Version]:
+        return [*self.newer, *self.own, *self.older]
+
+    @property
+    def changed_at(self) -> float:
+        return (self.own[0].replaced_at or self.own[0].check.time).timestamp()
+
+    @property
+    def acted_on(self) -> list[Listed]:
+        return self.listed[len(self.newer) :][: len(self.own)]
+
+
+class Walk:
+    def __init__(
+        self, deployment: Deployment, repairs: Repairs, out_of_time: Callable[[], bool]
+    ) -> None:
+        self._deployment, self._repairs, self._scope = deployment, repairs, repairs.scope
+        self._out_of_time = out_of_time
+        self._judged_folders: dict[str, str] = {}  # the last, by consumer
+
+    def page(self, task: Task) -> None:
+        deployment, carried = self._deployment, task.inside or {}
+        newer = [_restored(deployment.bucket, carried["key"], x) for x in carried.get("newer", [])]
+        below = newer[-1] if newer else None
+        found = stretch(deployment.client("s3"), deployment.bucket, task.name, task.after, below)
+        is_ours = [x for x in found.versions if task.until is None or x.check.key <= task.until]
+        keys = [_Key(list(own)) for _, own in groupby(is_ours, lambda each: each.check.key)]
+        if keys and keys[0].name == carried.get("key"):
+            keys[0].newer = newer
+        if keys and found.is_part_of_a_key:
+            [key] = keys
+            key.own, key.older = key.own[:-_OLDER_IN_SIGHT], key.own[-_OLDER_IN_SIGHT:]
+            self._look_at(keys)
+            task.inside = {"key": key.name, "newer": list(map(_stored, _to_carry(key)))}
+            return
+        self._look_at(keys)
+        task.after, task.inside = found.last_key or task.after, None
+        is_past_its_end = task.until is not None and task.after >= task.until
+        task.finished = found.last_key is None or is_past_its_end
+
+    def _look_at(self, keys: Sequence[_Key]) -> None:
+        deployment, scope = self._deployment, self._scope
+        retention = Retention(deployment)
+        if due := {key.name for key in keys if retention.may_delete_from(key.own)}:
+            deployment.refresh()  # a consumer that has just been added must hold deletion off
+        # The first piece of a large key is always read, since its later pieces are judged by it.
+        chosen = [
+            key
+            for key in keys
+            if key.name in due
+            or scope.has_changed(key.changed_at)
+            or scope.takes(key.name)
+            or (key.older and not key.newer)
+        ]
+        checks = [each.check for key in chosen for each in key.versions]
+        rows = {
+            # A row holds its version whether or not its consumer still covers it.
+            each.name: each.ledger.rows(
+                [x.identity for x in checks if x.key in due or each.config.covers(x.key)]
+            )
+            for each in deployment.consumers
+            if not (each.config.intake or each.config.folder)
+        }
+        for key in chosen:
+            key.listed = self._judged(key.versions, rows)
+        standings = [x for key in chosen for each in key.acted_on for x in each.standings]
+        standings += with_their_tags(deployment, self._in_mirrors(chosen, rows))
+        for consumer in (each for each in deployment.consumers if each.config.folder):
+            standings += self._in_folders(consumer, keys)
+        self._repairs.repair([each for each in standings if each.view.covered])
+        self._delete(retention, [key for key in chosen if key.name in due])
+
+    def _judged(self, versions: list[Version], rows: Rows) -> list[Listed]:
+        """A mirror has no say in what is deleted, since it needs no version but the current."""
+        found = {each.check: Listed(each) for each in versions}
+        for consumer in (each for each in self._deployment.consumers if not each.config.mirrors):
+            for each in of_key(self._deployment, consumer, versions, rows):
+                found[each.check].standings.append(each)
+                found[each.check].held |= each.holds or self._repairs.predates_upgrade(each)
+        return list(found.values())
+
+    def _in_mirrors(self, keys: Sequence[_Key], rows: Rows) -> list[Standing]:
+        deployment = self._deployment
+        mirrors = [each for each in deployment.consumers if each.config.versions == "mirror"]
+        tops = [key.own for key in keys if not key.newer]
+        return [x for each in mirrors for own in tops for x in of_key(deployment, each, own, rows)]
+
+    def _in_folders(self, consumer: DeployedConsumer, keys: Sequence[_Key]) -> list[Standing]:
+        """A folder is judged whole if any key under it has changed. It has a cell of its own."""
+        scope, names = self._scope, []
+        for key in keys:
+            name = consumer.config.folder_of(key.name)
+            is_new = name and name != self._judged_folders.get(consumer.name)
+            if name and is_new and (scope.has_changed(key.changed_at) or scope.takes(name)):
+                names.append(name)
+                self._judged_folders[consumer.name] = name
+        identities = [(name, CURRENT) for name in names]
+        rows = read_lineage(consumer, identities)
+        return [
+            x for each in identities for x in of_key(self._deployment, consumer, [], rows, [each])
+        ]
+
+    def _delete(self, retention: Retention, keys: Sequence[_Key]) -> None:
+        def delete(key: _Key) -> tuple[int, Exception | None]:
+            # The next piece is listed from the last of this one, so that stays until tomorrow.
+            candidates = key.acted_on[:-1] if key.older else key.acted_on
+            deleting = retention.delete_due(key.listed, candidates, has_more=bool(key.older))
+            deleted = 0
+            try:
+                # What it has no time for is still due tomorrow.
+                while not self._out_of_time() and (check := next(deleting, None)):
+                    logger.info("payload deleted", key=check.key, version_id=check.version_id)
+                    deleted += 1
+            except (BotoCoreError, ClientError) as error:
+                return deleted, error
+            return deleted, None
+
+        repairs, logger = self._repairs, self._repairs.logger
+        with ThreadPoolExecutor(_THREADS) as pool:
+            for key, (deleted, error) in zip(keys, pool.map(delete, keys), strict=True):
+                repairs.found.deleted += deleted
+                if error:
+                    kept = key.own[max(-len(key.own), -1 - deleted)].check
+                    repairs.left_behind(
+                        "payload could not be deleted", kept, detail=describe(error)
+                    )
+
+
+def _to_carry(key: _Key) -> list[Version]:
+    """Of a large key's versions so far, those that its older ones are judged by: the newest, each
+    consumer's newest that has run and that is done, and the last, where the listing goes on."""
+    if not key.listed:  # this piece was not read
+        return [*key.newer[:-1], key.own[-1]] if len(key.newer) > 1 else [*key.newer, key.own[-1]]
+    seen, wanted = key.listed[: len(key.newer) + len(key.own)], dict[tuple[str, str], Version]()
+    for each in seen:
+        for standing in each.standings:
+            if judge.has_run(standing.row):
+                wanted.setdefault((standing.consumer.name, "run"), each.version)
+            if standing.row.state == State.DONE:
+                wanted.setdefault((standing.consumer.name, "done"), each.version)
+    kept = {seen[0].version, *wanted.values(), seen[-1].version}
+    return [each.version for each in seen if each.version in kept]
+
+
+def _stored(version: Version) -> list[Any]:
+    check, replaced_at = version.check, version.replaced_at
+    times = check.time.timestamp(), replaced_at and replaced_at.timestamp()
+    return [check.version_id, check.size, check.etag, *times]
+
+
+def _restored(bucket: str, key: str, stored: Sequence[Any]) -> Version:
+    version_id, size, etag, uploaded, replaced_at = stored
+    check = Check(bucket, key, version_id, size, datetime.fromtimestamp(uploaded, UTC), etag=etag)
+    return Version(check, replaced_at and datetime.fromtimestamp(replaced_at, UTC))
