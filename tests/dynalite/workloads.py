@@ -109,9 +109,6 @@ def reads(recorder):
         for key in (stored[1].key, "no such key"):
             list(ledger.rows_for_key(key))
         list(ledger.scan())
-        _, marker = ledger.page_of_loose_ends(None)
-        while marker:
-            _, marker = ledger.page_of_loose_ends(marker)
         for states in ([State.DEAD], [State.RETRYING], [State.DEAD, State.RETRYING], []):
             for throttled in (True, False) if states else (True,):
                 list(ledger.in_trouble(states, throttled=throttled))
@@ -120,6 +117,18 @@ def reads(recorder):
                     recorder, "query", side_effect=refusal("ValidationException")
                 ):
                     list(ledger.in_trouble(states, throttled=throttled))
+
+    # The sweep's filter depends on the kind of consumer. Which rows a segment has is each
+    # DynamoDB's own choice, so this scans the table as one.
+    for versions, days in itertools.product(("ordered", "latest", "mirror"), (0, 30)):
+        config = replace(CONFIG, versions=versions, unfinished_days=days)
+        ledger = ledger_on(recorder, config, results=False)
+        for written_since in (None, NOW - 86_400):
+            ledger.page_of_loose_ends(None, (0, 1), written_since)
+        ledger.page_of_final_rows(None, (0, 1))
+    for text in ("the first", "the next"):
+        ledger.set_bookmark(text)
+        assert ledger.bookmark() == text
 
 
 def parts_of_a_file(recorder):

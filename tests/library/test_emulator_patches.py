@@ -24,6 +24,7 @@ from ministack.services import (
     s3,
     secretsmanager,
     sqs,
+    stepfunctions,
 )
 from ministack.services.cloudformation import provisioners
 
@@ -38,7 +39,7 @@ SECRET = "AWS::SecretsManager::Secret"
 def unpatch():
     modules = (app, cloudformation, eventbridge, iam_actions, lambda_runtime, lambda_svc, s3, sqs)
     modules += (provisioners, cloudwatch_logs)
-    modules += (iam_evaluator,)
+    modules += (iam_evaluator, stepfunctions)
     tables = (*map(vars, modules), sqs._HANDLERS, provisioners._RESOURCE_HANDLERS[SECRET])
     before = [(names, dict(names)) for names in tables]
     methods = {k: v for k, v in vars(lambda_runtime.Worker).items() if callable(v)}
@@ -58,6 +59,18 @@ def test_an_event_fires_only_once_its_tags_are_stored(unpatch):
     s3._create_bucket("in-process", b"")
     s3._dispatch("PUT", "in-process", "a", {"x-amz-tagging": "a=b"}, b"1", {})
     assert seen == [{"a": "b"}]
+
+
+def test_a_map_runs_as_many_items_at_once_as_its_input_says(unpatch, monkeypatch):
+    pools = Mock(wraps=stepfunctions.ThreadPoolExecutor)
+    monkeypatch.setattr(stepfunctions, "ThreadPoolExecutor", pools)
+    each = {"StartAt": "Same", "States": {"Same": {"Type": "Pass", "End": True}}}
+    state = {"ItemsPath": "$.tasks", "MaxConcurrencyPath": "$.ranges", "ItemProcessor": each}
+    given = {"tasks": [1, 2, 3, 4, 5], "ranges": 2}
+    stepfunctions._run_map_items(state, given, {"events": []}, {})
+    patches.apply()
+    assert stepfunctions._run_map_items(state, given, {"events": []}, {})[0] == given["tasks"]
+    assert [call.kwargs["max_workers"] for call in pools.call_args_list] == [5, 2]
 
 
 def test_port_443_is_left_alone(unpatch):

@@ -186,6 +186,25 @@ def test_the_sweep_runs_daily_and_two_days_without_its_metric_reach_the_topic(sy
     assert breach == ("SampleCount", "LessThanThreshold", 1)
 
 
+def test_the_sweeps_machine_runs_each_rounds_tasks_side_by_side_and_retries_them(synth):
+    (machine,) = synth().consumers.of_type("StepFunctions::StateMachine").values()
+    pieces = machine["Properties"]["DefinitionString"]["Fn::Join"][1]
+    states = json.loads("".join(x if isinstance(x, str) else "an ARN" for x in pieces))["States"]
+    tasks = states["Tasks"]
+    assert (tasks["ItemsPath"], tasks["ResultPath"], tasks["Next"]) == (
+        "$.tasks",
+        "$.tasks",
+        "Plan",
+    )
+    assert (tasks["MaxConcurrencyPath"], "MaxConcurrency" in tasks) == ("$.ranges", False)
+    assert tasks["ItemSelector"] == {"shared.$": "$.shared", "task.$": "$$.Map.Item.Value"}
+    for call in (states["Plan"], tasks["ItemProcessor"]["States"]["Task"]):
+        # Step Functions refuses a definition in which States.ALL is not alone and last.
+        throttled, other = call["Retry"]
+        assert throttled["ErrorEquals"] == ["Lambda.TooManyRequestsException"]
+        assert (throttled["MaxDelaySeconds"], other["ErrorEquals"]) == (120, ["States.ALL"])
+
+
 def test_the_operator_can_scan_the_ledgers_and_find_and_read_the_sweeps_log(synth):
     template = synth().consumers
     granted = statements(template["SharedOperator"])

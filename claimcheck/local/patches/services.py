@@ -1,4 +1,4 @@
-"""The other services: CloudWatch, IAM, SQS, Secrets Manager and CloudFormation."""
+"""The other services: CloudWatch, IAM, SQS, Secrets Manager, Step Functions, CloudFormation."""
 
 import asyncio
 import functools
@@ -10,7 +10,15 @@ from typing import Any
 from urllib.parse import parse_qs
 
 from ministack.core import iam_actions, iam_evaluator
-from ministack.services import cloudformation, eventbridge, iam, lambda_svc, secretsmanager, sqs
+from ministack.services import (
+    cloudformation,
+    eventbridge,
+    iam,
+    lambda_svc,
+    secretsmanager,
+    sqs,
+    stepfunctions,
+)
 from ministack.services.cloudformation import provisioners
 
 from claimcheck.local.patches import patch, wrap
@@ -147,6 +155,19 @@ def _batches_name_their_attributes() -> None:
     def context(original: Any, body: bytes) -> Any:
         tables = json.loads(body).get("RequestItems", {}) if b'"RequestItems"' in body else {}
         return original(json.dumps(*tables.values()).encode() if len(tables) == 1 else body)
+
+
+@patch
+def _maps_take_their_concurrency_from_a_path() -> None:
+    """Step Functions: ministack ignores `MaxConcurrencyPath`, and runs all the items at once."""
+
+    @wrap(stepfunctions, "_run_map_items")
+    def run(original: Any, state: dict[str, Any], given: Any, execution: Any, context: Any) -> Any:
+        if path := state.get("MaxConcurrencyPath"):
+            effective = stepfunctions._apply_input_path(state, given, context)
+            most = stepfunctions._resolve_path_or_ctx(path, effective, context)
+            state = state | {"MaxConcurrency": most}
+        return original(state, given, execution, context)
 
 
 _PATIENCE_SECONDS = 5

@@ -5,7 +5,16 @@ from dataclasses import dataclass
 from claimcheck.ledger import events
 from claimcheck.ledger.codec import SMALL
 from claimcheck.model.config import EVENT_SOURCE, SMOKE_MARK, TROUBLE_INDEX
-from tests.stacks.policies.ledger_writes import DONE, NO_ROW, RUNNING, applying, waking
+from tests.stacks.policies.ledger_writes import (
+    DEFERRED,
+    DONE,
+    NO_ROW,
+    PASSED_OVER,
+    RUNNING,
+    applying,
+    waking,
+    writes,
+)
 from tests.stacks.policies.simulator import calls
 
 
@@ -302,6 +311,10 @@ SWEEP = Rights(
         *applying(DONE, events.SetExpiry(None, DONE), "{plain_ledger}"),
         *applying(DONE, events.Seal(1, DONE), "{plain_ledger} {chained_ledger}"),
         *applying(DONE, events.Unseal(7), "{plain_ledger}"),
+        *applying(DEFERRED, events.Keep(True, repaired_at=1), "{plain_ledger}"),
+        *applying(PASSED_OVER, events.Seal(1, PASSED_OVER), "{plain_ledger}"),
+        *applying(PASSED_OVER, events.SetExpiry(1, PASSED_OVER), "{plain_ledger}"),
+        *writes(lambda ledger: (ledger.bookmark(), ledger.set_bookmark("[]")), LEDGERS),
     ],
     cannot=[
         *calls(f"{READ} PutObject DeleteObject", f"{EU} {OUTPUTS}"),

@@ -13,15 +13,18 @@ NO_ROW = Row("claims/a.zip", "v1")
 _UNUSED = dict.fromkeys(["app", "stage", "name", "bucket", "queue_url", "dlq_url", "table"], "a")
 
 
-def stored(state, **numbers):
+def stored(state, quiet_reason=None, **numbers):
     """With the attributes that an earlier release left on a row, which a note must not name."""
     texts = {"state": state, "lease_token": "t", "detail": "an earlier failure"}
+    texts |= {"quiet_reason": quiet_reason} if quiet_reason else {}
     numbers = {"updated_at": 1, "revision": 1, "failures": 0, "lease_until": 0} | numbers
     item = primary_key(NO_ROW.identity) | {name: {"S": text} for name, text in texts.items()}
     return decode(item | {name: {"N": str(number)} for name, number in numbers.items()})
 
 
 DONE, RUNNING = stored("done", expires_at=5, sealed_until=7), stored("running", expires_at=5)
+DEFERRED = stored("retrying", "rate_limited", expires_at=5)
+PASSED_OVER = stored("skipped", "superseded", expires_at=5)
 
 
 def applying(row, event, tables, **settings):
