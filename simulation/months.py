@@ -8,10 +8,10 @@ from claimcheck.testing.stand_ins.s3 import Stored
 from simulation.aging import DAY, AgingWorld, midnight_after
 from simulation.consumers import Consumers
 from simulation.effects import Effects
-from simulation.operators import REFUSALS, SweepLog, sweep
 from simulation.record import Facts, Pair
 from simulation.referee import Referee
 from simulation.scheduler import START, current
+from simulation.sweeps import SweepFailed, SweepLog, sweep
 from simulation.world import BUCKET, INTAKE, UNFINISHED_DAYS, version_in
 from simulation.writes import FINAL
 
@@ -183,8 +183,8 @@ class Months:
 
     def _start_a_sweep(self) -> None:
         def run() -> None:
-            with suppress(*REFUSALS if world.faults.active else ()):
-                self._report = sweep(world, world.read_deployment(), _OLDER_THAN)
+            with suppress(*[SweepFailed] * world.faults.active):
+                self._report = sweep(world, world.read_deployment, older_than=_OLDER_THAN)
 
         world = self._world
         world.scheduler.spawn(run, name="sweep", role="sweep", skew=world.faults.skew())

@@ -15,7 +15,8 @@ ROW, MACHINE, JUDGE = "ledger.row", "ledger.machine", "ledger.judge"
 TABLE, CODEC = "ledger.table", "ledger.codec"
 DELIVERY, LEAVING, ORDER = "runtime.delivery", "runtime.leaving", "runtime.order"
 OUTCOMES, ATTEMPT, RATE = "runtime.outcomes", "runtime.attempt", "runtime.rate"
-SWEEP, DELETION, LETTERS = "functions.sweep", "functions.deletion", "functions.letters"
+ROUNDS, SCOPE, SCAN, WALK = "sweep.rounds", "sweep.scope", "sweep.scan", "sweep.walk"
+REPAIRS, DELETION, LETTERS = "sweep.repairs", "sweep.deletion", "sweep.letters"
 DLQ, RESEND, REPLAYS = "ops.dlq", "ops.resend", "ops.replays"
 LOOKS, REMINDERS, MIRROR = "runtime.looks", "runtime.reminders", "runtime.mirror"
 FOLDERS, CENSUS, FOLDER_LOOKS = "ledger.folders", "sets.folders", "runtime.folder_looks"
@@ -567,8 +568,8 @@ _SWEEPS = {
     "oldest-first": Mutant(
         "finished-payloads-go-oldest-first",
         DELETION,
-        "in reversed(newest_first):",
-        "in newest_first:",
+        "in reversed(candidates):",
+        "in candidates:",
     ),
     # A row that is not final holds its payload, whether or not it is still covered. Otherwise a
     # narrower prefix would delete unfinished work.
@@ -581,7 +582,7 @@ _SWEEPS = {
     # So does a consumer that owes the version and has no row for it. Otherwise the first sweep
     # after a gap would delete what it should repair.
     "owed-holds": Mutant(
-        "lost-event", SWEEP, "|= each.holds or", "|= each.holds and each.row.exists or"
+        "lost-event", WALK, "|= each.holds or", "|= each.holds and each.row.exists or"
     ),
     # A key's newest and last `done` versions stay while an older one is held. Otherwise a late
     # redrive would have the last effect.
@@ -612,32 +613,32 @@ _SWEEPS = {
     # consumer's claims could vanish.
     "put-on-record": Mutant(
         "paused-until-the-payload-goes",
-        SWEEP,
+        REPAIRS,
         "consumer.ledger.apply(row, events.Keep(owed))",
         "pass",
     ),
     # The sweep reads each ledger as well as the bucket. Otherwise an expired payload would end in
     # an all-clear.
     "read-the-ledger": Mutant(
-        "paused-until-the-payload-goes", SWEEP, "in (LEDGER, LETTERS)", "in (LETTERS,)"
+        "paused-until-the-payload-goes", ROUNDS, "kinds = list(Kind)", "kinds = list(Kind)[1:]"
     ),
     # It sends the check of an owed version that has been left alone. Otherwise a lost event would
     # need a person.
-    "resend-lost": Mutant("lost-event", SWEEP, "[each.check.to_body() for each in own]", "[]"),
+    "resend-lost": Mutant("lost-event", REPAIRS, "[x.check.to_body() for x in own]", "[]"),
     # It sends none to a paused consumer. Otherwise each day would add duplicates to the queue.
     "spare-the-paused": Mutant(
         "paused-until-the-payload-goes",
-        SWEEP,
-        "|= is_paused(self._deployment, consumer)",
-        "|= False",
+        ROUNDS,
+        "reaches_lambda and is_paused(deployment, consumer)",
+        "False",
     ),
     # It sends none for a version that is not owed. Otherwise a wider prefix would run the handler
     # on old files.
     "never-backfill": Mutant(
         "wider-prefix",
-        SWEEP,
-        "if judge.needs_a_check(",
-        "if isinstance(need, NotOurs) or judge.needs_a_check(",
+        REPAIRS,
+        "elif judge.needs_a_check(",
+        "elif isinstance(need, NotOurs) or judge.needs_a_check(",
     ),
     # It renews each letter before it expires. Otherwise an intake's only copy of a message would be
     # lost.
@@ -877,7 +878,7 @@ _MIRRORS = {
     ),
     # The sweep reads tags. Otherwise a lost change of type would never be mirrored.
     "sweep-reads-tags": Mutant(
-        "mirror-loses-its-events", SWEEP, "*with_their_tags(deployment, mirrored)", "*mirrored"
+        "mirror-loses-its-events", WALK, "with_their_tags(deployment, self._in", "list(self._in"
     ),
     # An erased key's deletion runs before any new version. Otherwise a store that merges would
     # keep what was erased.

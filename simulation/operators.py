@@ -1,14 +1,11 @@
 """The operator's real commands and the real sweep, run at awkward moments."""
 
-import json
 from collections.abc import Callable, Iterable
 from itertools import product
 from typing import Any
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from claimcheck.functions.sweep import Cursor, Sweep
-from claimcheck.model.config import SWEEP_SECONDS
 from claimcheck.model.errors import ClaimCheckError, Unprocessable
 from claimcheck.model.states import State
 from claimcheck.model.text import iso
@@ -21,6 +18,7 @@ from claimcheck.stage.deployment import Deployment
 from claimcheck.stage.status import stored_check
 from simulation.record import Record, is_by_aws
 from simulation.scheduler import Actor, current
+from simulation.sweeps import SweepLog, sweep
 from simulation.world import BUCKET, World
 
 COMMANDS = {"replay": 5, "tag": 3, "redrive": 3, "discard": 2, "fix": 1, "sweep": 3, "erase": 0.5}
@@ -28,30 +26,6 @@ COMMANDS |= {"console": 2, "period": 0.5, "stop": 1, "retype": 0.5, "insist": 1.
 _ROLES = {"period": "replay", "stop": "discard", "retype": "tag", "insist": "redrive"}
 _INSISTING = ("replay", "tag", "retype", "insist")
 REFUSALS = (ClaimCheckError, Unprocessable, BotoCoreError, ClientError, KeyboardInterrupt)
-
-
-class SweepLog:
-    def __init__(self, began: float = 0) -> None:
-        self.began = began
-        self.warnings: set[tuple[str, str | None, str | None]] = set()
-        self.keys: set[tuple[str, str | None]] = set()  # each warning, with the key that it names
-
-    def warning(self, message: str, extra: dict[str, str] | None = None, **fields: Any) -> None:
-        fields |= extra or {}
-        self.warnings.add((message, fields.get("consumer"), fields.get("version_id")))
-        self.keys.add((message, fields.get("key")))
-
-    def info(self, message: str, **fields: Any) -> None:
-        pass
-
-
-def sweep(world: World, deployment: Deployment, older_than: float) -> SweepLog:
-    log, cursor, more = SweepLog(world.scheduler.now), None, True
-    while more:  # an invocation for each page
-        current().deadline = world.scheduler.now + SWEEP_SECONDS
-        page = Sweep(deployment, log, older_than, cursor and Cursor(**json.loads(cursor)))
-        more, cursor = page.advance(), json.dumps(vars(page.cursor))
-    return log
 
 
 class Operators:
@@ -269,7 +243,10 @@ class Operators:
         list(Reconciliation(self._deployment, None, self._world.trace, **options).run())
 
     def _sweep(self, consumer: str, version: str) -> None:
-        self.report = sweep(self._world, self._deployment, 0)
+        """One that is audited is `claimcheck sweep`. In a storm it may be the daily one."""
+        world = self._world
+        everything = not world.faults.active or world.rng.random() < 0.5
+        self.report = sweep(world, lambda: self._deployment, older_than=0, everything=everything)
 
     def _erase(self, consumer: str, version: str, **options: bool) -> None:
         world, covers = self._world, self._referee.covers

@@ -24,6 +24,7 @@ from simulation.writes import (
     inputs_of,
     kind_of,
     number_of,
+    reason_of,
     text_of,
 )
 
@@ -40,7 +41,8 @@ class Referee(Record):
         self.unsent: set[tuple[str, str]] = set()  # reopened by a fenced handler, and not yet woken
         self._swept: set[str] = set()
         self._earlier_receives: dict[str, int] = {}
-        world.dynamodb.on_write, world.events.on_event = self._written, self._announced
+        world.watch_rows(self._written)
+        world.events.on_event = self._announced
         world.s3.on_put, world.s3.on_delete = self._stored, self._deleted
         world.faults.has_rival = self._has_rival
 
@@ -192,7 +194,7 @@ class Referee(Record):
             self._obsolete_work.sent_back(consumer, version, before)
         self._judge_what_must_last(history, version, old, new)
         self._judge_by_kind(kind, consumer, version, old, new)
-        history.on_record, history.reason = on_record, text_of(new, "reason")
+        history.on_record, history.reason = on_record, reason_of(new)
         history.dated, history.dying = number_of(new, "updated_at"), "letter_failures" in new
         if kind in (Write.LEASE, Write.RESTART, Write.NEW_RUN_OF_THE_DEAD):
             history.inputs = inputs_of(new)
@@ -335,7 +337,7 @@ class Referee(Record):
         history.replayed = True
 
     def _passed_over(self, history: History, version: str, old: Item, new: Item) -> None:
-        world, actor, reason = self._world, current(), text_of(new, "reason")
+        world, actor, reason = self._world, current(), reason_of(new)
         world.counts[str(reason)] += 1
         latest = actor.role == "delivery" and actor.facts.config.versions == "latest"
         may = latest and rank(version) <= rank(actor.version)
@@ -360,7 +362,7 @@ class Referee(Record):
     def _doomed(self, history: History, actor: Actor, new: Item) -> None:
         self._require(history.holder is actor.facts, "a death was written without the lease")
         actor.facts.doomed = True
-        self._judge(history, actor, "dead", text_of(new, "reason"))
+        self._judge(history, actor, "dead", reason_of(new))
 
     def _judge(self, history: History, actor: Actor, state: str | None, reason: str | None) -> None:
         facts = actor.facts
@@ -383,7 +385,7 @@ class Referee(Record):
         history.open_leases = history.open_leases - 1 if reason == "rate_limited" else 0
 
     def _recorded(self, history: History, actor: Actor, new: Item) -> None:
-        facts, state, reason = actor.facts, text_of(new, "state"), text_of(new, "reason")
+        facts, state, reason = actor.facts, text_of(new, "state"), reason_of(new)
         self._require(history.holder is facts, "an outcome was recorded without the lease")
         if self._world.violation:
             return

@@ -94,6 +94,12 @@ class Scheduler:
             actor.killed = True
             raise Killed
 
+    def wait(self) -> None:
+        """Until another actor wakes it."""
+        self._main.switch()
+        if current().killed:
+            raise Killed
+
     def run(self, until: float) -> bool:
         """Whether nothing was left to do by then."""
         while self._due and self.now <= until and not self.stopped:

@@ -55,7 +55,7 @@ class SuspendedReferee(Record):
         self.discarded: dict[str, int] = {}  # the last upload, when each consumer's row was
         self._called_on: dict[str, int] = {}  # the last upload that each handler was given
         self._upload_of: dict[str, int] = {}  # by token, and by idempotency key
-        world.dynamodb.on_write = self._written
+        world.watch_rows(self._written)
 
     def received(self, record: dict[str, Any], consumer: str) -> Facts:
         return Facts(self._world.configs[consumer], record["messageId"], frozenset())

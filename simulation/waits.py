@@ -23,7 +23,7 @@ from simulation.record import Facts
 from simulation.referee import Referee
 from simulation.scheduler import Actor, current
 from simulation.world import LONGEST_WAIT, RETRY_SECONDS, World, version_in
-from simulation.writes import FINAL, Write, kind_of, number_of, text_of
+from simulation.writes import FINAL, Write, kind_of, number_of, reason_of, text_of
 
 _PROMPT_SECONDS = 60
 
@@ -217,7 +217,7 @@ class WaitReferee(Referee):
 
     def _changed(self, consumer: str, version: str, old: Item, new: Item) -> None:
         world, actor, box = self._world, current(), self._boxes[consumer, version]
-        now, state, reason = world.scheduler.now, text_of(new, "state"), text_of(new, "reason")
+        now, state, reason = world.scheduler.now, text_of(new, "state"), reason_of(new)
         own = actor.role == "delivery" and actor.version == version
         was_running = kind_of(old, new) == Write.OUTCOME
         leases = kind_of(old, new) == Write.LEASE

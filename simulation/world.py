@@ -14,6 +14,7 @@ from typing import Any
 from botocore.exceptions import ClientError
 from greenlet import getcurrent
 
+from claimcheck.ledger.codec import BOOKMARK, Item
 from claimcheck.model.checks import NULL_VERSION, Check
 from claimcheck.model.config import (
     CLAIM_DONE,
@@ -130,6 +131,15 @@ class World:
 
     def trace(self, text: str) -> None:
         self.lines.append((self.scheduler.now - START, getcurrent(), text))
+
+    def watch_rows(self, written: Callable[[str, Item, Item], None]) -> None:
+        """Shows a judge each write to a ledger. The sweep's bookmark is no row."""
+
+        def on_write(consumer: str, old: Item, new: Item) -> None:
+            if (text_of(new, "key"), text_of(new, "version_id")) != BOOKMARK:
+                written(consumer, old, new)
+
+        self.dynamodb.on_write = on_write
 
     def fail(self, what: str, version: str = "") -> None:
         if not self.violation:

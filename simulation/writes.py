@@ -42,7 +42,7 @@ def kind_of(old: Item, new: Item) -> Write:
         return Write.RENEWAL if after == "running" and changed("lease_until") else Write.NOTE
     if after in ("discarded", "erased"):
         return Write.DISCARD if after == "discarded" else Write.ERASURE
-    if after == "skipped" and text_of(new, "reason") in PASSED_OVER:
+    if after == "skipped" and reason_of(new) in PASSED_OVER:
         return Write.PASSING_OVER
     if before == "running":  # an outcome keeps its token, so that its writer can recognise it
         return Write.OUTCOME if "lease_token" in new else Write.GIVING_BACK
@@ -57,6 +57,11 @@ def inputs_of(item: Item) -> dict[str, int]:
 
 def text_of(item: Item, name: str) -> str | None:
     return item[name]["S"] if name in item else None
+
+
+def reason_of(item: Item) -> str | None:
+    """One that means no trouble is stored apart, so that the index does not hold it."""
+    return text_of(item, "reason") or text_of(item, "quiet_reason")
 
 
 def number_of(item: Item, name: str) -> float:

@@ -51,7 +51,7 @@ class MirrorReferee(Listener):
         # By key: when each erasure that ran to its end began, and when it ended.
         self.erasures: dict[str, list[tuple[float, float]]] = defaultdict(list)
         self._given: dict[str, Content] = {}  # by idempotency key
-        world.dynamodb.on_write = self._written
+        world.watch_rows(self._written)
 
     # What the handlers tell it.
 

@@ -5,7 +5,6 @@ from typing import Any
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from claimcheck.functions.sweep import Sweep
 from claimcheck.model.checks import Check, Token
 from claimcheck.model.errors import ClaimCheckError
 from claimcheck.ops import dlq, resend
@@ -13,8 +12,9 @@ from claimcheck.ops.erasure import Erasure
 from claimcheck.ops.replays import Choice, Replay
 from claimcheck.runtime.leaving import NotTold
 from claimcheck.stage.deployment import Deployment
-from claimcheck.stage.standings import DEFAULT_AGE_SECONDS, all_standings
+from claimcheck.stage.standings import all_standings
 from claimcheck.stage.status import status_of_key
+from claimcheck.sweep.rounds import run_here
 from simulation.search import actors
 from simulation.search.record import Record
 
@@ -117,13 +117,11 @@ class Operator:
 
         return self._command("reconcile --fix", work)
 
-    def sweep(self) -> Command:
-        """Its result is each warning's consumer and version."""
+    def sweep(self, **options: Any) -> Command:
+        """By default the daily one. Its result is each warning's consumer and version."""
 
         def work(stage: Deployment) -> list[tuple[str, str]]:
-            sweep = Sweep(stage, log := _SweepLog(), DEFAULT_AGE_SECONDS, None)
-            while sweep.advance():
-                pass
+            run_here(stage, log := _SweepLog(), **options)
             return log.warned
 
         return self._command("sweep", work)

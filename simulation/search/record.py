@@ -34,7 +34,7 @@ class Record:
         world, version = self._world, new["version_id"]["S"]
         before, after = text(old, "state"), text(new, "state")
         if before != after:
-            why = text(new, "reason") or ""
+            why = text(new, "reason") or text(new, "quiet_reason") or ""
             world.lines.append(f"{consumer} {version}: {before} -> {after} {why}".rstrip())
         holds_lease = before == "running" and text(old, "lease_token") == world.caller.token
         # The id `null` passes to the next upload, which is a new claim.

@@ -13,7 +13,7 @@ from simulation.record import Facts
 from simulation.scheduler import current
 from simulation.sets.timeline import Timeline
 from simulation.sets.worlds import SetWorld
-from simulation.writes import PASSED_OVER, text_of
+from simulation.writes import PASSED_OVER, reason_of, text_of
 
 RowName = tuple[str, str, str]  # a consumer, a key, and a version id or what stands for one
 
@@ -45,7 +45,7 @@ class SetRecord(Listener):
         self.erased: dict[str, set[str]] = defaultdict(set)  # by key, once `erase` has said so
         self.erased_at: dict[str, float] = defaultdict(float)  # the same
         self.half_erased: set[str] = set()  # versions that any erasure has begun on
-        world.dynamodb.on_write = self._written
+        world.watch_rows(self._written)
 
     def called(self, claim: Claim) -> None:
         actor = current()
@@ -87,7 +87,7 @@ class SetRecord(Listener):
             return
         row, before, after = self.rows[name], text_of(old, "state"), text_of(new, "state")
         changed = sorted(x for x in {*old, *new} - {"revision"} if old.get(x) != new.get(x))
-        row.reason, row.run = text_of(new, "reason"), int(new.get("reruns", {"N": 0})["N"])
+        row.reason, row.run = reason_of(new), int(new.get("reruns", {"N": 0})["N"])
         world.trace(f"{consumer} {key} {id[:20]}: {before} -> {after} {row.reason} {changed}")
         actor.wrote += ((consumer, key, after),)
         # Discarding a mirror's erasure wipes its parts too.
