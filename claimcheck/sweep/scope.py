@@ -18,6 +18,8 @@ CELLS = 32 * ROTATION_DAYS
 # S3 dates a multipart upload by its start. The stage's bucket aborts one after three days, which
 # it rounds up to midnight.
 SLOW_UPLOAD_SECONDS = 4 * DAY
+# A delete marker is made at once. This allows for a lifecycle rule's being dated at midnight.
+_LATE_MARKER_SECONDS = DAY
 
 
 def cell_of(key: str) -> int:
@@ -37,8 +39,12 @@ class Scope:
     held_back: list[str] = field(default_factory=list)  # the consumers that are to get no checks
 
     def has_changed(self, moment: float) -> bool:
-        """Whether the last sweep may have missed a version, or a delete marker, of that time."""
+        """Whether the last sweep may have missed a version of that time."""
         return self.is_full or moment >= self.last_began - self.older_than - SLOW_UPLOAD_SECONDS
+
+    def has_been_deleted(self, moment: float) -> bool:
+        """Whether the last sweep may have missed a delete marker of that time."""
+        return moment >= self.last_began - self.older_than - _LATE_MARKER_SECONDS
 
     def takes(self, key: str) -> bool:
         """Whether it looks at the key even if that has not changed."""

@@ -1,10 +1,10 @@
 """The walk of one range of the bucket, a page at a time: judge its keys, repair, and delete."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 from botocore.exceptions import BotoCoreError, ClientError
@@ -14,11 +14,18 @@ from claimcheck.ledger.table import Rows
 from claimcheck.model.checks import CURRENT, Check
 from claimcheck.model.errors import describe
 from claimcheck.model.states import State
-from claimcheck.s3.versions import Version, stretch
+from claimcheck.s3.versions import Version, stretch, versions
 from claimcheck.stage.deployment import DeployedConsumer, Deployment
-from claimcheck.stage.standings import Standing, of_key, read_lineage, with_their_tags
+from claimcheck.stage.standings import (
+    Standing,
+    newest_version,
+    of_key,
+    read_lineage,
+    with_their_tags,
+)
 from claimcheck.sweep.deletion import Listed, Retention
 from claimcheck.sweep.repairs import Repairs
+from claimcheck.sweep.scope import Scope
 from claimcheck.sweep.tasks import Task
 
 _THREADS = 16
@@ -43,9 +50,14 @@ class _Key:
     def versions(self) -> list[Version]:
         return [*self.newer, *self.own, *self.older]
 
-    @property
-    def changed_at(self) -> float:
-        return (self.own[0].replaced_at or self.own[0].check.time).timestamp()
+    def has_changed(self, scope: Scope) -> bool:
+        """What has replaced a key's newest version is a delete marker. A later piece's first
+        version was replaced by an upload, which may have been slow."""
+        uploaded, replaced_at = self.own[0].check.time, self.own[0].replaced_at
+        if self.newer or not replaced_at:
+            return scope.has_changed((replaced_at or uploaded).timestamp())
+        is_new = scope.has_changed(uploaded.timestamp())
+        return is_new or scope.has_been_deleted(replaced_at.timestamp())
 
     @property
     def acted_on(self) -> list[Listed]:
@@ -58,7 +70,6 @@ class Walk:
     ) -> None:
         self._deployment, self._repairs, self._scope = deployment, repairs, repairs.scope
         self._out_of_time = out_of_time
-        self._judged_folders: dict[str, str] = {}  # the last, by consumer
 
     def page(self, task: Task) -> None:
         deployment, carried = self._deployment, task.inside or {}
@@ -72,15 +83,15 @@ class Walk:
         if keys and found.is_part_of_a_key:
             [key] = keys
             key.own, key.older = key.own[:-_OLDER_IN_SIGHT], key.own[-_OLDER_IN_SIGHT:]
-            self._look_at(keys)
+            self._look_at(keys, task.after)
             task.inside = {"key": key.name, "newer": list(map(_stored, _to_carry(key)))}
             return
-        self._look_at(keys)
+        self._look_at(keys, task.after)
         task.after, task.inside = found.last_key or task.after, None
         is_past_its_end = task.until is not None and task.after >= task.until
         task.finished = found.last_key is None or is_past_its_end
 
-    def _look_at(self, keys: Sequence[_Key]) -> None:
+    def _look_at(self, keys: Sequence[_Key], after: str) -> None:
         deployment, scope = self._deployment, self._scope
         retention = Retention(deployment)
         if due := {key.name for key in keys if retention.may_delete_from(key.own)}:
@@ -90,7 +101,7 @@ class Walk:
             key
             for key in keys
             if key.name in due
-            or scope.has_changed(key.changed_at)
+            or key.has_changed(scope)
             or scope.takes(key.name)
             or (key.older and not key.newer)
         ]
@@ -108,7 +119,7 @@ class Walk:
         standings = [x for key in chosen for each in key.acted_on for x in each.standings]
         standings += with_their_tags(deployment, self._in_mirrors(chosen, rows))
         for consumer in (each for each in deployment.consumers if each.config.folder):
-            standings += self._in_folders(consumer, keys)
+            standings += self._in_folders(consumer, keys, after)
         self._repairs.repair([each for each in standings if each.view.covered])
         self._delete(retention, [key for key in chosen if key.name in due])
 
@@ -127,15 +138,26 @@ class Walk:
         tops = [key.own for key in keys if not key.newer]
         return [x for each in mirrors for own in tops for x in of_key(deployment, each, own, rows)]
 
-    def _in_folders(self, consumer: DeployedConsumer, keys: Sequence[_Key]) -> list[Standing]:
-        """A folder is judged whole if any key under it has changed. It has a cell of its own."""
-        scope, names = self._scope, []
-        for key in keys:
-            name = consumer.config.folder_of(key.name)
-            is_new = name and name != self._judged_folders.get(consumer.name)
-            if name and is_new and (scope.has_changed(key.changed_at) or scope.takes(name)):
+    def _in_folders(
+        self, consumer: DeployedConsumer, keys: Sequence[_Key], after: str
+    ) -> list[Standing]:
+        """A folder is judged whole, by the page on which it begins. It has a cell of its own."""
+        scope, config, names = self._scope, consumer.config, []
+        s3, bucket = self._deployment.client("s3"), self._deployment.bucket
+        for name, group in groupby(keys, lambda key: config.folder_of(key.name)):
+            own = list(group)
+            if not name or own[0].newer:
+                continue
+            if name == config.folder_of(after):  # the keys before may be only delete markers
+                first = newest_version(self._deployment, name)
+                if first and first.check.key <= after:
+                    continue
+            under: Iterable[_Key] = own
+            if own[-1] is keys[-1]:  # it may go on, and listing the rest costs less than its rows
+                rest = groupby(versions(s3, bucket, name, own[-1].name), lambda x: x.check.key)
+                under = chain(own, (_Key([next(each)]) for _, each in rest))
+            if scope.takes(name) or any(key.has_changed(scope) for key in under):
                 names.append(name)
-                self._judged_folders[consumer.name] = name
         identities = [(name, CURRENT) for name in names]
         rows = read_lineage(consumer, identities)
         return [

@@ -11,6 +11,7 @@ from claimcheck import Later, consumer
 from claimcheck.s3 import versions
 from claimcheck.sweep import rounds
 from claimcheck.sweep.ranges import cut_up
+from claimcheck.sweep.scope import Scope
 from claimcheck.sweep.tasks import Task
 from claimcheck.testing import Stage
 from tests.support.scenes import DAY, HOUR, KEY, MINUTE, recorder, states
@@ -78,6 +79,24 @@ def test_a_slow_upload_that_is_dated_before_the_last_sweep_is_found():
     daily(stage)
     stage.settle()
     assert handler.effects[-1] == "slow"
+
+
+def test_a_delete_is_looked_up_by_two_sweeps_and_an_upload_by_five():
+    stage, _ = settled(0)
+    stage.upload(b"old", key="claims/deleted")
+    stage.settle()
+    later(stage, 10)
+    daily(stage)
+    later(stage, 0.5)
+    stage.delete("claims/deleted")
+    stage.upload(b"new", key="claims/uploaded")
+    stage.settle()
+    seen = Counter()
+    with mock.patch.object(Scope, "takes", return_value=False):  # leaves the rotation out
+        for _ in range(8):
+            later(stage, 1)
+            seen.update(daily(stage)[1])
+    assert seen == {"claims/deleted": 2, "claims/uploaded": 5}
 
 
 @pytest.mark.parametrize("change", ["consumer", "coverage", "request"])
@@ -193,6 +212,39 @@ def test_a_claim_behind_a_rate_writes_nothing_to_the_index():
     assert set(indexed) == {False}
 
 
+def test_an_alarm_for_a_mirrored_key_that_has_vanished_stands_until_it_is_removed(monkeypatch):
+    stage, removed = Stage(retention_days=None), []
+    stage.add_consumer("a", consumer(lambda c: removed.append(c.deleted)), versions="mirror")
+    sent = stage.upload(b"x", key=KEY)
+    stage.settle()
+    stage.delete(KEY, sent.version_id, event="never")
+    with monkeypatch.context() as patch:
+        patch.setattr(rounds, "is_paused", lambda *_: True)
+        for everything in (True, False, False):
+            later(stage, 1)
+            assert daily(stage, everything=everything)[0].unfinished == {"a": 1}
+    daily(stage)
+    stage.settle()
+    assert removed == [False, True]
+
+
+def test_a_folder_that_spans_many_pages_is_judged_once_if_its_last_file_has_changed():
+    stage = Stage(retention_days=None)
+    stage.add_consumer("a", consumer(lambda claim: None), folder="d/*/", complete_when="z")
+    stage._s3._page = 5
+    stage.delete("d/x/-only-a-marker", event="never")
+    for number in range(40):
+        stage.upload(b"x", key=f"d/x/{number:02}", event="never")
+    later(stage, 10)
+    daily(stage)
+    stage._sqs.queues["a/queue"].clear()
+    stage._tables.tables["a"].pop(("d/x/", "current"))
+    stage.upload(b"", key="d/x/z", event="never")
+    later(stage, 1)
+    found, _ = daily(stage, time_limit=0, ranges=4)
+    assert (found.repaired, len(stage._sqs.queues["a/queue"])) == ({"a": 1}, 1)
+
+
 # Ranges.
 
 SPREADS = {
@@ -217,7 +269,7 @@ def test_however_often_ranges_are_cut_each_key_is_in_exactly_one(spread):
         return [x for x in keys if x > task.after and (task.until is None or x <= task.until)]
 
     tasks = cut_up([Task("bucket", "")], 24, first_key)
-    if spread == "deep":
+    if spread in ("deep", "wide"):
         assert max(len(within(each)) for each in tasks) <= len(keys) / 8
     for _ in range(3):
         tasks += cut_up([tasks.pop(random.Random(0).randrange(len(tasks)))], 24, first_key)
