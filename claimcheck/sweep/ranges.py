@@ -5,6 +5,7 @@ not say how many keys a piece has. One that turns out to be large is cut again i
 """
 
 import heapq
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import count
@@ -14,7 +15,7 @@ from claimcheck.sweep.tasks import Task
 
 FirstKey = Callable[[str, str], str | None]  # under a prefix, and beyond a key
 _LAST_CHARACTER = "\U0010ffff"
-_MOST_BRANCHES = 16  # at one cut. The last piece takes the rest
+_MOST_BRANCHES = 16  # at one cut
 # The ranges travel in 256 KB, and JSON may take three times a key's own bytes.
 _MOST_CUT_BYTES = 12_000
 
@@ -60,9 +61,23 @@ def _cuts(task: Task, first_key: FirstKey) -> list[str]:
     if low > len(first):  # any other key starts with the whole of the first
         return [first] if beyond(first) else []
     cuts, key = list[str](), first
-    while len(cuts) < _MOST_BRANCHES - 1:
+    while len(cuts) < _MOST_BRANCHES:
         cut = max(past(key[:low]), key)
         if (following := beyond(cut)) is None:
-            break
+            return cuts
         cuts, key = [*cuts, cut], following
-    return cuts
+    # There may be thousands more, so it spreads its cuts evenly over the characters in use.
+    stem, lowest = first[: low - 1], ord(first[low - 1])
+    characters = range(lowest, ord(_LAST_CHARACTER))
+
+    def past_character(number: int) -> str:
+        is_no_character = 0xD800 <= number <= 0xDFFF or number in (0xFFFE, 0xFFFF)
+        return past(
+            stem + chr((0xD7FF if number < 0xE000 else 0xFFFD) if is_no_character else number)
+        )
+
+    if len(stem.encode()) > MAX_KEY_BYTES - 8:
+        return cuts
+    span = bisect_left(characters, True, key=lambda each: beyond(past_character(each)) is None)
+    even = {past_character(lowest + span * n // _MOST_BRANCHES) for n in range(_MOST_BRANCHES)}
+    return sorted(x for x in even if x >= first and (task.until is None or x < task.until)) or cuts

@@ -19,7 +19,7 @@ from claimcheck.sweep.letters import tend_letters
 from claimcheck.sweep.ranges import cut_up
 from claimcheck.sweep.repairs import Repairs
 from claimcheck.sweep.scan import Scan
-from claimcheck.sweep.scope import ROTATION_DAYS, Bookmark, Scope, coverage_of
+from claimcheck.sweep.scope import DAY, ROTATION_DAYS, Bookmark, Scope, coverage_of
 from claimcheck.sweep.tasks import Findings, Kind, Task
 from claimcheck.sweep.walk import Walk
 
@@ -28,6 +28,7 @@ _FIRST_SECONDS = 2  # a bucket that is walked in this time is not cut up
 _SHORTEST_SECONDS = 15
 _TASKS_A_RANGE = 3  # in a round, so that a range that ends early finds another piece to do
 _SEGMENT_BYTES = 500 * 10**6
+_MOST_SHARES = 7
 _MOST_SEGMENTS = 16  # which read about half of a table's default quota, and leave it the rest
 _ROWS_ROTATION_DAYS = 360  # a row whose version someone else has deleted only has to expire
 Json = dict[str, Any]
@@ -191,15 +192,16 @@ def _scans(consumer: DeployedConsumer, scope: Scope) -> Iterator[Task]:
     days = ROTATION_DAYS if config.mirrors else _ROWS_ROTATION_DAYS
     rotates = config.mirrors or (config.keeps_rows and config.ledger_ttl_days and not config.intake)
     shares = scope.shares(days) if rotates else set()
-    takes_all = bool(rotates and (scope.everything or len(shares) == days))
+    # Each share is a task, and the state must stay small. The slower rotation can wait a year.
+    shares = shares if config.mirrors else shares & {int(scope.began // DAY) % days}
+    takes_all = bool(rotates and (scope.everything or len(shares) > _MOST_SHARES))
     for segment in range(segments):
         yield Task(Kind.LEDGER, consumer.name, segment=segment, segments=segments)
         if takes_all:
             yield Task(
                 Kind.LEDGER, consumer.name, segment=segment, segments=segments, every_row=True
             )
-    # A long gap's shares are not all made up for in the slower rotation, since it can wait a year.
-    for share in [] if takes_all else sorted(shares)[:ROTATION_DAYS]:
+    for share in [] if takes_all else sorted(shares):
         pieces = segments if len(shares) == 1 else 1
         for segment in range(share * pieces, (share + 1) * pieces):
             yield Task(
@@ -213,7 +215,8 @@ def _carried_on(deployment: Deployment, progress: Progress, left: Sequence[Task]
         return tasks
     # A round lasts as long as its slowest range, so it is short until most ranges have much to do.
     is_busy = 2 * len(tasks) > progress.ranges
-    longer = min(SWEEP_SECONDS, 2 * progress.seconds) if is_busy else progress.seconds
+    # Even then it grows a little, so that no spread of keys can fill the execution's history.
+    longer = min(SWEEP_SECONDS, (2 if is_busy else 1.15) * progress.seconds)
     progress.seconds = max(_SHORTEST_SECONDS, longer)
     if len(tasks) == progress.ranges or (is_busy and len(tasks) > 2 * progress.ranges):
         return tasks

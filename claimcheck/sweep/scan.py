@@ -5,7 +5,7 @@ need something, it only marks the key, so that the walk judges it with all its v
 """
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -34,6 +34,7 @@ from claimcheck.sweep.repairs import Repairs
 from claimcheck.sweep.tasks import Task
 
 _THREADS = 16
+_MOST_ROWS_OF_A_KEY = 200
 
 
 class Scan:
@@ -130,6 +131,9 @@ class Scan:
         if consumer.config.mirrors:
             self._mirrored(consumer, rows, are_loose=False)
             return
+        # A key with very many rows would be listed again for each page of them.
+        counts = Counter(row.key for row in rows)
+        rows = [row for row in rows if counts[row.key] <= _MOST_ROWS_OF_A_KEY]
         stored = self._stored(rows)
         gone = [row.identity for row in rows if row.identity not in stored]
         for row in (each for each in consumer.ledger.rows(gone).values() if each.final):
@@ -232,6 +236,9 @@ class Scan:
                 vanished.append(Standing(consumer, view, judge.need(view)))
         repairs.repair(vanished)
         for each in vanished:
+            # No walk leads to it, so its row must lead the next scan here, if no check has.
+            if each.open and each.row.final:
+                consumer.ledger.apply(each.row, events.Keep(repaired_at=time.time()))
             if isinstance(each.need, Blocked) and not each.row.final:
                 self._recall_upstreams(each.view, each.need)
         self._let_vanished_keys_expire(consumer, vanished)
@@ -274,6 +281,8 @@ def _uploaded(row: Row) -> int:
 
 def _waits_in_peace(consumer: DeployedConsumer, row: Row, now: float) -> bool:
     config = consumer.config
+    if row.gathering and row.reminder.due_at > now:  # a folder that is looking by itself
+        return True
     is_far_back = row.turn_under(config) > now + config.max_wait_days * 86_400
     is_troubled = judge.is_stalled(row, now) or is_far_back or row.expires_at or row.erasure
     return not row.ended and row.held_until(config) > now and not is_troubled
