@@ -122,6 +122,7 @@ def test_each_claim_goes_on_with_its_note_token_and_idempotency_key(tmp_path):
         assert stores(site.stage) == stored
         for place, own in held.HELD.items():
             assert [each.state for each in site.statuses(*place)] == list(own.values()), place
+        held.assert_each_is_listed(site)
         for name in ("paced", "work", "pay"):
             assert site.cli("resume", name).code == 0
         held.assert_each_goes_on(site)

@@ -72,6 +72,10 @@ def test_status_shows_each_claim_as_it_was_left(site):
     assert shown == {place: list(versions.values()) for place, versions in held.HELD.items()}
 
 
+def test_list_finds_each_claim_by_the_state_that_it_was_left_in(site):
+    held.assert_each_is_listed(site)
+
+
 def test_each_claim_goes_on_as_it_would_have_without_the_upgrade(site):
     held.assert_each_goes_on(site)
     expected = held.by_name(STORED["calls_without_an_upgrade"], "new")

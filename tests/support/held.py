@@ -53,6 +53,14 @@ def by_name(calls, release):
     return {each["called"]: each for each in calls if each["release"] == release}
 
 
+def assert_each_is_listed(site):
+    """The old release put every reason in the index, and today's puts only those of trouble."""
+    for state in ("dead", "retrying", "deferred"):
+        listed = site.cli("list", f"--state={state}", "--json").items
+        left_so = [place for place, own in HELD.items() if state in own.values()]
+        assert sorted((x["consumer"], x["key"]) for x in listed) == sorted(left_so), state
+
+
 def assert_each_goes_on(site):
     """For a stage that now runs today's code, with its outage over."""
     before = by_name(site.calls(), "old")
