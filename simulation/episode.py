@@ -29,6 +29,7 @@ from simulation.scheduler import START
 from simulation.sets.episodes import FolderEpisode, PartEpisode
 from simulation.sets.worlds import FolderWorld, PartWorld
 from simulation.suspended import Overwrites, SuspendedWorld
+from simulation.sweeps import pieces_of
 from simulation.virtual import virtual
 from simulation.waits import WaitingConsumers, WaitingWorld, WaitReferee
 from simulation.world import BUCKET, World, version_in
@@ -73,7 +74,7 @@ def run(seed: int, *, whole_trace: bool = False) -> Result:
 
 
 def play(seed: int, world: World, whole_trace: bool = False) -> Result:
-    with virtual(world.scheduler, world.rng):
+    with virtual(world.scheduler, world.rng), pieces_of(world.key_piece):
         try:
             plays = {
                 World: Episode,

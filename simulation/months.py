@@ -1,5 +1,8 @@
 """One seed: months of uploads, faults, deploys and expiry, with sweeps and no operator."""
 
+import math
+from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -113,6 +116,8 @@ class Months:
         self._unswept_at = 0.0  # the last day on which no sweep ran
         self._lost: set[Pair] = set()  # what the last sweep should have sent again
         self._overdue: set[str] = set()  # what it should have deleted
+        self._slow_uploads: list[tuple[float, Callable[[], None]]] = []  # when each ends, and how
+        self._alarms: dict[Pair, object] = {}  # what the last sweep reported, and how each stood
 
     def run(self) -> None:
         world, rng = self._world, self._world.rng
@@ -124,6 +129,7 @@ class Months:
             world.scheduler.now = max(world.scheduler.now, START + day * DAY)
             world.faults.active = False
             world.expire()
+            self._end_slow_uploads()
             if day and rng.random() < 0.05:
                 self._deploy()
             if day < 2 or (day < BUSY_DAYS and rng.random() < 0.05):
@@ -168,9 +174,33 @@ class Months:
             at(now + rng.random() * 1200, lambda: world.delete(rng.choice(_KEYS)))
         if rng.random() < 0.3:
             at(now, self._send_to_the_intake)
-        if sweeps and rng.random() < 0.3:  # it meets the faults, and may not finish
-            at(now + rng.random() * 1200, self._start_a_sweep)
+        if rng.random() < 0.15:  # enough versions for the sweep to take the key in pieces
+            key = rng.choice(_KEYS)
+            for _ in range(5):
+                at(now + rng.random() * 1200, lambda: world.upload(key))
+        if rng.random() < 0.15:
+            at(now, self._start_a_slow_upload)
+        if sweeps and rng.random() < 0.4:  # they meet the faults, overlap, and may not finish
+            first = now + rng.random() * 1200
+            for _ in range(rng.choice([1, 2, 3])):
+                at(first + rng.random() * 10, self._start_a_sweep)
         at(now + 3600, lambda: setattr(world.faults, "active", False))
+
+    def _start_a_slow_upload(self) -> None:
+        """It ends days later, and S3 dates it by today."""
+        world, key = self._world, self._world.rng.choice(_KEYS)
+        world.upload(key, stalls=True)
+        ends_at = world.scheduler.now + world.rng.uniform(1, 2.9) * DAY
+        self._slow_uploads.append((ends_at, world.stalled_uploads.pop(key)))
+
+    def _end_slow_uploads(self) -> None:
+        world, now = self._world, self._world.scheduler.now
+        for each in [x for x in self._slow_uploads if x[0] <= now]:
+            self._slow_uploads.remove(each)
+            world.counts["uploads that took days"] += 1
+            world.faults.active = True  # so that its event may be lost
+            each[1]()
+            world.faults.active = False
 
     def _send_to_the_intake(self) -> None:
         world, body = self._world, f"message {len(self._messages)}"
@@ -195,12 +225,37 @@ class Months:
         keeper.recorded |= {(name, v) for name, v in owed if world.is_stored(v)}
         # A step that holds back for a newer version leaves it to that one to be reported.
         owed -= {x for x in owed if world.state(*x) != "dead" and keeper.newer_upstream(*x)}
+        stood = {(x, v): self._standing(v) for x in world.configs for v in world.uploads}
+        sizes = Counter(x.key for x in world.s3.buckets[BUCKET].values() if not x.is_marker)
         self._start_a_sweep()
         self._settle()
         world.counts["sweeps"] += 1
+        self._audit_the_alarms(stood)
         self._audit_the_unfinished(owed)
-        self._audit_the_payloads()
+        self._audit_the_payloads(sizes)
         self._audit_the_intake()
+
+    def _standing(self, version: str) -> object:
+        """All that could give a sweep a reason to stop reporting that version."""
+        world = self._world
+        key = world.key_of(version)
+        states = [world.state(x, v) for x in world.configs for v in world.versions_of(key)]
+        stored = [each.version_id for each in world.history(key)]
+        return states, stored, dict(world.configs), dict(world.covered_since), set(world.paused)
+
+    def _audit_the_alarms(self, stood: dict[Pair, object]) -> None:
+        """An alarm clears only when something has changed, even for a version that is not owed."""
+        world, warnings = self._world, self._report.warnings
+        told = {(name, v) for what, name, v in warnings if what == "unfinished version"}
+        for (name, version), before in sorted(self._alarms.items()):
+            if before == stood.get((name, version)) == self._standing(version):
+                world.counts["alarms that had to stand"] += 1
+                if (name, version) not in told:
+                    world.fail(f"an alarm of {name} cleared, though nothing had changed", version)
+        for name, version in sorted(told):
+            if not self._report.found["unfinished"].get(name):
+                world.fail(f"a sweep warned of {name}, and counted nothing for its alarm", version)
+        self._alarms = {pair: stood[pair] for pair in told if pair in stood}
 
     def _audit_the_unfinished(self, owed: set[Pair]) -> None:
         world, keeper, lost = self._world, self._keeper, set[Pair]()
@@ -230,7 +285,8 @@ class Months:
                 if not woken:
                     world.fail(f"a sweep sent checks to {name}, which is paused")
 
-    def _audit_the_payloads(self) -> None:
+    def _audit_the_payloads(self, sizes: Counter[str]) -> None:
+        """`sizes` has how many versions each key had before the sweep."""
         world, keeper, overdue = self._world, self._keeper, set[str]()
         for version in filter(world.is_stored, world.uploads):
             since = world.replaced_at.get(version, world.scheduler.now)
@@ -242,6 +298,14 @@ class Months:
                 world.counts["days that a payload was kept past its date"] += 1
             else:
                 overdue.add(version)
+        for key in (key for key, size in sizes.items() if size > world.key_piece):
+            # It keeps each piece's last version, its newest, and each consumer's last done one.
+            left = {each for each in overdue if world.key_of(each) == key}
+            pieces = math.ceil((sizes[key] - world.key_piece) / (world.key_piece // 2))
+            has_shrunk = sum(map(world.is_stored, world.versions_of(key))) < sizes[key]
+            if left and has_shrunk and len(left) <= pieces + 1 + len(world.configs):
+                world.counts["days that a piece kept a payload"] += 1
+                overdue -= left
         for version in sorted(overdue & self._overdue):
             world.fail("a payload that nothing holds outlasted two sweeps", version)
         self._overdue = overdue

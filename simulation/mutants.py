@@ -17,6 +17,7 @@ DELIVERY, LEAVING, ORDER = "runtime.delivery", "runtime.leaving", "runtime.order
 OUTCOMES, ATTEMPT, RATE = "runtime.outcomes", "runtime.attempt", "runtime.rate"
 ROUNDS, SCOPE, SCAN, WALK = "sweep.rounds", "sweep.scope", "sweep.scan", "sweep.walk"
 REPAIRS, DELETION, LETTERS = "sweep.repairs", "sweep.deletion", "sweep.letters"
+RANGES, VERSIONS = "sweep.ranges", "s3.versions"
 DLQ, RESEND, REPLAYS = "ops.dlq", "ops.resend", "ops.replays"
 LOOKS, REMINDERS, MIRROR = "runtime.looks", "runtime.reminders", "runtime.mirror"
 FOLDERS, CENSUS, FOLDER_LOOKS = "ledger.folders", "sets.folders", "runtime.folder_looks"
@@ -660,6 +661,220 @@ _SWEEPS = {
     ),
 }
 
+_DAILY_SWEEPS = {
+    # The sweep looks back four days before the last one began. Otherwise a slow multipart upload,
+    # which S3 dates by its start, would pass for old.
+    "slow-upload-margin": Mutant(
+        "slow-upload-loses-its-event", SCOPE, " - SLOW_UPLOAD_SECONDS", ""
+    ),
+    # It looks back from the last sweep that finished. Otherwise it would miss the days that had
+    # none.
+    "since-the-last-sweep": Mutant(
+        "days-that-no-sweep-stood-in-for",
+        SCOPE,
+        "or moment >= self.last_began",
+        "or moment >= self.began",
+    ),
+    # Only a sweep that has finished leaves a bookmark. Otherwise the next would pass by what it
+    # never reached.
+    "bookmark-when-finished": Mutant(
+        "days-that-no-sweep-stood-in-for",
+        ROUNDS,
+        "    most = _TASKS",
+        "    _leave_bookmarks(deployment, progress)\n    most = _TASKS",
+    ),
+    # One that leaves more to time leaves none. Otherwise what it took for young would be old the
+    # next day.
+    "bookmark-of-the-daily": Mutant(
+        "days-that-no-sweep-stood-in-for",
+        ROUNDS,
+        "scope.older_than > DEFAULT_AGE_SECONDS",
+        "scope.older_than < 0",
+    ),
+    # A bookmark holds when its sweep began. Otherwise an upload behind a long walk would be missed.
+    "bookmark-of-its-start": Mutant(
+        "upload-behind-a-long-sweep",
+        ROUNDS,
+        "Bookmark(progress.scope.began,",
+        "Bookmark(time.time(),",
+    ),
+    # A consumer that was added during a sweep gets no bookmark. Otherwise it would have no full
+    # pass.
+    "bookmark-for-those-seen": Mutant(
+        "consumer-is-added-during-a-sweep",
+        ROUNDS,
+        "progress.coverage.get(consumer.name)",
+        "coverage_of(consumer)",
+    ),
+    # A ledger with no bookmark gets a full pass. Otherwise a new consumer's old files would go
+    # unreported for weeks.
+    "full-pass-for-the-new": Mutant(
+        "alarm-for-a-new-consumer", ROUNDS, "all(x and x.coverage", "all(not x or x.coverage"
+    ),
+    # So does a change of coverage. Otherwise the same would follow a wider prefix.
+    "full-pass-for-coverage": Mutant(
+        "alarm-for-a-wider-coverage", ROUNDS, " and x.coverage == coverage[name]", ""
+    ),
+    # A new delete marker is a change. Otherwise a mirror's lost deletion would wait for its turn.
+    "marker-is-a-change": Mutant(
+        "old-mirrored-key-is-deleted", WALK, "is_new or scope.has_been_deleted(", "is_new and bool("
+    ),
+    # Each key has its turn once in 30 days. Otherwise a mirror would never learn of a lost change
+    # of tags.
+    "rotation": Mutant(
+        "mirror-has-its-turn-late", SCOPE, " or cell % ROTATION_DAYS in self._shares", ""
+    ),
+    # A sweep takes the turns of the days that had none. Otherwise those keys would wait another
+    # month.
+    "missed-turns": Mutant(
+        "mirror-has-its-turn-late", SCOPE, "max(first, today - days + 1)", "today"
+    ),
+    # A mirror's rows have their turns too. Otherwise a key that was deleted for good would stay in
+    # the store.
+    "rotation-of-rows": Mutant(
+        "mirrored-keys-go-without-trace",
+        ROUNDS,
+        "scope.shares(days) if rotates else set()",
+        "set()",
+    ),
+    # Tasks that do not fit one round go to the next. Otherwise they would never run.
+    "tasks-wait-their-round": Mutant(
+        "mirrored-keys-go-without-trace", ROUNDS, "[*left, *progress.waiting]", "[*left]"
+    ),
+    # A key with a version that is due is looked up. Otherwise its payload would wait for its turn.
+    "due-is-looked-up": Mutant(
+        "old-key-is-due", WALK, "if key.name in due\n            or ", "if "
+    ),
+    # Its rows are read in every ledger, covered or not. Otherwise a held payload would be deleted
+    # unread.
+    "read-before-deleting": Mutant(
+        "unfinished-and-no-longer-covered", WALK, "x.key in due or each", "each"
+    ),
+    # The walk looks up the keys that the scans have marked. Otherwise an old version's lost replay
+    # would wait for its turn.
+    "scan-marks": Mutant(
+        "old-version-loses-its-replay",
+        ROUNDS,
+        "marked=progress.found.marked)",
+        "marked=progress.scope.marked)",
+    ),
+    # The scan takes an upstream's rows that were lately written. Otherwise so would a lost
+    # announcement.
+    "scan-finds-commits": Mutant(
+        "old-version-loses-its-announcement",
+        SCAN,
+        "lately if listeners else",
+        "lately if False else",
+    ),
+    # It takes rows that were passed over. Otherwise so would a rollback under "latest".
+    "scan-finds-rollbacks": Mutant(
+        "old-version-is-current-again", SCAN, "if row.was_passed_over]", "if False]"
+    ),
+    # It reads a scanned row again before it acts. Otherwise finished work could raise the alarm.
+    "reread-a-scanned-row": Mutant(
+        "scan-is-out-of-date",
+        SCAN,
+        "if x.row.exists]\n        if consumer",
+        "]\n        found = [replace(x, view=replace(x.view, row=y)) for x, y in zip(found, loose)]"
+        "\n        if consumer",
+    ),
+    # Whatever a sweep reports is marked for the next. Otherwise an alarm for a version with no row
+    # would clear unlooked at.
+    "findings-are-marked": Mutant(
+        "alarm-for-a-new-consumer", REPAIRS, "self.mark(row.key)  # it", "pass  # it"
+    ),
+    # The next sweep looks up what the bookmark has marked. Otherwise the same would happen.
+    "marks-are-taken-up": Mutant(
+        "alarm-for-a-new-consumer", ROUNDS, "marked=marked.marked", 'marked="0"'
+    ),
+    # A check that this same sweep sent raises no alarm. Otherwise a range that was run again would.
+    "own-repair-is-no-alarm": Mutant(
+        "range-is-run-again", REPAIRS, "repaired_at <= self.scope.began and", "repaired_at and"
+    ),
+    # A row keeps the time of its first repair. Otherwise a range that was run again would clear the
+    # alarm.
+    "first-repair-stands": Mutant(
+        "range-is-run-again",
+        MACHINE,
+        "row.repaired_at or event.repaired_at",
+        "event.repaired_at or row.repaired_at",
+    ),
+    # A stored version's row is renewed 45 days before it expires. Otherwise it could expire between
+    # two turns.
+    "expiry-notice": Mutant(
+        "row-outlasts-a-quiet-version", REPAIRS, "(ROTATION_DAYS + 15) * DAY", "2 * DAY"
+    ),
+    # A range has the key at its end. Otherwise that key would fall between two ranges.
+    "cut-has-its-key": Mutant(
+        "keys-at-the-cuts", WALK, "x.check.key <= task.until", "x.check.key < task.until"
+    ),
+    # It has no key beyond its end. Otherwise two ranges would repair and count the same version.
+    "range-ends-at-its-cut": Mutant(
+        "keys-at-the-cuts", WALK, "task.until is None or x.check.key <= task.until", "True"
+    ),
+    # Each piece of a range ends where the next begins. Otherwise the keys between would never be
+    # swept.
+    "cuts-leave-no-gap": Mutant(
+        "keys-at-the-cuts", RANGES, "[*cuts[1:], task.until]", "[*cuts[1:], cuts[-1]]"
+    ),
+    # A page's last key is left for the next page. Otherwise its older versions would be passed by.
+    "page-ends-on-a-whole-key": Mutant(
+        "keys-at-the-cuts",
+        VERSIONS,
+        'if x < page["NextKeyMarker"]',
+        'if x <= page["NextKeyMarker"]',
+    ),
+    # Only the first piece of a range goes on within a large key. Otherwise the others would take
+    # that key too.
+    "cut-starts-afresh": Mutant("cut-beside-a-large-key", RANGES, ", inside=None)", ")"),
+    # A piece assumes that an older version is held. Otherwise the newest would go while the oldest
+    # was dead.
+    "unseen-may-be-held": Mutant(
+        "large-key-with-a-dead-version", DELETION, "= False, has_more", "= False, False"
+    ),
+    # A piece's last version stays for the day. Otherwise the next piece could not be listed from
+    # it.
+    "piece-keeps-its-marker": Mutant(
+        "large-key-with-a-dead-version",
+        WALK,
+        "key.acted_on[:-1] if key.older else key.acted_on",
+        "key.acted_on",
+    ),
+    # A piece's first version is dated by the last of the piece before. Otherwise it would be
+    # deleted early.
+    "piece-knows-its-successor": Mutant(
+        "piece-begins-with-an-old-version",
+        VERSIONS,
+        "_pages(s3, request, None, newer)",
+        "_pages(s3, request, None, None)",
+    ),
+    # A piece is judged with the newer versions that matter. Otherwise its first would pass for the
+    # key's newest.
+    "piece-sees-the-newer": Mutant("large-key-in-a-mirror", WALK, "keys[0].newer = newer", "pass"),
+    # And with the next older ones. Otherwise a version that only waits its turn would seem to have
+    # lost its check.
+    "piece-sees-the-older": Mutant(
+        "large-key-waits-in-line", WALK, "*self.own, *self.older]", "*self.own]"
+    ),
+    # A reason that means no trouble is stored apart. Otherwise a backlog would throttle the index,
+    # and so the table.
+    "quiet-reasons": Mutant(
+        "only-trouble-is-indexed",
+        CODEC,
+        '"reason": not is_quiet and row.reason',
+        '"reason": row.reason',
+    ),
+    # Any other stays in the index. Otherwise a dead claim would not be listed.
+    "trouble-is-indexed": Mutant(
+        "only-trouble-is-indexed", CODEC, "is_quiet = row.is_below_a_file or", "is_quiet = True or"
+    ),
+    # A quiet reason is read back. Otherwise a version that was passed over would seem skipped for
+    # good.
+    "quiet-reason-is-read": Mutant(
+        "undeleted", CODEC, "        reason = quiet\n", "        pass\n"
+    ),
+}
+
 _WAITS = {
     # A wait holds its row until it is due. Otherwise any duplicate would end the wait.
     "wait-holds-lease": Mutant("long-wait", ROW, " | Deferred(until=until)", ""),
@@ -1091,7 +1306,7 @@ _PARTS = {
 }
 
 MUTANTS = _WRITES | _LEASES | _DEATHS | _CHAINS | _TURNS | _OUT_OF_TURN | _LATEST | _OBSOLETE
-MUTANTS |= _COMMANDS | _SWEEPS | _WAITS | _RATES | _MIRRORS | _FOLDERS | _PARTS
+MUTANTS |= _COMMANDS | _SWEEPS | _DAILY_SWEEPS | _WAITS | _RATES | _MIRRORS | _FOLDERS | _PARTS
 
 
 def broken_source(name: str) -> tuple[Path, str]:

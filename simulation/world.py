@@ -128,6 +128,11 @@ class World:
         )
         self._deletes = rng.random() < 0.5 if deletes is None else deletes
         self.deployment = self.described(self.clients)
+        self.key_piece = rng.choice([4, 6, 500])  # the sweep takes a larger key in pieces
+        self._describe_table, self.dynamodb.describe_table = (
+            self.dynamodb.describe_table,
+            self._sized,
+        )
 
     def trace(self, text: str) -> None:
         self.lines.append((self.scheduler.now - START, getcurrent(), text))
@@ -140,6 +145,11 @@ class World:
                 written(consumer, old, new)
 
         self.dynamodb.on_write = on_write
+
+    def _sized(self, TableName: str) -> Any:
+        """A large ledger is scanned in segments."""
+        size = self.rng.choice([0, 0, 0, 10**9])
+        return {"Table": self._describe_table(TableName)["Table"] | {"TableSizeBytes": size}}
 
     def fail(self, what: str, version: str = "") -> None:
         if not self.violation:

@@ -7,6 +7,7 @@ loop's body judges each way that the race can end. Any other script has just one
 from simulation.scenarios import (  # noqa: F401, since each adds its own
     chains,
     commands,
+    daily_sweeps,
     deliveries,
     folders,
     latest,

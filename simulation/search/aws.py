@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from claimcheck.model.checks import record_of
 from claimcheck.testing.stand_ins.dynamodb import DynamoDB
 from claimcheck.testing.stand_ins.s3 import S3
-from claimcheck.testing.stand_ins.services import Reply, pages
+from claimcheck.testing.stand_ins.services import Reply, pages, refusal
 from claimcheck.testing.stand_ins.sqs import SQS, Message
 from simulation.search import actors
 
@@ -51,9 +51,17 @@ class _Numbers:
 
 
 class Buckets(S3):
+    checks_markers = False
+
     def __init__(self, clock: Callable[[], float]) -> None:
         super().__init__(clock)
         self._numbers = _Numbers()
+
+    def list_object_versions(self, Bucket: str, **request: Any) -> Reply:
+        marker = request.get("KeyMarker"), request.get("VersionIdMarker")
+        if self.checks_markers and marker[1] and marker not in self.buckets[Bucket]:
+            raise refusal("InvalidArgument")
+        return super().list_object_versions(Bucket, **request)
 
     def save(self) -> tuple[object, Any]:
         stored = sorted((name, *x) for name, own in self.buckets.items() for x in own.items())
@@ -66,6 +74,13 @@ class Buckets(S3):
 
 
 class Tables(DynamoDB):
+    lagging: DynamoDB | None = None  # what a scan that is not consistent reads
+
+    def scan(self, TableName: str, **request: Any) -> Reply:
+        if self.lagging and not request.get("ConsistentRead"):
+            return self.lagging.scan(TableName, **request)
+        return super().scan(TableName, **request)
+
     def save(self) -> tuple[object, Any]:
         """A write never changes an item, but replaces it. Sorting makes equal replies alike."""
         rows = [

@@ -14,7 +14,7 @@ from claimcheck.runtime.leaving import NotTold
 from claimcheck.stage.deployment import Deployment
 from claimcheck.stage.standings import all_standings
 from claimcheck.stage.status import status_of_key
-from claimcheck.sweep.rounds import run_here
+from claimcheck.sweep.rounds import Json, next_round, run_here, run_task
 from simulation.search import actors
 from simulation.search.record import Record
 
@@ -123,6 +123,17 @@ class Operator:
         def work(stage: Deployment) -> list[tuple[str, str]]:
             run_here(stage, log := _SweepLog(), **options)
             return log.warned
+
+        return self._command("sweep", work)
+
+    def sweep_round(self, event: Json) -> Command:
+        """One round of a sweep, which `{}` begins. Its result is the event for the next."""
+
+        def work(stage: Deployment) -> Json:
+            if "tasks" not in (state := next_round(stage, event)):
+                return state
+            tasks = ({"shared": state["shared"], "task": each} for each in state["tasks"])
+            return state | {"tasks": [run_task(stage, _SweepLog(), each) for each in tasks]}
 
         return self._command("sweep", work)
 

@@ -8,6 +8,7 @@ from itertools import permutations
 from typing import Any
 
 from claimcheck.model.checks import Check
+from claimcheck.testing.stand_ins.dynamodb import DynamoDB
 from claimcheck.testing.stand_ins.services import EventBridge
 from simulation.search import actors
 from simulation.search.actors import Who
@@ -92,6 +93,21 @@ class SmallStage:
         """Every call of that name fails for that long."""
         self._require_no_race_yet()
         self._moves.outages[call] = self.now + seconds
+
+    def list_in_pages_of(self, size: int) -> None:
+        self.s3._page = size
+        self._deployed()
+
+    def refuse_markers_that_have_gone(self) -> None:
+        """The sweep must not count on S3's listing on from a version that has been deleted."""
+        self.s3.checks_markers = True
+        self._deployed()
+
+    def let_scans_lag(self) -> None:
+        """From now on, a scan that is not consistent shows the rows as they are at this moment."""
+        self.tables.lagging = DynamoDB()
+        self.tables.lagging.tables.update({k: dict(x) for k, x in self.tables.tables.items()})
+        self._deployed()
 
     def _deployed(self) -> None:
         self._require_no_race_yet()

@@ -59,6 +59,9 @@ def test_months_with_no_operator_meet_every_kind_of_expiry_and_deploy():
         *("consumers added", "consumers removed", "prefixes narrowed", "prefixes widened"),
         *("pauses", "days with no sweep", "messages to the intake", "losses reported"),
         *("repairs that ended done", "payloads deleted on their date"),
+        *("uploads that took days", "alarms that had to stand", "pieces of large keys"),
+        *("sweeps that never finished", "invocations of sweeps that were run again"),
+        "ranges of sweeps that began at a cut",
     }
     assert unmet(AgingWorld, wanted) == set()
 
