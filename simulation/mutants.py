@@ -840,6 +840,10 @@ _DAILY_SWEEPS = {
         "key.acted_on[:-1] if key.older else key.acted_on",
         "key.acted_on",
     ),
+    # The pieces end elsewhere the next day. Otherwise that version could stay for good.
+    "pieces-move": Mutant(
+        "piece-ends-on-the-only-one-due", WALK, "int(self._scope.began // DAY) % 2", "0"
+    ),
     # A piece's first version is dated by the last of the piece before. Otherwise it would be
     # deleted early.
     "piece-knows-its-successor": Mutant(

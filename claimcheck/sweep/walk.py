@@ -25,7 +25,7 @@ from claimcheck.stage.standings import (
 )
 from claimcheck.sweep.deletion import Listed, Retention
 from claimcheck.sweep.repairs import Repairs
-from claimcheck.sweep.scope import Scope
+from claimcheck.sweep.scope import DAY, Scope
 from claimcheck.sweep.tasks import Task
 
 _THREADS = 16
@@ -82,7 +82,9 @@ class Walk:
             keys[0].newer = newer
         if keys and found.is_part_of_a_key:
             [key] = keys
-            key.own, key.older = key.own[:-_OLDER_IN_SIGHT], key.own[-_OLDER_IN_SIGHT:]
+            # A piece's last version is not deleted, so tomorrow's pieces must end elsewhere.
+            in_sight = _OLDER_IN_SIGHT + (0 if key.newer else int(self._scope.began // DAY) % 2)
+            key.own, key.older = key.own[:-in_sight], key.own[-in_sight:]
             self._look_at(keys, task.after)
             task.inside = {"key": key.name, "newer": list(map(_stored, _to_carry(key)))}
             return

@@ -288,16 +288,31 @@ def large_key_with_a_dead_version(stage):
 
 
 @scenario
+def piece_ends_on_the_only_one_due(stage):
+    """Nothing else is deleted that would move the pieces, and it still goes within two days."""
+    stage.deploy("a", versions="unordered")
+    *dead, due, _ = (stage.upload() for _ in range(7))
+    for each in dead:
+        stage.handler("a", each, REJECT)
+    with pieces_of(4):
+        for days in (_PAST_ITS_DATE, 1):
+            _sweep(stage, days)
+    assert stage.record.deleted == (due,)
+
+
+@scenario
 def piece_begins_with_an_old_version(stage):
     """Its days count from its successor, which is in the piece before."""
     stage.deploy("a")
-    *replaced, was_current = (stage.upload() for _ in range(4))
+    old = {count: [stage.upload(f"claims/{count}") for _ in range(4)] for count in (1, 2)}
     stage.pass_days(_PAST_ITS_DATE)
-    stage.upload(), stage.upload()
+    for count in (1, 2, 2):  # the first piece has one version or two, by the day
+        stage.upload(f"claims/{count}")
     with pieces_of(4):
         _sweep(stage)
-    assert stage.is_stored(was_current)
-    assert not any(map(stage.is_stored, replaced))
+    for *replaced, was_current in old.values():
+        assert stage.is_stored(was_current)
+        assert not stage.is_stored(replaced[0])
 
 
 @scenario
