@@ -19,10 +19,9 @@ from tests.support.stage import eventually
 
 DEAD, SMALL, LARGE, ROUNDS = 10, 1000, 100_000, 5
 SWEEP = """
-import json, types
-from claimcheck.functions.sweep import handler
-context = types.SimpleNamespace(get_remaining_time_in_millis=lambda: 900_000)
-print(json.dumps(handler({}, context)))
+import json
+from tests.support.sweeps import swept_by_the_handler
+print(json.dumps(swept_by_the_handler(everything=True)))
 """
 LIST = f"""
 from claimcheck.cli.main import run

@@ -1,11 +1,14 @@
 """What a mirror asks of AWS for each kind of change, counted on a stage in memory."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from unittest import mock
 
 from benchmarks.measuring import Row
+from benchmarks.sweep_scope import counted, next_days_sweep
 from claimcheck import Claim, consumer
+from claimcheck.sweep.scope import DAY, ROTATION_DAYS
 from claimcheck.testing import Stage
 
 KEY, WRITES, RUN_SECONDS, KEYS = "claims/handbook.txt", 1000, 600, 1000
@@ -74,8 +77,12 @@ def a_quiet_sweep() -> Iterator[Row]:
     for number in range(KEYS):
         stage.upload(b"text", key=f"claims/{number}.txt")
     stage.settle()
-    stage.usage.clear()
-    with counting_listings(stage) as listed:
-        stage.sweep()
-    what = f"A mirror, a sweep of {KEYS:,} settled keys: AWS calls"
-    yield Row(what, "", stage.usage["calls"], notes={"listings": float(listed.call_count)})
+    stage._clock.now += 7 * DAY  # after which no key counts as new
+    next_days_sweep(stage)
+    month = sum((next_days_sweep(stage) for _ in range(ROTATION_DAYS)), Counter[str]())
+    sweeps = [("a daily", month, ROTATION_DAYS), ("a full", counted(stage, stage.sweep), 1)]
+    for which, counts, days in sweeps:
+        kinds = ("list_object_versions", "get_object_tagging", "looked up", "scanned")
+        notes = {name: counts[name] / days for name in kinds}
+        what = f"A mirror, {which} sweep of {KEYS:,} settled keys: AWS calls"
+        yield Row(what, "", counts["calls"] / days, notes=notes)
