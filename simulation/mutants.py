@@ -830,7 +830,12 @@ _DAILY_SWEEPS = {
     # A piece assumes that an older version is held. Otherwise the newest would go while the oldest
     # was dead.
     "unseen-may-be-held": Mutant(
-        "large-key-with-a-dead-version", DELETION, "= False, has_more", "= False, False"
+        "large-key-with-a-dead-version", DELETION, "= has_more, has_more", "= has_more, False"
+    ),
+    # It also assumes that an older one stays. Otherwise finished payloads would go early, while an
+    # older version was dead.
+    "unseen-may-stay": Mutant(
+        "large-key-goes-oldest-first", DELETION, "= has_more, has_more", "= False, has_more"
     ),
     # A piece's last version stays for the day. Otherwise the next piece could not be listed from
     # it.

@@ -51,9 +51,9 @@ class Retention:
     ) -> Iterator[Check]:
         """Deletes from the `candidates` among one key's versions, oldest first.
 
-        If the key `has_more` versions than these, any of those older ones may be held.
+        If the key `has_more` versions than these, any of those older ones may stay or be held.
         """
-        older_stays, older_is_held = False, has_more
+        older_stays, older_is_held = has_more, has_more
         last_done = {
             x.consumer.name: each
             for each in reversed(newest_first)

@@ -288,6 +288,18 @@ def large_key_with_a_dead_version(stage):
 
 
 @scenario
+def large_key_goes_oldest_first(stage):
+    """No finished payload goes early until every older version has, in whichever piece."""
+    stage.deploy("a")
+    stage.delete_finished_payloads()
+    versions = [stage.upload() for _ in range(8)]
+    with pieces_of(4):
+        for _ in range(3):
+            _sweep(stage)
+    assert stage.record.deleted == tuple(versions)
+
+
+@scenario
 def piece_ends_on_the_only_one_due(stage):
     """Nothing else is deleted that would move the pieces, and it still goes within two days."""
     stage.deploy("a", versions="unordered")
