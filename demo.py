@@ -17,8 +17,9 @@ from claimcheck.model.names import id_of
 from claimcheck.ops import dlq
 from claimcheck.ops.resend import replay, retag
 from claimcheck.producer import Producer
-from claimcheck.stage.deployment import DeployedConsumer, Deployment, new_session, send_checks
+from claimcheck.stage.deployment import DeployedConsumer, Deployment, new_session
 from claimcheck.stage.names import find_version
+from claimcheck.stage.queues import send_checks
 from claimcheck.stage.status import Status, wait_for
 
 ASSESSOR, ARCHIVE, REPORTER = "damage-assessment", "archive", "report"

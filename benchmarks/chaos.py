@@ -16,7 +16,8 @@ from claimcheck.model.checks import Check
 from claimcheck.ops.resend import replay
 from claimcheck.ops.scan import scan
 from claimcheck.s3.versions import listing, versions
-from claimcheck.stage.deployment import Deployment, depth, send_checks
+from claimcheck.stage.deployment import Deployment
+from claimcheck.stage.queues import depth, send_checks
 from tests.support.isolation import isolate
 
 SWITCH, JOURNAL = "faults-on", "journal.jsonl"  # in the emulator's folder, for faulty_server

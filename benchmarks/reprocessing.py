@@ -10,7 +10,8 @@ from benchmarks.measuring import Row
 from benchmarks.staging import NAME, staged
 from benchmarks.waiting import load, starts, upload
 from claimcheck.ledger import events
-from claimcheck.stage.deployment import DeployedConsumer, Deployment, depth, set_polling
+from claimcheck.stage.deployment import DeployedConsumer, Deployment
+from claimcheck.stage.queues import depth, set_polling
 from claimcheck.stage.standings import all_versions
 from tests.support.stage import eventually
 

@@ -13,7 +13,8 @@ import urllib3
 from benchmarks.measuring import Row
 from benchmarks.staging import NAME, staged
 from claimcheck.local.emulator import Emulator
-from claimcheck.stage.deployment import Deployment, depth, set_polling
+from claimcheck.stage.deployment import Deployment
+from claimcheck.stage.queues import depth, set_polling
 from claimcheck.stage.standings import all_standings
 from tests.support.large_photos import measured
 

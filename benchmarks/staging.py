@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from claimcheck.cli.local import write_app
+from claimcheck.cli.new import write_app
 from claimcheck.local.deploy import deploy
 from claimcheck.local.emulator import SERVER_MODULE, Emulator
 from claimcheck.stage.deployment import Deployment, new_session

@@ -13,7 +13,8 @@ from benchmarks.measuring import Row
 from benchmarks.staging import NAME, staged
 from claimcheck.client import Stage
 from claimcheck.model.states import State
-from claimcheck.stage.deployment import DeployedConsumer, Deployment, depth, set_polling
+from claimcheck.stage.deployment import DeployedConsumer, Deployment
+from claimcheck.stage.queues import depth, set_polling
 from tests.support.stage import eventually
 
 RATE = 5

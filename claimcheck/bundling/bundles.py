@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from claimcheck.bundling.imports import require_importable
 from claimcheck.bundling.local_wheels import screened
 from claimcheck.bundling.needs import Needs, needs_of
 from claimcheck.bundling.packages import (
@@ -24,13 +25,7 @@ from claimcheck.bundling.packages import (
     target,
 )
 from claimcheck.bundling.project import project_root, read_text, shown
-from claimcheck.bundling.sources import (
-    Sources,
-    StrPath,
-    library_files,
-    require_importable,
-    sources,
-)
+from claimcheck.bundling.sources import Sources, StrPath, library_files, sources
 from claimcheck.model.config import CODE_VERSION_FILE
 from claimcheck.model.errors import SettingsError
 

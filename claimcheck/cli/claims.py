@@ -46,7 +46,8 @@ from claimcheck.ops.erasure import Erasure
 from claimcheck.ops.receipts import Receipt, receipt
 from claimcheck.ops.replays import Choice, Replay
 from claimcheck.stage import status as statuses
-from claimcheck.stage.deployment import DEFAULT_RATE, Deployment
+from claimcheck.stage.deployment import Deployment
+from claimcheck.stage.queues import DEFAULT_RATE
 
 
 def show_statuses(found: list[statuses.Status]) -> None:

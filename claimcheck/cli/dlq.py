@@ -38,7 +38,8 @@ from claimcheck.model.text import iso, local, moment
 from claimcheck.ops import dlq
 from claimcheck.ops.dlq import LetterGroup
 from claimcheck.ops.resend import say_left_alone
-from claimcheck.stage.deployment import DEFAULT_RATE, Deployment
+from claimcheck.stage.deployment import Deployment
+from claimcheck.stage.queues import DEFAULT_RATE
 
 OneReason = Annotated[str | None, typer.Option("--reason", help="Only letters with this reason.")]
 _DONE = {"redrive": "Redrove", "discard": "Discarded"}

@@ -13,9 +13,9 @@ from claimcheck.model.errors import StepFailed, UsageError
 
 # Each as module.function, so that a command imports only its own module.
 COMMANDS = {
-    "new": "local.new",
+    "new": "new.new",
     "demo": "local.demo",
-    "init": "local.init",
+    "init": "new.init",
     "run": "running.run",
     "dev": "working.dev",
     "work": "working.work",

@@ -37,7 +37,8 @@ from claimcheck.model.text import age_in_seconds, local
 from claimcheck.ops.overview import overview_of
 from claimcheck.ops.reconcile import Reconciliation, Unfinished
 from claimcheck.ops.smoke import WARM_UP_SECONDS, Smoke
-from claimcheck.stage.deployment import DEFAULT_RATE, Deployment, set_polling
+from claimcheck.stage.deployment import Deployment
+from claimcheck.stage.queues import DEFAULT_RATE, set_polling
 from claimcheck.stage.standings import DEFAULT_AGE_SECONDS
 
 

@@ -26,8 +26,9 @@ from claimcheck.runtime.reporting import Telemetry
 from claimcheck.runtime.worker.child import Program, TerminalTelemetry
 from claimcheck.runtime.worker.supervisor import Supervisor
 from claimcheck.s3.clients import Clients, fitted_config
-from claimcheck.stage.deployment import DeployedConsumer, Deployment, is_paused, set_polling
+from claimcheck.stage.deployment import DeployedConsumer, Deployment
 from claimcheck.stage.problems import EXPECTED, one_line
+from claimcheck.stage.queues import is_paused, set_polling
 
 Env = Annotated[
     list[str] | None,

@@ -31,9 +31,10 @@ from claimcheck.ops.reconcile import Reconciliation, Unfinished
 from claimcheck.ops.replays import Choice, Replay
 from claimcheck.s3.uploads import Upload
 from claimcheck.stage import status as statuses
-from claimcheck.stage.deployment import DEFAULT_RATE, Deployment, default_name, new_session
+from claimcheck.stage.deployment import Deployment, default_name, new_session
 from claimcheck.stage.listing import Listing, Wanted, list_statuses, states_named
 from claimcheck.stage.problems import one_line
+from claimcheck.stage.queues import DEFAULT_RATE
 from claimcheck.stage.standings import DEFAULT_AGE_SECONDS
 from claimcheck.stage.status import Status
 

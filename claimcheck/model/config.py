@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any, Self, TypeAlias, TypeVar
 
+from claimcheck.model.errors import CannotStart
 from claimcheck.model.states import Unit
 from claimcheck.model.unfinished import is_left_as_unfinished
 
@@ -270,8 +271,6 @@ def known_fields(kind: type[T], values: Mapping[str, Any]) -> T:
 def require_known(settings: Mapping[str, Any], also: Collection[str] = ()) -> None:
     """An image or a worker installs its own claimcheck, which may be older than the stack's.
     A setting that a later release adds must be empty or false until someone uses it."""
-    from claimcheck.model.errors import CannotStart  # which imports this module
-
     known = {each.name for each in fields(ConsumerConfig)}.union(also)
     if unknown := sorted(name for name, value in settings.items() if value and name not in known):
         raise CannotStart(

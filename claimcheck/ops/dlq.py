@@ -34,8 +34,9 @@ from claimcheck.ops.resend import erase_parts, leaving
 from claimcheck.ops.scan import Letter, Scan, scan
 from claimcheck.runtime.order import Sealed
 from claimcheck.s3.versions import Version, stored_among, versions_of
-from claimcheck.stage.deployment import DeployedConsumer, Deployment, paced, send_entries
+from claimcheck.stage.deployment import DeployedConsumer, Deployment
 from claimcheck.stage.names import intake_of, is_known, no_such_claim, possible_keys
+from claimcheck.stage.queues import paced, send_entries
 from claimcheck.stage.standings import (
     Standing,
     newest_version,

@@ -31,7 +31,7 @@ from claimcheck.ops.resend import erase_parts, leaving
 from claimcheck.ops.scan import scan
 from claimcheck.runtime.order import Sealed
 from claimcheck.s3.versions import listing, versions_of
-from claimcheck.stage.deployment import DeployedConsumer, Deployment, send_entries
+from claimcheck.stage.deployment import DeployedConsumer, Deployment
 from claimcheck.stage.names import (
     composed,
     intake_of,
@@ -41,6 +41,7 @@ from claimcheck.stage.names import (
     similar_keys,
     told_apart,
 )
+from claimcheck.stage.queues import send_entries
 from claimcheck.stage.standings import unlisted
 
 Kind = Literal["payload", "output", "delete_marker", "upload", "row", "erased_row", "letter"]

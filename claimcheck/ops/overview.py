@@ -10,7 +10,8 @@ from botocore.exceptions import ClientError
 from claimcheck.model.errors import DENIED, aws_code
 from claimcheck.model.letters import bucket_link, queue_link
 from claimcheck.model.text import iso, shell_word
-from claimcheck.stage.deployment import DeployedConsumer, Deployment, depth, is_paused
+from claimcheck.stage.deployment import DeployedConsumer, Deployment
+from claimcheck.stage.queues import depth, is_paused
 
 _EVENTBRIDGE_RETRY_DAYS = 1
 _NEEDS_RESTORING = ("GLACIER", "DEEP_ARCHIVE")

@@ -11,7 +11,8 @@ from claimcheck.model.states import State
 from claimcheck.model.text import Notify, iso
 from claimcheck.ops.resend import Fixer
 from claimcheck.ops.window import Window
-from claimcheck.stage.deployment import DEFAULT_RATE, Deployment, depth
+from claimcheck.stage.deployment import Deployment
+from claimcheck.stage.queues import DEFAULT_RATE, depth
 from claimcheck.stage.standings import (
     DEFAULT_AGE_SECONDS,
     Standing,

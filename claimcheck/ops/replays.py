@@ -16,7 +16,8 @@ from claimcheck.model.text import Notify, period
 from claimcheck.ops import resend
 from claimcheck.ops.window import Window
 from claimcheck.s3.versions import versions, whole_keys
-from claimcheck.stage.deployment import DEFAULT_RATE, DeployedConsumer, Deployment
+from claimcheck.stage.deployment import DeployedConsumer, Deployment
+from claimcheck.stage.queues import DEFAULT_RATE
 from claimcheck.stage.standings import Standing, afresh, obsolete_among, of_page, read_rows
 
 

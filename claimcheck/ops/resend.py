@@ -31,14 +31,8 @@ from claimcheck.runtime.leaving import Leaving
 from claimcheck.runtime.results import storable_as
 from claimcheck.s3.clients import Clients
 from claimcheck.s3.downloads import Payload
-from claimcheck.stage.deployment import (
-    DEFAULT_RATE,
-    DeployedConsumer,
-    Deployment,
-    paced,
-    send_checks,
-    send_entries,
-)
+from claimcheck.stage.deployment import DeployedConsumer, Deployment
+from claimcheck.stage.queues import DEFAULT_RATE, paced, send_checks, send_entries
 from claimcheck.stage.standings import (
     Standing,
     newest_version,

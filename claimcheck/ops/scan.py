@@ -14,7 +14,7 @@ from claimcheck.model.errors import Unprocessable
 from claimcheck.model.labels import Attributes
 from claimcheck.model.states import Reason
 from claimcheck.model.text import Notify
-from claimcheck.stage.deployment import BATCH, depth, in_batches
+from claimcheck.stage.queues import BATCH, depth, in_batches
 
 MIN_HOLD_SECONDS = 30
 _LETTERS_PER_SECOND = 50  # well under the pace of renewing their holds

@@ -28,8 +28,9 @@ from claimcheck.s3 import uploads
 from claimcheck.s3.downloads import Payload
 from claimcheck.s3.files import require_readable, rereadable
 from claimcheck.s3.versions import versions_of
-from claimcheck.stage.deployment import DeployedConsumer, Deployment, depth, is_paused, send_checks
+from claimcheck.stage.deployment import DeployedConsumer, Deployment
 from claimcheck.stage.problems import one_line
+from claimcheck.stage.queues import depth, is_paused, send_checks
 from claimcheck.stage.status import Status, wait_for
 
 # How a new bucket's reads fail while its versioning spreads. That passes by itself.

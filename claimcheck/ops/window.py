@@ -12,7 +12,8 @@ from claimcheck.model.config import DEFAULT_CONCURRENCY
 from claimcheck.model.errors import ClaimCheckError
 from claimcheck.model.states import FINAL, Reason, State
 from claimcheck.model.text import Notify
-from claimcheck.stage.deployment import DeployedConsumer, Deployment, require_rate, send_checks
+from claimcheck.stage.deployment import DeployedConsumer, Deployment
+from claimcheck.stage.queues import require_rate, send_checks
 from claimcheck.stage.standings import Standing, afresh, read_rows, view_of
 
 _QUICKEST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.1, 5.0

@@ -20,8 +20,9 @@ from claimcheck.model.states import Reason, State, Unit
 from claimcheck.model.text import Notify, iso, shell_word
 from claimcheck.s3.versions import Version, versions_of
 from claimcheck.sets import parts
-from claimcheck.stage.deployment import DeployedConsumer, Deployment, depth
+from claimcheck.stage.deployment import DeployedConsumer, Deployment
 from claimcheck.stage.names import confined_if_denied, find_version, no_such_claim, possible_keys
+from claimcheck.stage.queues import depth
 from claimcheck.stage.standings import Standing, of_key, unlisted
 
 

@@ -12,7 +12,8 @@ from claimcheck.ledger.machine import expiry
 from claimcheck.ledger.row import Row
 from claimcheck.model.checks import Check
 from claimcheck.model.states import State
-from claimcheck.stage.deployment import Deployment, send_checks
+from claimcheck.stage.deployment import Deployment
+from claimcheck.stage.queues import send_checks
 from claimcheck.stage.standings import Standing, is_older
 from claimcheck.sweep.deletion import set_expiry
 from claimcheck.sweep.scope import DAY, ROTATION_DAYS, Scope, cell_of

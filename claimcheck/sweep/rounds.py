@@ -13,7 +13,8 @@ from botocore.exceptions import ConnectionError as BotoConnectionError
 
 from claimcheck.model.config import SWEEP_RANGES, SWEEP_SECONDS
 from claimcheck.s3.versions import first_key
-from claimcheck.stage.deployment import DeployedConsumer, Deployment, depth, is_paused
+from claimcheck.stage.deployment import DeployedConsumer, Deployment
+from claimcheck.stage.queues import depth, is_paused
 from claimcheck.stage.standings import DEFAULT_AGE_SECONDS
 from claimcheck.sweep.letters import tend_letters
 from claimcheck.sweep.ranges import cut_up

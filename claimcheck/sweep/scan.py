@@ -19,7 +19,8 @@ from claimcheck.model.checks import Check, Identity, upload_rank
 from claimcheck.model.names import output_prefix, payload_of, version_and_name
 from claimcheck.model.states import State
 from claimcheck.s3.versions import Version, current_of, stored_among, versions
-from claimcheck.stage.deployment import DeployedConsumer, Deployment, send_checks
+from claimcheck.stage.deployment import DeployedConsumer, Deployment
+from claimcheck.stage.queues import send_checks
 from claimcheck.stage.standings import (
     Standing,
     is_older,

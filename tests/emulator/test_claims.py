@@ -8,8 +8,8 @@ import subprocess
 
 import pytest
 
-from claimcheck.stage.deployment import send_checks
 from claimcheck.stage.names import find_version
+from claimcheck.stage.queues import send_checks
 from tests.support.claims import SAMPLES, form, zipped
 from tests.support.stage import eventually
 

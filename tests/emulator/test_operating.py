@@ -13,7 +13,7 @@ from claimcheck.ledger.table import Ledger
 from claimcheck.local.environment import client_environment
 from claimcheck.model.checks import Check
 from claimcheck.model.letters import letter_attributes
-from claimcheck.stage.deployment import in_batches
+from claimcheck.stage.queues import in_batches
 from tests.support.claims import zipped
 from tests.support.rig import QUEUE_ARN
 from tests.support.stage import CLAIMCHECK, eventually, shell

@@ -252,7 +252,7 @@ def test_replay_refuses_options_that_do_not_go_together(rig, options):
 def test_rate_spreads_the_checks_out(rig, account, week, monkeypatch, send):
     slept, sent_at = [], []
     clock = SimpleNamespace(monotonic=lambda: sum(slept), sleep=slept.append, time=time.time)
-    monkeypatch.setattr("claimcheck.stage.deployment.time", clock)
+    monkeypatch.setattr("claimcheck.stage.queues.time", clock)
     account.sqs.on_send = lambda url, message: sent_at.append(sum(slept))
     rig.cli(*send, "--consumer=reader", "--rate=2")
     assert sent_at == [0, 0, 1, 1]

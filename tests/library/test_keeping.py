@@ -11,7 +11,7 @@ import pytest
 
 from claimcheck import ClaimCheckError, Reject, consumer
 from claimcheck.ops import dlq, scan
-from claimcheck.stage.deployment import depth, set_polling
+from claimcheck.stage.queues import depth, set_polling
 from claimcheck.sweep import rounds
 from tests.library.test_failures import Killed, raising
 from tests.support.chain import Chain

@@ -17,7 +17,7 @@ from claimcheck.ledger.events import Cause, Restart
 from claimcheck.ledger.table import Ledger
 from claimcheck.ops import dlq, scan
 from claimcheck.stage import standings
-from claimcheck.stage.deployment import Depth, depth
+from claimcheck.stage.queues import Depth, depth
 from claimcheck.sweep import repairs
 from tests.library.test_failures import raising
 from tests.support.stage import invoke

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from claimcheck import ClaimCheckError
-from claimcheck.cli.local import packaged_app, up_context
+from claimcheck.cli.local import up_context
+from claimcheck.cli.new import packaged_app
 from claimcheck.local.deploy import cdk_version, stack_regions, synthesize
 from claimcheck.local.environment import CDK_CLI_VERSION, REGION_FILE, client_variables
 from claimcheck.model.errors import StepFailed

@@ -13,7 +13,7 @@ from claimcheck.ledger import events
 from claimcheck.ledger.row import Row
 from claimcheck.model.checks import NO_VERSION
 from claimcheck.ops import dlq, scan, smoke
-from claimcheck.stage.deployment import in_batches
+from claimcheck.stage.queues import in_batches
 from claimcheck.stage.status import status, wait_for
 from claimcheck.testing import run
 from tests.support.sweeps import swept_by_the_handler

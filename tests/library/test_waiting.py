@@ -15,7 +15,7 @@ from claimcheck.ledger.events import Cause, Erase, Lease, Restart
 from claimcheck.ops.erasure import Erasure
 from claimcheck.ops.resend import retag
 from claimcheck.runtime.rate import Rate
-from claimcheck.stage.deployment import depth
+from claimcheck.stage.queues import depth
 from claimcheck.stage.status import stored_check
 from claimcheck.testing import Stage, run
 from tests.support.memory import intercept

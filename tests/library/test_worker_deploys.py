@@ -15,7 +15,8 @@ from claimcheck import consumer
 from claimcheck.cli import working
 from claimcheck.runtime.worker import supervisor
 from claimcheck.stage import deployment as deployments
-from claimcheck.stage.deployment import Deployment, set_polling
+from claimcheck.stage.deployment import Deployment
+from claimcheck.stage.queues import set_polling
 from tests.support.rig import aws_error
 
 

@@ -8,7 +8,8 @@ from datetime import UTC, datetime
 
 from claimcheck.model.checks import Check
 from claimcheck.model.config import ConsumerConfig, OperationsConfig
-from claimcheck.stage.deployment import Deployment, depth, new_session, send_checks
+from claimcheck.stage.deployment import Deployment, new_session
+from claimcheck.stage.queues import depth, send_checks
 from tests.support.rig import create_ledger
 from tests.support.stage import CLAIMCHECK
 

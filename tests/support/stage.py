@@ -17,7 +17,8 @@ from botocore.client import BaseClient
 from claimcheck.cli.main import run
 from claimcheck.model.states import FINAL
 from claimcheck.ops.scan import scan
-from claimcheck.stage.deployment import Deployment, depth, new_session
+from claimcheck.stage.deployment import Deployment, new_session
+from claimcheck.stage.queues import depth
 from claimcheck.stage.status import status
 
 CLAIMCHECK = [sys.executable, "-m", "claimcheck.cli"]
