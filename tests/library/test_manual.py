@@ -12,7 +12,7 @@ PAGES = [
     "README.md",
     "CHANGELOG.md",
     "functions/README.md",
-    *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md")),
+    *sorted(path.relative_to(ROOT).as_posix() for path in (ROOT / "docs").rglob("*.md")),
 ]
 CANNOT_RUN = {
     ("README.md", "python3 -m venv"): "it downloads packages, and tests reach only loopback",
