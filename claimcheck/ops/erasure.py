@@ -348,6 +348,10 @@ class Erasure:
         if (seconds := until - time.time()) > 0:
             self._notify(f"Waiting {seconds:.0f} s for the lease of a running handler to end.")
             time.sleep(seconds)
+            # A file's row that had its lease may have written a page of its plan meanwhile.
+            for consumer in (each for each in self._consumers if each.config.each_output_of):
+                spare = consumer.config.mirrors
+                erase_parts(consumer, self.key, self._rows_of(consumer), spare_parts=spare)
 
     def _letters(self, *, delete: bool) -> list[Trace]:
         with ThreadPoolExecutor(8) as pool:

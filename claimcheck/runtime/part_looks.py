@@ -10,7 +10,7 @@ from functools import cache, partial
 
 from claimcheck.ledger import events, judge
 from claimcheck.ledger.judge import View
-from claimcheck.ledger.row import Dying, Pending, Plan, Row, Running
+from claimcheck.ledger.row import Dying, Erased, Pending, Plan, Row, Running
 from claimcheck.ledger.table import Ledger
 from claimcheck.model.checks import Check, hop_attributes
 from claimcheck.model.names import version_prefix
@@ -91,12 +91,16 @@ class PartLooks(KeyLooks):
         )
 
     def _stop(self, row: Row) -> Outcome:
-        """A newer plan may have left this part out as unchanged, and a lease then reopened it."""
+        """Ends a check of a plan that is over. Its lease may have come after an erasure had wiped
+        the parts, or after a newer plan had left this one out as unchanged."""
+        if isinstance(self._file.phase, Erased) and row.name:
+            self._ledger.apply(row, events.Erase(int(self._clock())))
         is_left_open = (
             isinstance(row.phase, Pending | Running) and row.handler_until <= self._clock()
         )
         is_ours = row.content and row.content.version_id == self._slot[0]
-        if row.commit and is_left_open and is_ours and self._file.run.plan:
+        was_passed = self._file.erasure or (row.commit and self._file.run.plan)
+        if is_left_open and is_ours and was_passed:
             self._doubt_the_file()
         return Outcome(Ending.IGNORED)
 
