@@ -19,7 +19,7 @@ from claimcheck.sweep.tasks import Kind, Task
 
 KEYS = range(100_000_000)
 # The walk's hours in one line of calls, from docs/performance.md.
-WALKS = {"A day's walk": 22, "With its deletions": 38, "A full pass's walk": 60}
+WALKS = {"A day's walk": 22, "With its deletions": 34, "A full pass's walk": 60}
 LISTING_SECONDS = 0.03  # of one key, as planning asks for
 # A round enters, runs and leaves Plan, More and the Map. A task is an iteration and one call.
 EVENTS_A_ROUND, EVENTS_A_TASK, MOST_EVENTS = 11, 7, 25_000

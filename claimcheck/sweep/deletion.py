@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from claimcheck.ledger import events
@@ -174,16 +174,20 @@ def _disowns_outputs(s3: Client, consumer: DeployedConsumer, row: Row, newest: b
     return committed is not None and not own <= set(committed.values())
 
 
-def _seal(standings: Sequence[Standing]) -> bool:
-    """A `replay` or `tag` that came first fails a seal, and one that comes later is refused."""
+def _seal(standings: list[Standing]) -> bool:
+    """A `replay` or `tag` that came first fails a seal, and one that comes later is refused.
+
+    Each standing is left with its sealed row, or the next write to that row would fail once.
+    """
     now, ours = time.time(), list[tuple[Ledger, Row]]()
     until = round(now + SEAL_SECONDS, 3)  # as it is stored
-    for each in (each for each in standings if each.row.exists):
+    for index, each in ((n, x) for n, x in enumerate(standings) if x.row.exists):
         sealed, refused = each.consumer.ledger.apply(each.row, events.Seal(until, each.row))
         if refused:
             for ledger, row in ours:
                 ledger.apply(row, events.Unseal(until))
             return False
+        standings[index] = replace(each, view=each.view.with_row(sealed, now))
         if each.row.sealed_until <= now:  # otherwise another sweep may be relying on it
             ours.append((each.consumer.ledger, sealed))
     return True

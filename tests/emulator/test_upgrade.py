@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -176,7 +177,7 @@ def test_a_stage_of_0_1_keeps_everything_when_its_app_is_replaced_by_todays(tmp_
         assert "Traceback" not in wrong.err
 
 
-def test_an_app_from_the_init_of_0_2_updates_its_stage_and_runs_unchanged(tmp_path):
+def test_an_app_from_the_init_of_0_2_updates_its_stage_after_one_renaming(tmp_path):
     old, consumers = Release(released.V0_2, tmp_path, "init"), (ASSESSOR, "archive", "report")
     old.add_probe()
     unfinished = {
@@ -194,6 +195,9 @@ def test_an_app_from_the_init_of_0_2_updates_its_stage_and_runs_unchanged(tmp_pa
         assert (bool(dead.expires_at), bool(retrying.expires_at), queued) == (True, True, None)
         stored, finished = stores(stage), work_on(stage, "claims/good.zip", consumers)
 
+        # The changelog's step: this app's own property has the name of an option.
+        own = old.app / "stacks" / "consumers_stack.py"
+        own.write_text(re.sub(r"(def |each\.)folder\b", r"\1code_folder", own.read_text()))
         local_up(old.app, *KMS)
         stage = Stage(emulator, NAME)
         assert stores(stage) == stored
