@@ -39,7 +39,7 @@ class Line:
 
 
 def run_demo(app: Path, claim: Path | None, scratch: Path, report: Report) -> list[Line]:
-    """Leaves the first claim's page, if it got one, in `scratch` as PAGE."""
+    """Runs the demo, and returns its lines. Any page for the first claim is `scratch / PAGE`."""
     report("Making the sample claims")
     sample = [sys.executable, "-m", "functions.damage_assessment.sample"]
     small = scratch / "small.zip"
@@ -109,7 +109,7 @@ class _Story:
         yield self._order("auto-2, older one replayed", names, runs=4)
 
     def _order(self, label: str, names: dict[str, str], runs: int) -> Line:
-        """`names` holds a word for each version id."""
+        """Reports the order in which the versions ran. `names` holds a word for each version id."""
         lines = self._logged(self._deployment.consumer(ASSESSOR), "auto-2", runs, only="done")
         ran = [names[line["version_id"]] for line in lines]
         seen = NEWEST_LAST if ran[-1] == "newer" else "ended on the older"

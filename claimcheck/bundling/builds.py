@@ -15,7 +15,10 @@ from claimcheck.bundling.workspaces import read_toml
 
 
 def build_flags(local: Mapping[Path, str], scratch: Path) -> Iterator[str]:
-    """uv's flags. Each package gets a folder of its own, since setuptools packs all of one."""
+    """Yields uv's flags for building local packages.
+
+    Each package gets a build folder of its own, since setuptools packs all that is in one.
+    """
     for folder, name in local.items():
         # Only the user's own packages are built, since a build here makes binaries for here.
         yield f"--no-binary={name}"
@@ -37,7 +40,7 @@ def tidying(local: Iterable[Path]) -> Iterator[None]:
 
 
 def build_variables(scratch: Path) -> dict[str, str]:
-    """uv's variables. setuptools also writes `*.egg-info` in steps that take no build option."""
+    """Returns variables that move setuptools' `*.egg-info`, which no build option can move."""
     (eggs := scratch / "eggs").mkdir(exist_ok=True)
     settings = scratch / "setuptools.cfg"
     escaped = str(eggs).replace("%", "%%")

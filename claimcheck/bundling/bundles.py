@@ -50,7 +50,7 @@ def bundle(
     tracing: bool = False,
     code_version: str | None = None,
 ) -> Bundle:
-    """A user's function. `local` builds it for this machine and interpreter, not for Lambda."""
+    """Bundles a user's function. `local` builds for this machine and Python, not for Lambda."""
     goal = target(local, python, architecture)
     found = sources(code, shared, goal)
     _require_fits(found.module, {name: path.stat().st_size for name, path in found.files.items()})
@@ -76,7 +76,8 @@ def bundle(
         _require_fits(found.module, needed)
         shutil.copyfile(base, draft)
         add_code(draft, {name: own[name] for name in own if name not in twice}, goal)
-        if sum(sizes.__wrapped__(draft).values()) > MAX_UNZIPPED_BYTES:  # past the cache
+        # `__wrapped__` bypasses the cache, since the draft changes.
+        if sum(sizes.__wrapped__(draft).values()) > MAX_UNZIPPED_BYTES:
             # Bytecode must not make one machine refuse what another deploys.
             with zipfile.ZipFile(draft.replace(draft.with_name("compiled"))) as compiled:
                 add(draft, ((name, compiled.read(name)) for name in needed))
@@ -124,7 +125,10 @@ def _base(installed: Packages, wanted: Collection[str] | None, goal: Target) -> 
 
 
 def _services(found: Sources, installed: Packages) -> set[str] | None:
-    """What aws-services.txt lists. Only the code's own file asks for the rest to be left out."""
+    """Returns the services that aws-services.txt lists, or None to keep every service.
+
+    Only a file in the code's own folder asks for the other services to be left out.
+    """
     paths = found.named("aws-services.txt")
     if found.folders[0] not in (path.parent for path in paths):
         return None

@@ -40,7 +40,9 @@ def _account_for(sources: Sources) -> None:
 def require_importable(
     sources: Sources, code: Mapping[str, bytes], packages: Path, goal: Target, layered: bool = False
 ) -> None:
-    """`code` is the user's files and the library's, and `packages` the zip of the rest.
+    """Refuses a handler that cannot be imported from its bundle.
+
+    `code` is the user's files and the library's, and `packages` the zip of the rest.
 
     Also refuses secrets, and says what was left out, which an import might miss.
     """

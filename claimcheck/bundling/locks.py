@@ -57,7 +57,7 @@ class Lock:
 
     @cached_property
     def versions(self) -> dict[str, list[str]]:
-        """By package. A lock may hold one version for some Pythons, and another for the rest."""
+        """The locked versions, by package. Different Pythons may have different versions."""
         found: dict[str, list[str]] = {}
         for package in self._packages:
             versions = found.setdefault(canonicalize_name(package["name"]), [])
@@ -67,7 +67,7 @@ class Lock:
         return found
 
     def pins(self, *, only_certain: bool = False) -> list[str]:
-        """As lines of a requirements file. A certain one is its package's only version."""
+        """Returns the pins as requirement lines. `only_certain` keeps packages with one version."""
         kept = (x for x in self.versions.items() if len(x[1]) == 1 or not only_certain)
         return [f"{name}=={version}" for name, versions in kept for version in versions]
 
@@ -82,7 +82,7 @@ class Lock:
             raise self._out_of_date(f"it lacks the project in {project}")
         by_name = {entry["name"]: folder for folder, entry in entries.items()}
         folders = [project.resolve()]
-        for folder in folders:  # grows, as local packages are found
+        for folder in folders:  # the list grows as local packages are found
             for wanted in dependencies_of(folder):
                 if (name := canonicalize_name(wanted.name)) == OUR_NAME:
                     continue  # the running copy is bundled, whatever is locked
@@ -95,7 +95,10 @@ class Lock:
                     folders.append(by_name[name])
 
     def _holds(self, wanted: Requirement, entry: dict[str, Any]) -> bool:
-        """`entry` is uv's record of the package that asks, and is empty in other locks."""
+        """Whether the lock satisfies a requirement.
+
+        `entry` is uv's record of who asks, or empty.
+        """
         name = canonicalize_name(wanted.name)
         versions = self.versions.get(name)
         fits = versions is not None and (

@@ -41,12 +41,13 @@ _FOR_SYNTHESIS = re.compile(r"aws-cdk-.*|aws-solutions-constructs-.*|cdk-.*|cons
 class Needs:
     files: Sequence[Path] = ()  # the requirements.txt and pyproject.toml to install from
     locks: Mapping[Path, Lock] = field(default_factory=dict)  # by the project that each one binds
-    around: Lock | None = None  # the nearest one, whose versions hold unless `files` need others
+    around: Lock | None = None  # The nearest lock, whose versions hold unless `files` need others.
     local: Mapping[Path, str] = field(default_factory=dict)  # packages to build, by their folders
     excluded: Sequence[str] = ()  # packages that `files` list for synthesis
     extras: frozenset[str] = frozenset()  # of Powertools
     listed_in: Path | None = None  # the project that lists the code's packages, if one does
-    instead: Path | None = None  # the requirements.txt that would spare it the app's dependencies
+    # The requirements.txt that would spare the function the app's dependencies.
+    instead: Path | None = None
 
 
 def needs_of(
@@ -58,7 +59,10 @@ def needs_of(
     layered: bool = False,
     tracing: bool = False,
 ) -> Needs:
-    """`folders` are the code's and then the shared ones, and `code` their files by bundled name."""
+    """Works out what a function needs installed.
+
+    `folders` are the code's and then the shared ones, and `code` is their files by bundled name.
+    """
     parent = folders[0].parent
     own = [folders[0]] if root.is_relative_to(parent) else [parent, folders[0]]
     read = list(dict.fromkeys([*own, *folders[1:]]))

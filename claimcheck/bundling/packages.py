@@ -59,7 +59,7 @@ class Target:
     standard_library: frozenset[str]
 
     def kind(self, name: str) -> str:
-        """A cache folder. Zips without bytecode lie apart, so that they can have the same names."""
+        """Names a cache folder. Zips without bytecode lie apart, since their names are the same."""
         return name if self.interpreter else f"{name}-uncompiled"
 
 
@@ -107,7 +107,7 @@ def digest(parts: Iterable[bytes | str]) -> str:
 
 
 def cached(kind: str, name: str, build: Callable[[Path], None]) -> Path:
-    """The entry's path. If it is missing, `build` writes it to a path in a scratch folder."""
+    """Returns a cache entry's path. `build` writes a missing entry, in a scratch folder."""
     cache = cache_folder() / "bundles"
     path = cache / kind / name
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -125,7 +125,7 @@ def cached(kind: str, name: str, build: Callable[[Path], None]) -> Path:
 
 
 def _use(path: Path, cache: Path) -> bool:
-    # Under the lock, or an eviction that has just found the entry old would still delete it.
+    # Touch the entry under the lock, or an eviction that has just found it old would delete it.
     with FileLock(cache / "evict.lock"), suppress(FileNotFoundError):
         os.utime(path)
         return True
@@ -143,7 +143,7 @@ def _evict(cache: Path) -> None:
 
 
 def add(archive: Path, files: Iterable[tuple[str, bytes]]) -> None:
-    """Appends, so what the zip already holds is not compressed again."""
+    """Appends files to a zip, so that what it already holds is not compressed again."""
     with zipfile.ZipFile(archive, "a") as opened:
         for name, content in files:
             entry = zipfile.ZipInfo(name)
@@ -201,9 +201,9 @@ class Packages:
 
 
 def packages(needs: Needs, root: Path, goal: Target) -> Packages:
-    """Ours, and those that the user's files list."""
+    """Installs and zips the library's own packages, and those that the user's files list."""
     ours = [*NEEDED, *(f"aws-lambda-powertools[{extra}]" for extra in sorted(needs.extras))]
-    excluded = [OUR_NAME, *needs.excluded]  # of ours, the running copy is bundled
+    excluded = [OUR_NAME, *needs.excluded]  # claimcheck is bundled from the running copy
     requirements = needs.files
     projects = [path.parent for path in requirements if path.suffix == ".toml"]
     locks = {folder: lock for folder, lock in needs.locks.items() if folder in projects}
@@ -242,13 +242,13 @@ def packages(needs: Needs, root: Path, goal: Target) -> Packages:
             )
 
     def pip(command: str, scratch: Path, *arguments: str) -> None:
-        """uv reads the user's own files each time, so their hashes and indexes count."""
+        """Runs `uv pip` on the user's own files, so that their hashes and indexes count."""
         (scratch / "ours.in").write_text("\n".join(ours))
         (scratch / "excluded.in").write_text("\n".join(excluded))
         flag = "--requirements=" if command == "install" else ""
         given = [f"{flag}{path}" for path in (*requirements, scratch / "ours.in")]
         given += [f"--excludes={scratch / 'excluded.in'}", f"--python={sys.executable}"]
-        project = indexed[0].parent if indexed else root  # uv reads only one's settings
+        project = indexed[0].parent if indexed else root  # uv reads one project's settings
         given.append(f"--project={for_any_uv(project, scratch)}")
         for number, (folder, lock) in enumerate(locks.items()):
             locked = scratch / f"locked-{number}.txt"
@@ -317,13 +317,13 @@ def _contents(archive: Path) -> str:
 
 
 def _state_of(package: Path) -> Iterator[str]:
-    """Changes whenever a file of a local package does."""
+    """Yields a line for each file of a local package, which changes whenever the file does."""
     for path in files_of(package):
         yield f"{path} {path.stat().st_size} {path.stat().st_ctime_ns}"
 
 
 def _name_departures(lock: Lock, archive: Path, what: str) -> None:
-    """A function's own pin wins over the lock around it, but the tests did not run on that pin."""
+    """Warns where a function's own pin overrides the lock, since the tests ran on the lock's."""
     found = (re.fullmatch(r"([^/]+)-([^/]+)\.dist-info/METADATA", x) for x in sizes(archive))
     for name, version in ((canonicalize_name(x[1]), x[2]) for x in found if x):
         locked = lock.versions.get(name)
@@ -358,7 +358,7 @@ def _wheels(text: str, starts: Sequence[Path]) -> Iterator[str]:
 
 
 def _remove_traces(tree: Path) -> None:
-    """Leaves nothing that tells of this machine, such as a script that starts its Python."""
+    """Removes what is specific to this machine, such as a script that starts its Python."""
     scripts = [x for x in tree.glob("bin/*") if x.is_file() and x.read_bytes().startswith(b"#!")]
     scripts = [path for path in scripts if os.fsencode(sys.prefix) in path.read_bytes()]
     for path in [*scripts, *(path for pattern in _UNUSED for path in tree.glob(pattern))]:
@@ -378,7 +378,7 @@ def recorded(line: bytes) -> str:
 
 
 def _hosts_only(text: str) -> str:
-    """Indexes take credentials before the host, in the path and in the query."""
+    """Cuts each URL down to its host, since any other part of it may hold a credential."""
     return re.sub(r"\b(?!file:)(\w{2,}:/+)(?:\S*@)?([\w.:\[\]-]*)[^\s`]*", r"\1\2", text)
 
 
@@ -403,7 +403,10 @@ def _names_index(path: Path, root: Path) -> bool:
 
 
 def _pip_indexes() -> dict[str, str]:
-    """uv ignores pip's settings, and a private package's name must not be looked up in public."""
+    """Returns pip's index settings as uv's variables.
+
+    uv ignores pip's settings, and a private package's name must not be looked up in public.
+    """
     command = [sys.executable, "-m", "pip", "config", "list"]  # prints nothing without pip
     listed = subprocess.run(command, capture_output=True, text=True, check=False).stdout
     # Sorted, so [install] comes last and wins. The file's extra indexes are left out: uv would

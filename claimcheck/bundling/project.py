@@ -34,7 +34,7 @@ def project_root(code: str | os.PathLike[str] = "") -> Path:
 
 
 def read_text(path: Path) -> str:
-    """As uv reads a requirements file. PowerShell's `>` writes UTF-16."""
+    """Reads a text file as uv does, which includes the UTF-16 that PowerShell's `>` writes."""
     content = path.read_bytes()
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return "\n".join(content.decode("utf-16" if wide else "utf-8-sig", "replace").splitlines())
@@ -104,7 +104,7 @@ class Outline(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def outline(source: bytes, interpreter: str | None) -> Outline:
-    """`interpreter` has the last word on syntax that this Python does not know."""
+    """Reads a module's imports and names. `interpreter` parses what this Python cannot."""
     found = _read(source)
     if found.error and interpreter not in (None, sys.executable):
         command = [str(interpreter), "-I", __file__]

@@ -49,7 +49,7 @@ class Sources:
     folders: list[Path]  # the code's, then the shared ones
     files: dict[str, Path]  # by their names in the bundle
     module: str  # the handler's
-    left_out: list[Path]  # what the user might expect to ship
+    left_out: list[Path]  # files left out that the user might expect to ship
     secrets: list[Path]  # among `files`, and not asked for by name
     listed_in: Path | None = None  # the file to which a missing package should be added
 
@@ -184,7 +184,7 @@ def _close(name: str, folder: Path) -> str | None:
 
 @functools.cache
 def library_files() -> dict[str, bytes]:
-    """All that can run in Lambda. A layer or a package may import what the handler does not."""
+    """Returns every library file that can run in Lambda, since a layer may import any of them."""
     parts = (path for path in sorted(_LIBRARY.iterdir()) if path.name not in NOT_FOR_FUNCTIONS)
     paths = (path for part in parts if not is_scratch(part) for path in walk(part))
     return {f"claimcheck/{p.relative_to(_LIBRARY).as_posix()}": p.read_bytes() for p in paths}

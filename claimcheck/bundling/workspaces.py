@@ -29,7 +29,7 @@ _PLACES = {"cache-dir", "extra-index-url", "find-links", "index-url", "url"}
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """A missing file is an empty table."""
+    """Parses a TOML file. A missing file is an empty table."""
     try:
         return tomllib.loads(read_text(path)) if path.is_file() else {}
     except tomllib.TOMLDecodeError as error:

@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> type:
-        """The stage in memory shares the settings, and runs where the CDK is not installed."""
+        """Imports a construct on first use.
+
+        The stage in memory shares this package's settings, and must run without the CDK.
+        """
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module("claimcheck.cdk.claim_check"), name)

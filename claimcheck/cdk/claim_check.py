@@ -54,7 +54,7 @@ MAX_STACK_RESOURCES = 500
 
 
 class StackShare(Construct):
-    """What the stage's consumers in one stack share. They go in `scope`."""
+    """The resources that a stage's consumers in one stack share. The consumers go in `scope`."""
 
     def __init__(self, scope: Construct, settings: StageSettings) -> None:
         super().__init__(scope, "Shared")
@@ -70,7 +70,8 @@ class StackShare(Construct):
 
 def _overflow(stack: Stack) -> list[str]:
     resources = [each for each in stack.node.find_all() if isinstance(each, CfnResource)]
-    if len(resources) > MAX_STACK_RESOURCES:  # but those of nested stacks do not count
+    # Resources in nested stacks do not count towards the limit.
+    if len(resources) > MAX_STACK_RESOURCES:
         resources = [each for each in resources if each.stack is stack]
     if len(resources) <= MAX_STACK_RESOURCES:
         return []
@@ -82,7 +83,9 @@ def _overflow(stack: Stack) -> list[str]:
 
 
 class ClaimCheck(Construct):
-    """Takes each field of `StageSettings` as a keyword.
+    """One stage: a bucket, its consumers, and their alarms, sweep and policies.
+
+    It takes each field of `StageSettings` as a keyword.
 
     `bucket`, `encryption_key`, `alarm_topic` and `vpc` bring in things that exist. `storage`
     brings the bucket, the key and the settings of a `Storage` in a stack of its own.
@@ -180,10 +183,11 @@ class ClaimCheck(Construct):
         scope: Construct | None = None,
         **options: Unpack[OptionKeywords],
     ) -> Consumer:
-        """`code` is a folder with `handler.py`, and `shared` names more folders that it imports.
+        """Adds a consumer: a handler with its own queue, DLQ and ledger.
 
-        `image` replaces both. Takes each field of `ConsumerOptions` as a keyword. `scope` is
-        another stack to put it in.
+        `code` is a folder with `handler.py`, and `shared` names more folders that the handler
+        imports. `image` replaces both. `scope` puts the consumer in another stack. Each field of
+        `ConsumerOptions` is a keyword.
         """
         share = self._share_for(scope)
         try:
@@ -223,9 +227,10 @@ class ClaimCheck(Construct):
         scope: Construct | None = None,
         **limits: Unpack[LimitKeywords],
     ) -> Intake:
-        """A queue whose every message becomes a claim. Pointers may name only `buckets`.
+        """Adds an intake: a queue whose every message becomes a claim.
 
-        `type` is for messages that give none. Takes a consumer's limits as keywords too.
+        A pointer in a message may name only `buckets`. `type` is the type of messages that give
+        none. A consumer's limits are keywords here too.
         """
         share = self._share_for(scope)
         try:
@@ -245,19 +250,26 @@ class ClaimCheck(Construct):
         return intake
 
     def grant_relay(self, grantee: iam.IGrantable, *, prefix: str = "claims/") -> iam.Grant:
-        """Lets it commit and abort tickets. It can list versions and read tags, but no payload."""
+        """Lets the grantee commit and abort tickets under the prefix.
+
+        The grantee can list versions and read tags, but cannot read a payload.
+        """
         return self._storage.grant_relay(grantee, prefix)
 
     def grant_upload(self, grantee: iam.IGrantable, *, prefix: str = "claims/") -> iam.Grant:
-        """Lets it write and tag under the prefix, and find the stage. It can read no payload.
+        """Lets the grantee find the stage, and upload and tag under the prefix.
 
-        A principal in another account is named in the policies of the bucket and its key.
+        The grantee can read no payload. A principal in another account is named in the policies of
+        the bucket and its key.
         """
         return self._storage.grant_upload(grantee, prefix)
 
     def grant_status(self, grantee: iam.IGrantable, *, prefix: str = "claims/") -> None:
-        """Lets a role, user or group read statuses and outputs under the prefix, of consumers
-        added later too. It can read no payload, and change nothing."""
+        """Lets a role, user or group read statuses and outputs under the prefix.
+
+        The grant covers consumers that are added later too. The grantee can read no payload, and
+        change nothing.
+        """
         require_prefix(prefix)
         if prefix not in self._readers:
             self._readers[prefix] = StatusReaders(self, self._stage, prefix)
@@ -274,7 +286,7 @@ class ClaimCheck(Construct):
         self._erasers.grant(self, grantee, "grant_erase")
 
     def grant_work(self, grantee: iam.IGrantable) -> None:
-        """`Consumer.grant_work`, for each worker that has been added."""
+        """Calls `Consumer.grant_work` for each worker that has been added so far."""
         workers = [each for each in self.consumers.values() if each.options.worker]
         require(workers, "the stage's workers", workers, "added before grant_work is called")
         for each in workers:

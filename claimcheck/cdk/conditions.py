@@ -17,7 +17,7 @@ def names_caller(conditions: Mapping[str, Any]) -> bool:
 
 
 def names_source(conditions: Mapping[str, Any]) -> bool:
-    """Whether they say on whose behalf a service may call."""
+    """Whether the conditions say on whose behalf a service may call."""
     return _names(_SOURCES, conditions)
 
 

@@ -1,4 +1,4 @@
-"""What `add_consumer` and `add_intake` yield."""
+"""The constructs that `add_consumer` and `add_intake` return."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -57,7 +57,10 @@ _READ = "s3:GetObject s3:GetObjectVersion s3:GetObjectAttributes s3:GetObjectVer
 
 @jsii.implements(iam.IGrantable)
 class Consumer(Pipeline):
-    """Made by `ClaimCheck.add_consumer`. Grant it things as you would a function."""
+    """A consumer's resources, made by `ClaimCheck.add_consumer`.
+
+    Grant it permissions as you would a Lambda function.
+    """
 
     def __init__(
         self,
@@ -80,7 +83,7 @@ class Consumer(Pipeline):
         further = (x for each in upstreams for x in each._earlier)
         self._earlier: list[Construct] = list(dict.fromkeys([*stage.earlier, *upstreams, *further]))
         self._workers: list[Any] = []  # what holds the statements of each `grant_work`
-        self.users: list[iam.IIdentity] = []  # and groups, that were given `grant_work`
+        self.users: list[iam.IIdentity] = []  # the users and groups given `grant_work`
         self.runs_as: list[iam.IIdentity] = []  # its function's role, and its workers'
         self._intake_ledgers: list[str] = []  # their ARNs
         self._allow_reading(stage.bucket, options.prefix)
@@ -102,7 +105,8 @@ class Consumer(Pipeline):
         self._come_after(upstreams)
         if options.worker:
             self._handler = handler_of(code, shared) if code else None
-            # Where a function's would be, so that a consumer that becomes a worker keeps its log.
+            # The log group has the path that a function's would have, so that a consumer that
+            # becomes a worker keeps its log.
             self.log_group = log_group(Construct(self, "Function"), stage)
             if stage.network:
                 stage.network.guard_queue(self.queue)
@@ -129,18 +133,21 @@ class Consumer(Pipeline):
             self._add_function(built, function)
             self._warn_of_rate()
             self.runs_as.append(cast(iam.IRole, self.role))
-            # New code must not read the date of the old coverage.
+            # Deploy the coverage first, so that new code does not read the old coverage's date.
             resource = cast(Construct, self.function).node.default_child
             cast(Construct, resource).node.add_dependency(coverage)
         for each in [*upstreams, *([self] if options.announce else [])]:
             each._announce()
 
     def on_done(self, id: str, **options: Any) -> events.Rule:
-        """A rule for its `Claim Done` events. Takes `target` and more, as CDK's `on_event` does."""
+        """Adds a rule for this consumer's `Claim Done` events.
+
+        It takes `target` and the other options of CDK's `on_event`.
+        """
         return self._on(CLAIM_DONE, id, **options)
 
     def on_dead(self, id: str, **options: Any) -> events.Rule:
-        """A rule for its `Claim Dead` events, which give the reason."""
+        """Adds a rule for this consumer's `Claim Dead` events, which give the reason."""
         return self._on(CLAIM_DEAD, id, **options)
 
     def grant_work(self, grantee: iam.IGrantable) -> None:
@@ -216,7 +223,7 @@ class Consumer(Pipeline):
             )
 
     def _believe(self, intake: "Intake") -> None:
-        """Lets it read the intake's ledger, which is the proof of a `claim.message`."""
+        """Lets this consumer read the intake's ledger, which proves a `claim.message` genuine."""
         if not may_cover(self.options.prefix, intake):
             return
         names = [*self._environment.get(INTAKES_VARIABLE, "").split(), intake.options.name]
@@ -241,7 +248,8 @@ class Consumer(Pipeline):
             return cast(Construct, made)
         name = f"{unique_name(self, self._settings)}-intakes"
         policy = iam.Policy(self, "Intakes", policy_name=name, roles=[role])
-        # New code must not look for a message before it may.
+        # Deploy the policy first, so that new code does not read the ledger before it is allowed
+        # to.
         resource = cast(Construct, self.function).node.default_child
         cast(Construct, resource).node.add_dependency(policy)
         return policy
@@ -252,7 +260,9 @@ class Consumer(Pipeline):
         acknowledge_wildcards(holder, patterns, GENERATED_NAME)
 
     def _come_after(self, upstreams: Sequence["Consumer"]) -> None:
-        """A step reads its upstreams' commits, and only the states of the consumers before them.
+        """Grants the reads that this consumer needs of the consumers before it.
+
+        A step reads its upstreams' commits, and only the states of the consumers before them.
 
         A folder does the same for its members. A folder's step reads nothing of those.
         """
@@ -271,7 +281,7 @@ class Consumer(Pipeline):
             self._statements.append(reading_only(small_attributes(step), *earlier))
 
     def _cover(self, upstreams: Sequence["Consumer"]) -> Construct:
-        """Returns the parameter that dates what it covers."""
+        """Makes the parameter whose date says when this consumer's coverage last changed."""
         options = self.options
         coverage = options.coverage([each.config for each in upstreams])
         part = f"coverage/{options.name}"
@@ -279,7 +289,11 @@ class Consumer(Pipeline):
         return describe(self, self._settings, part, lambda: dated, "Coverage")
 
     def _event_pattern(self) -> dict[str, Any]:
-        """A first consumer hears S3, a step its upstreams, and a folder with upstreams both."""
+        """Returns the pattern of this consumer's rule.
+
+        A first consumer matches S3's events, a step its upstreams' commits, and a folder with
+        upstreams both.
+        """
         config = self.config
         if config.after:
             return self._commits_of(config.after)
@@ -410,7 +424,7 @@ def upstreams_of(
 
 
 class Intake(Pipeline):
-    """Made by `ClaimCheck.add_intake`. Point the senders at its `queue`."""
+    """An intake's resources, made by `ClaimCheck.add_intake`. Point the senders at `queue`."""
 
     def __init__(
         self,
@@ -435,7 +449,8 @@ class Intake(Pipeline):
         self._allow_objects(WRITE_OBJECTS, stage.bucket, intake_prefix(options.name))
         for each in sources:
             self._allow_objects(_READ, each)
-            # Or a missing payload would answer 403, and be retried instead of reported.
+            # Without the right to list, a missing payload would answer 403, and be retried instead
+            # of reported.
             self._statements.append(allow(LIST_VERSIONS, each.bucket_arn))
         self._statements += use_key(*(each.encryption_key for each in sources))
         built = library_bundle("claimcheck.functions.intake", local=stage.settings.local)

@@ -31,7 +31,7 @@ _JOIN_VPC = (
     "ec2:CreateNetworkInterface ec2:DescribeNetworkInterfaces ec2:DescribeSubnets "
     "ec2:DeleteNetworkInterface ec2:AssignPrivateIpAddresses ec2:UnassignPrivateIpAddresses"
 )
-# It imports the user's handler, so that a failed import is recorded in the ledger.
+# This entry point imports the user's handler, so that a failed import is recorded in the ledger.
 ENTRY = "claimcheck.runtime.start.handler"
 
 
@@ -100,7 +100,7 @@ class LambdaOptions:
 
 
 def _processors_of(layer: lambda_.ILayerVersion) -> list[str]:
-    """An imported layer tells only by its name, as AWS's own do."""
+    """Returns a layer's architectures. For an imported layer, they are read from its name."""
     if isinstance(resource := layer.node.default_child, lambda_.CfnLayerVersion):
         return resource.compatible_architectures or []
     return re.findall("arm64|x86_64", layer.layer_version_arn.lower())
@@ -197,8 +197,9 @@ class Function(Construct):
             self._allow_interfaces()
 
     def _trace(self, resource: lambda_.CfnFunction, active: bool) -> None:
-        """CDK would use the role's default policy, where answering cdk-nag would excuse every `*`.
+        """Turns on X-Ray, with a policy of its own.
 
+        CDK would use the role's default policy, where answering cdk-nag would excuse every `*`.
         Lambda sends the segments itself, so a private network needs no endpoint for them.
         """
         writing = allow("xray:PutTraceSegments xray:PutTelemetryRecords", "*")
@@ -209,7 +210,9 @@ class Function(Construct):
         resource.tracing_config = lambda_.CfnFunction.TracingConfigProperty(mode=mode)
 
     def _allow_interfaces(self) -> None:
-        """Lambda deletes its interfaces under the role, some time after the function leaves a VPC.
+        """Lets Lambda manage the function's network interfaces, in a separate policy.
+
+        Lambda deletes its interfaces under the role, some time after the function leaves a VPC.
 
         An edit to the role would take that right away at once. A policy of its own is deleted only
         after the security group, which CloudFormation cannot delete while an interface is left.

@@ -56,7 +56,10 @@ class Grantee:
 
     @property
     def is_only_named(self) -> bool:
-        """Such as an account, an ARN or a service: a resource's policy can name it, and no more."""
+        """Whether the principal can hold no policy, like an account, an ARN or a service.
+
+        Only a resource's policy can name such a principal.
+        """
         return isinstance(self.principal, iam.PrincipalBase)
 
     @property
@@ -67,7 +70,10 @@ class Grantee:
         return SettingsError(f"{method} cannot be given {self.name}: {why}")
 
     def require_ours(self, scope: Construct, method: str, why: str) -> None:
-        """Refuses all but a holder of policies in the stage's account. `why` says what needs it."""
+        """Refuses a grantee that is in another account or can hold no policy.
+
+        `why` is the reason.
+        """
         if self.account == Account.ANOTHER:
             raise self.refusal(method, f"it is in another account, and {why}. {ASSUME_A_ROLE}")
         if self.is_only_named:
@@ -79,7 +85,7 @@ class Grantee:
         self.assume_ours(scope, method)
 
     def assume_ours(self, scope: Construct, method: str) -> None:
-        """Where synthesis cannot tell its account, the deploy checks that, or else this warns."""
+        """Where synthesis cannot tell the grantee's account, has the deploy check it, or warns."""
         if self.account == Account.DEPLOY_TELLS:
             refusal = self.refusal(method, f"it is in another account. {ASSUME_A_ROLE}")
             self._assert_ours(scope, str(refusal))
@@ -93,7 +99,10 @@ class Grantee:
             )
 
     def _assert_ours(self, scope: Construct, refusal: str) -> None:
-        """Or the policy would go to whichever role of this account has the same name."""
+        """Fails the deploy if the grantee is in another account.
+
+        Otherwise the policy would go to whichever role of this account has the same name.
+        """
         account = self.principal.principal_account
         if not scope.node.try_find_child(id := f"GranteesIn{account}"):
             CfnRule(scope, id).add_assertion(Fn.condition_equals(Aws.ACCOUNT_ID, account), refusal)
@@ -119,7 +128,10 @@ class RoleWithOwner(iam.PrincipalBase):
         super().__init__()
 
     def to_string(self) -> str:
-        """A function's `grant_invoke` skips a principal whose text it has seen before."""
+        """Returns a text that is unique to the policy.
+
+        A function's `grant_invoke` skips a principal whose text it has seen before.
+        """
         return self._policy.node.path
 
     def dedupe_string(self) -> str:

@@ -49,7 +49,10 @@ def writing_log(consumer: Pipeline, key: kms.IKey | None) -> list[iam.PolicyStat
 
 
 def reading_only(attributes: Sequence[str], *ledger_arns: str) -> iam.PolicyStatement:
-    """A read with no projection names only the key, so `Select` has to rule that out."""
+    """Returns a statement that allows reading only these attributes of the ledgers.
+
+    A read with no projection names only the key, so `Select` has to rule that out.
+    """
     conditions = {
         "ForAllValues:StringEquals": {"dynamodb:Attributes": attributes},
         "StringEqualsIfExists": {"dynamodb:Select": "SPECIFIC_ATTRIBUTES"},
@@ -60,8 +63,11 @@ def reading_only(attributes: Sequence[str], *ledger_arns: str) -> iam.PolicyStat
 def holder_for(
     scope: Construct, grantee: Grantee, settings: StageSettings, earlier: Sequence[Construct]
 ) -> Any:
-    """The grantee's principal, or a policy in `scope`: one for an immutable role's owner, or one
-    that is attached from there because the identity's own stack cannot refer to that stack."""
+    """Returns what should hold the grantee's statements: its principal, or a policy in `scope`.
+
+    An immutable role gets a policy for its owner to attach. An identity whose stack cannot refer to
+    that of `scope` gets a policy that is attached from `scope`.
+    """
     identity = grantee.identity
     if identity and grantee.is_immutable:
         return owners_policy(scope, identity, settings)
@@ -76,7 +82,7 @@ def holder_for(
 
 
 def add_copies(holder: Any, statements: Sequence[iam.PolicyStatement]) -> None:
-    """`holder` is a policy or a principal."""
+    """Adds a copy of each statement to `holder`, which is a policy or a principal."""
     is_policy = isinstance(holder, iam.Policy | iam.ManagedPolicy)
     add = holder.add_statements if is_policy else holder.add_to_principal_policy
     for statement in statements:

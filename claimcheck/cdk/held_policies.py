@@ -18,7 +18,10 @@ _AWS_POLICIES_WITH_ALL_OF_S3 = ("AdministratorAccess", "PowerUserAccess", "Amazo
 
 
 class HeldPolicies:
-    """Make it at synthesis. It sees the stacks that share the account and region of `scope`."""
+    """Finds an identity's statements in the stacks that share the account and region of `scope`.
+
+    Make this at synthesis, when every policy has been added.
+    """
 
     def __init__(self, scope: Construct) -> None:
         self._environment = Stack.of(scope).environment

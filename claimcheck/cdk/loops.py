@@ -33,7 +33,10 @@ class _Writing:
 
 
 def warn_of_loops(consumers: Mapping[str, Consumer], buckets: Sequence[s3.IBucket]) -> None:
-    """`buckets` are the stage's one bucket, as its storage and its consumers refer to it."""
+    """Warns of each consumer whose own writes could start it again.
+
+    `buckets` are the stage's one bucket, as its storage and its consumers refer to it.
+    """
     if not consumers:
         return
     policies = HeldPolicies(next(iter(consumers.values())))
@@ -107,7 +110,10 @@ def _key_for(reader: Consumer, writing: Sequence[_Writing]) -> str | None:
 
 
 def _starters(config: ConsumerConfig) -> list[tuple[list[list[str]], list[str]]]:
-    """The match and ignore of each kind of key that starts it. A marker needs to fit neither."""
+    """Returns the match and ignore of each kind of key that starts the consumer.
+
+    A folder's marker starts the consumer whatever its `match` and `ignore` say.
+    """
     if not config.folder:
         return [(config.match, config.ignore)]
     folders = glob_of(config.folder)
@@ -144,7 +150,7 @@ def _after(patterns: Sequence[str], start: str) -> list[str]:
 
 
 def _from_service(arn: str) -> str:
-    """Without its partition, which one policy writes out and another refers to."""
+    """Returns the ARN without its partition, which policies spell in different ways."""
     return arn.replace("<AWS::Partition>", "aws").split(":", 2)[-1]
 
 

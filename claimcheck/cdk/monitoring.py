@@ -72,7 +72,10 @@ class Alarms(Construct):
             )
 
     def _allow_publishing(self) -> None:
-        """Any policy, even one added later, replaces the default that lets CloudWatch publish."""
+        """Lets CloudWatch publish to the topic, if the topic has a policy.
+
+        Any policy, even one added later, replaces the default that lets CloudWatch publish.
+        """
         if self.topic.node.try_find_child("Policy"):
             self.topic.add_to_resource_policy(
                 allow(
@@ -93,7 +96,10 @@ class Alarms(Construct):
         run: str,
         **options: Any,
     ) -> cloudwatch.Alarm:
-        """It goes off when one period reaches 1, unless `options`, which are CDK's, differ."""
+        """Adds an alarm that goes off when one period reaches 1.
+
+        CDK's `options` can change that.
+        """
         usual: dict[str, Any] = {
             "threshold": 1,
             "evaluation_periods": 1,
@@ -108,7 +114,8 @@ class Alarms(Construct):
 
     def watch(self, consumer: Pipeline) -> None:
         name = consumer.options.name
-        # Depth, because the redrive policy's moves are not counted as messages sent.
+        # Watch the DLQ's depth, because the redrive policy's moves are not counted as messages
+        # sent.
         self.add(
             consumer,
             "DlqNotEmpty",
@@ -116,7 +123,8 @@ class Alarms(Construct):
             trouble=f"{name} has dead letters.",
             run=f"dlq list --consumer {name}",
         )
-        # Half an hour, or longer where one crash or a late tag can hold a healthy check that long.
+        # The limit is half an hour, or more if one crash or a late tag can hold a healthy check
+        # longer.
         longest = max(consumer.options.visibility_seconds, consumer.options.timeout_seconds)
         age = max(1800, 2 * longest + self._settings.tag_wait_seconds)
         self.add(
@@ -142,7 +150,7 @@ class Alarms(Construct):
         else:
             self._watch_workers(consumer)
         self._watch_stalls(consumer)
-        # Nothing else shows these: with no ledger, no attempt is counted.
+        # No other alarm shows these errors, because without the ledger no attempt is counted.
         self.add(
             consumer,
             "LedgerUnreachable",
@@ -153,9 +161,13 @@ class Alarms(Construct):
         )
 
     def _watch_stalls(self, consumer: Pipeline) -> None:
-        """A throttled claim has no letter and no old message, so nothing else shows it."""
+        """Adds the alarm for stalled keys.
+
+        A throttled claim leaves no letter and no old message.
+        """
         name, config = consumer.options.name, consumer.config
-        # Each attempt that fails reports it, and must hold the alarm until the next one does.
+        # Each failed attempt reports the metric, and must hold the alarm until the next attempt
+        # does.
         gap = 1.2 * config.retry_max_seconds + config.timeout_seconds
         self.add(
             consumer,
@@ -195,7 +207,10 @@ class Alarms(Construct):
         )
 
     def _watch_workers(self, consumer: Pipeline) -> None:
-        """An idle worker polls in vain, and a busy one holds a check. SQS counts both."""
+        """Adds the alarm for a queue that has checks and no worker.
+
+        An idle worker polls in vain, and a busy one holds a check. SQS counts both.
+        """
         queue = consumer.queue
         self.add(
             consumer,

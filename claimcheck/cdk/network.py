@@ -35,7 +35,10 @@ _SUBNET_CIDRS = ("10.0.0.0/20", "10.0.16.0/20")
 
 
 class Network(Construct):
-    """It sits beside the payload bucket, whose policy names the VPC, and refers to no consumer."""
+    """A private stage's VPC and endpoints.
+
+    This sits beside the payload bucket, whose policy names the VPC, and refers to no consumer.
+    """
 
     def __init__(
         self,
@@ -58,13 +61,16 @@ class Network(Construct):
             self.add_endpoint(service)
 
     def add_endpoint(self, service: str) -> None:
-        """`service` is the end of the endpoint's service name, such as `sqs` or `ecr.api`."""
+        """Adds an endpoint unless it exists.
+
+        `service` ends its name, as `sqs` or `ecr.api` does.
+        """
         if service in self._settings.existing_endpoints or self.endpoints.node.try_find_child(
             service
         ):
             return
         if service in _GATEWAYS:
-            # AWS allows one in each route table, and one interface in each VPC.
+            # AWS allows a service one gateway in each route table, and one interface in each VPC.
             for subnet in self.vpc.select_subnets(**self._subnets._values).subnets:
                 _reserve(subnet, service)
             gateway = ec2.GatewayVpcEndpointAwsService(service)
@@ -93,7 +99,10 @@ class Network(Construct):
         bucket.add_to_resource_policy(deny("ObjectsFromOutside", _OBJECTS, objects, outside))
 
     def guard_queue(self, queue: sqs.IQueue, *, poller: iam.IRole | None = None) -> None:
-        """Lambda reads a queue from outside the VPC, under the function's role: `poller`."""
+        """Denies sending and receiving from outside the VPC.
+
+        `poller`, the function's role, may still receive, because Lambda polls from outside the VPC.
+        """
         arn, polling = queue.queue_arn, [poller.role_arn] if poller else []
         senders = self._outside(services=[_AS_ITSELF], unless=_REDRIVE)
         receivers = self._outside(exempt=polling, unless=_REDRIVE)
@@ -110,7 +119,8 @@ class Network(Construct):
         """The conditions that a call from outside the VPC meets, unless it is allowed there."""
         principals = [*self._settings.outside_principals, *exempt]
         return {
-            # The VPC and not its endpoints, which may be the host's, with ids unknown here.
+            # Name the VPC and not its endpoints, which may belong to the host app, with ids unknown
+            # here.
             "StringNotEquals": {"aws:SourceVpc": self.vpc.vpc_id, **(unless or {})},
             **({"BoolIfExists": dict.fromkeys(services, "false")} if services else {}),
             **({"ArnNotLike": {"aws:PrincipalArn": principals}} if principals else {}),
@@ -118,7 +128,10 @@ class Network(Construct):
 
     @cached_property
     def _https_from_vpc(self) -> ec2.SecurityGroup:
-        """Private DNS sends everything in the VPC to an endpoint, so all of it must get in."""
+        """The endpoints' security group, which admits HTTPS from the whole VPC.
+
+        Private DNS sends everything in the VPC to an endpoint, so all of it must get in.
+        """
         group = ec2.SecurityGroup(
             self, "Https", vpc=self.vpc, allow_all_outbound=False, disable_inline_rules=False
         )
@@ -127,7 +140,7 @@ class Network(Construct):
         return group
 
     def _new_vpc(self) -> ec2.IVpc:
-        """Written out, because `ec2.Vpc` looks up the zones in a stack that has an `env`."""
+        """Makes a VPC from L1 resources: `ec2.Vpc` looks up zones in a stack with an `env`."""
         vpc = ec2.CfnVPC(
             self, "Vpc", cidr_block=_CIDR, enable_dns_hostnames=True, enable_dns_support=True
         )

@@ -30,7 +30,8 @@ _BRACES = re.compile(r"\{(?=\{(?!resolve:))")
 _SECRET = re.compile(r"\{\{resolve:(?!ssm:)")
 MAX_SETTING_BYTES = 4096  # of a function's environment, and of a standard SSM parameter
 MAX_INLINE_CHARS = 10_240
-ROLE_POLICIES, USER_POLICIES = 20, 10  # managed ones, by default; a group's are as a user's
+# IAM's default quotas of managed policies. A group has the same quota as a user.
+ROLE_POLICIES, USER_POLICIES = 20, 10
 _REFERENCE_CHARS = 90  # a typical ARN or URL: the real one is known only once it is deployed
 
 
@@ -45,7 +46,7 @@ class _Producer:
 
 @jsii.implements(IAnyProducer)
 class _EscapingBraces:
-    """SSM takes {{ for a nested parameter. A token may hold one too, so it is resolved first."""
+    """Escapes `{{`, which SSM takes for a nested parameter. Tokens are resolved first."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -55,13 +56,13 @@ class _EscapingBraces:
 
 
 def late(text: Callable[[], str]) -> str:
-    """Read at synthesis, since a consumer that is added later can change it."""
+    """Returns a token whose text is read at synthesis, since a later consumer can change it."""
     return Lazy.string(_Producer(text))
 
 
 def late_json(scope: Construct, values: Callable[[], Mapping[str, Any]]) -> str:
     def escaped(string: re.Match[str]) -> str:
-        if "${Token[" in string[0]:  # what it stands for may hold quotes, which CDK can escape
+        if "${Token[" in string[0]:  # A token's value may hold quotes, which CDK can escape.
             return Stack.of(scope).to_json_string(json.loads(string[0]))
         return string[0]
 
@@ -84,7 +85,7 @@ def describe(
 
 
 def _secrets_in(stack: Stack, name: str, value: str) -> list[str]:
-    """CloudFormation would write a secret out, for all who can read the stage's parameters."""
+    """Returns an error if the parameter would show a secret to all who can read it."""
     resolved = json.dumps(stack.resolve(value))
     inputs = (x for x in stack.node.find_all() if isinstance(x, CfnParameter) and x.no_echo)
     hidden = any(json.dumps(stack.resolve(x.value)) in resolved for x in inputs)

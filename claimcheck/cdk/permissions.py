@@ -50,17 +50,17 @@ _STATEMENT_CHARS = len('{"Action":,"Effect":"Allow","Resource":[]},')
 
 
 def at_synthesis(scope: Construct, action: Callable[[], list[str] | None]) -> None:
-    """Whatever `action` returns is a list of errors, which stop the synthesis."""
+    """Runs `action` at synthesis. Any errors that it returns stop the synthesis."""
     scope.node.add_validation(_Validation(action))
 
 
 def once_at_synthesis(scope: Construct, action: Callable[[], None]) -> None:
-    """For a warning: an app can be synthesized twice."""
+    """Runs `action` at the first synthesis only, so that a warning is not given twice."""
     at_synthesis(scope, functools.cache(action))
 
 
 def change_at_synthesis(scope: Construct, action: Callable[[], None]) -> None:
-    """For a change to the construct tree, which has to come before references are settled."""
+    """Runs `action` early in synthesis, so that it can change the tree before references settle."""
     Aspects.of(scope).add(_Change(action))
 
 
@@ -125,7 +125,10 @@ def parameter_arns(scope: Construct, settings: StageSettings) -> list[str]:
 
 
 def unique_name(scope: Construct, settings: StageSettings) -> str:
-    """For an inline policy. Two stages may share a role, where one name would replace the other."""
+    """Returns a unique name for an inline policy.
+
+    Two stages may share a role, where policies of the same name would replace each other.
+    """
     return f"{settings.name}-{settings.stage}-{scope.node.addr[:16]}"
 
 
@@ -135,12 +138,16 @@ def use_key(*keys: kms.IKey | None) -> list[iam.PolicyStatement]:
 
 
 def keep_with_data(policy: iam.ManagedPolicy, settings: StageSettings) -> None:
-    """For a policy that people attach by hand: IAM would refuse to delete it, failing a destroy."""
+    """Gives a policy that people attach by hand the same removal policy as the stage's data.
+
+    IAM refuses to delete an attached policy, which would fail a destroy.
+    """
     resource = cast(iam.CfnManagedPolicy, policy.node.default_child)
 
     def keep() -> None:
         holders = (resource.roles, resource.users, resource.groups)
-        # One that names its holders is detached only by its deletion. Kept, it would block theirs.
+        # A policy that names its holders is detached only by its deletion. If it were kept, the
+        # holders could not be deleted.
         if not any(each and resource.stack.resolve(each) for each in holders):
             resource.apply_removal_policy(settings.removal_policy)
 
@@ -152,7 +159,10 @@ def acknowledge(construct: Construct, finding: str, reason: str) -> None:
 
 
 def acknowledge_wildcards(construct: Construct, arns: Sequence[str], reason: str) -> None:
-    """A finding spells out its ARN, and one from another stack is settled only at synthesis."""
+    """Acknowledges cdk-nag's finding for each wildcard ARN.
+
+    This waits for synthesis, because a finding spells out its ARN, which may be another stack's.
+    """
 
     def spell_out() -> None:
         for arn in arns:
@@ -163,7 +173,7 @@ def acknowledge_wildcards(construct: Construct, arns: Sequence[str], reason: str
 
 
 def spelled(scope: IConstruct, value: Any) -> str:
-    """As text, in which each reference is a name in angle brackets."""
+    """Returns the value as text, in which each reference is a name in angle brackets."""
     if isinstance(value, str) and "${Token[" in value:
         value = Stack.of(scope).resolve(value)
     return _as_nag_spells_it(value)
@@ -231,7 +241,7 @@ class SplitPolicy:
         self._latest: dict[Construct, _Part] = {}
 
     def add(self, scope: Construct, permissions: Sequence[Permission]) -> None:
-        """All go into one policy."""
+        """Adds the permissions to one policy, and starts a new policy if the last has no room."""
         part = self._latest.get(scope)
         if part is None or part.chars_with(permissions) > MAX_POLICY_CHARS:
             number = part.number + 1 if part else 1
@@ -253,7 +263,7 @@ class SplitPolicy:
 
 
 def attach(policy: iam.ManagedPolicy | iam.Policy, identity: iam.IIdentity) -> None:
-    """From the policy's side, so that the identity's stack does not refer to the policy's."""
+    """Attaches from the policy's side, so the identity's stack does not refer to the policy's."""
     if hasattr(identity, "role_name"):
         policy.attach_to_role(identity)  # type: ignore[arg-type]
     elif hasattr(identity, "user_name"):
@@ -337,6 +347,6 @@ def handed_over(scope: Construct) -> dict[str, set[str]]:
 
 
 def is_upstream(identity: iam.IIdentity, scope: Construct, earlier: Sequence[Construct]) -> bool:
-    """Whether it is in a stack that `scope`'s refers to, and so must not refer back."""
+    """Whether the identity is in a stack that `scope`'s refers to, and so must not refer back."""
     stacks = {Stack.of(each).node.path for each in earlier} - {Stack.of(scope).node.path}
     return identity.stack.node.path in stacks

@@ -122,7 +122,8 @@ class Pipeline(Construct):
         self._statements.append(allow(actions, self._wildcards[-1]))
 
     def _add_function(self, built: Bundle | None, options: LambdaOptions) -> None:
-        # A bundle holds its own `code_version`, which the old one must not take from here.
+        # A bundle holds its own `code_version`. The setting is left empty, so that during a deploy
+        # the old bundle does not take the new version for its own.
         in_the_bundle = {"code_version": None} if built else {}
         config_json = late_json(self, lambda: asdict(self.config) | in_the_bundle)
         # An image names its own handler.
@@ -152,7 +153,8 @@ class Pipeline(Construct):
             max_concurrency=self.options.max_concurrency,
             report_batch_item_failures=True,
         )
-        self.poller.node.add_dependency(made.access)  # later grants too, before the first check
+        # The poller waits for every grant, even one added later, before it delivers a check.
+        self.poller.node.add_dependency(made.access)
         if is_immutable(made.role):
             # Lambda refuses a poller whose role cannot read the queue, and the role's owner can
             # attach nothing until the deploy has ended.
@@ -203,7 +205,7 @@ class Pipeline(Construct):
             encryption_key=key,
             removal_policy=settings.removal_policy,
         )
-        # Sparse: a row that ends well never has a reason.
+        # The index is sparse, because a row that ends well never has a reason.
         table.add_global_secondary_index(
             index_name=TROUBLE_INDEX,
             partition_key=dynamodb.Attribute(name="reason", type=text),

@@ -11,8 +11,8 @@ from claimcheck.model.unfinished import fits_only_unfinished
 def require_some_key(
     prefix: str, match: list[list[str]], ignore: list[str], upstreams: Sequence[str]
 ) -> None:
-    """`match` and `ignore` include those of the `upstreams`, however far back."""
-    # To ignore everything is no slip: it retires a consumer, and keeps its ledger and outputs.
+    """Refuses options that let no key through. `match` and `ignore` include all ancestors'."""
+    # Ignoring everything is deliberate: it retires a consumer, and keeps its ledger and outputs.
     if "*" in ignore:
         return
     if not covers_nothing(prefix, match, ignore):

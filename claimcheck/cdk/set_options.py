@@ -21,7 +21,7 @@ _NOT_WITH_A_FOLDER = {
 
 
 def folder_pattern(given: object) -> str:
-    """The pattern with its last slash, which a user may leave out."""
+    """Validates a folder pattern, and returns it with the last slash that a user may leave out."""
     require(isinstance(given, str) and given, "folder", given, _PATTERN)
     text = str(given)
     require(not holds_token(text), "folder", given, f"{_PATTERN}, written out with no token")
@@ -81,7 +81,10 @@ def require_splitter(upstream: "ConsumerOptions") -> None:
 
 
 def require_one_kind_of_member(upstreams: Sequence["ConsumerOptions"]) -> None:
-    """A folder reads all its upstreams' rows for a file in one way: by key, or by version."""
+    """Refuses upstreams of which only some are mirrors.
+
+    A folder reads all its upstreams' rows for a file in one way: by key, or by version.
+    """
     mirrors = " and ".join(each.name for each in upstreams if each.mirrors)
     others = " and ".join(each.name for each in upstreams if not each.mirrors)
     if mirrors and others:
@@ -95,7 +98,7 @@ def require_one_kind_of_member(upstreams: Sequence["ConsumerOptions"]) -> None:
 def validate_step_of_folder(
     step: "ConsumerOptions", upstreams: Sequence["ConsumerOptions"]
 ) -> None:
-    """For a step with a folder among its upstreams."""
+    """Refuses options and upstreams that a step after a folder cannot have."""
     first = next(each for each in upstreams if each.folder)
     for name in ("folder", "match", "ignore", "since", "versions"):
         wanted = f"left out, since a step after {first.name} runs for each folder that it has run"

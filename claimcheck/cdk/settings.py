@@ -60,7 +60,7 @@ MAX_WORKER_SECONDS = 11 * 3600  # SQS hides a message for at most 12 hours from 
 MAX_RECEIVES = 1000  # the most that a redrive policy takes
 # Lambda runs one delivery at a time in each invocation. With a handler that does nothing, that is
 # still an invocation and four calls to AWS in a row, which cannot take much under 25 ms.
-MAX_STARTS_PER_INVOCATION = 40  # a second
+MAX_STARTS_PER_INVOCATION = 40  # in one second
 USUAL_STARTS_PER_INVOCATION = 10  # since such a delivery is measured at about 0.1 s
 _TAKEN_NAMES = ("sweep", "shared", "default", "resource")
 _LIFECYCLE = ("retention_days", "noncurrent_days", "unfinished_days")
@@ -78,7 +78,7 @@ class _LeftOut(str):
 
 
 class _LeftOutNumber(int):
-    """The same, for a number."""
+    """A default that can be told from the same number when the user gave it."""
 
 
 _USUAL_VERSIONS = cast(Versions, _LeftOut("ordered"))
@@ -153,7 +153,10 @@ class StageSettings:
     point_in_time_recovery: bool = True
 
     def require_fit_for_existing_bucket(self, given: Collection[str] = ()) -> None:
-        """A lifetime that is among the `given` keywords is refused even at its default."""
+        """Refuses the settings that an existing bucket cannot have.
+
+        A lifetime that is among the `given` keywords is refused even at its default.
+        """
         for name, why in _FOR_OWN_BUCKET.items():
             value = getattr(self, name)
             asked = name in given and name in _LIFECYCLE
@@ -216,24 +219,30 @@ class StageSettings:
 
     @property
     def noncurrent_life_days(self) -> int:
-        """A finished version that was overwritten at once lives only this long."""
+        """How long a finished version lives if it is overwritten at once."""
         return self.noncurrent_days or self.check_life_days
 
     @property
     def version_life_days(self) -> int:
-        """Of a finished version, or of a late check for it. Two clocks round up to midnight."""
+        """The longest life of a finished version, or of a late check for it.
+
+        Two days are added, because two of the periods round up to midnight.
+        """
         if self.retention_days is None:  # a row's time then starts once its version has gone
             return self.check_life_days + 2
         return self.retention_days + max(self.noncurrent_life_days, self.check_life_days) + 2
 
     @property
     def row_life_days(self) -> int:
-        """Leaves some days over, since S3 expires objects a little late."""
+        """How long a row is kept. The default has days to spare, since S3 expires objects late."""
         return self.ledger_ttl_days or self.version_life_days + 9
 
     @property
     def backs_up_ledgers(self) -> bool:
-        """DynamoDB keeps a deleted table's backup for 35 days, and `ephemeral` must leave none."""
+        """Whether the ledgers have point-in-time recovery.
+
+        DynamoDB keeps a deleted table's backup for 35 days, and `ephemeral` must leave none.
+        """
         return self.point_in_time_recovery and not self.ephemeral
 
     def storage_config(self, bucket: str, *, existing: bool) -> StorageConfig:
@@ -247,14 +256,20 @@ class StageSettings:
 
     @property
     def removal_policy(self) -> "RemovalPolicy":
-        """Plain RETAIN would also keep what a failed first deploy made."""
+        """The removal policy for data.
+
+        Plain RETAIN would also keep what a failed first deploy made.
+        """
         from aws_cdk import RemovalPolicy  # here, so that the settings load without the CDK
 
         return RemovalPolicy.DESTROY if self.ephemeral else RemovalPolicy.RETAIN_ON_UPDATE_OR_DELETE
 
 
 def _require_lasting_payloads(settings: StageSettings) -> None:
-    """A mirror cannot tell the stage's own deletion of a payload from a user's."""
+    """Refuses a stage that removes payloads, for a mirror.
+
+    A mirror cannot tell the stage's own deletion of a payload from a user's.
+    """
     why = "since a mirror would take each payload that the stage removes for a deleted file"
     days, hours = settings.retention_days, settings.delete_after_done_hours
     wanted = f"None for versions='mirror', {why}. Give the stage retention_days=None, or bucket="
@@ -330,7 +345,7 @@ class ConsumerOptions:
     max_concurrency: int = DEFAULT_CONCURRENCY
     max_payload_bytes: int = 256 * MIB
     max_attempts: int = 10
-    retry_base_seconds: int | None = None  # the stage's
+    retry_base_seconds: int | None = None  # None means the stage's setting
     retry_max_seconds: int | None = None
     max_wait_days: float = 7
     rate_per_second: float | None = None
@@ -346,7 +361,7 @@ class ConsumerOptions:
 
     @property
     def construct_id(self) -> str:
-        """Part of its resources' logical ids: a change here would strand their data."""
+        """The consumer's construct id. It is part of logical ids, so a change would strand data."""
         return "".join(word.capitalize() for word in self.name.split("-"))
 
     @property
@@ -366,7 +381,10 @@ class ConsumerOptions:
 
     @property
     def since_seconds(self) -> float:
-        """With no zone, it is UTC, so that every machine makes the same stack."""
+        """`since` in epoch seconds.
+
+        No zone means UTC, so that every machine makes the same stack.
+        """
         try:
             moment = datetime.fromisoformat(str(self.since or "1970-01-01"))
         except ValueError:
@@ -382,7 +400,7 @@ class ConsumerOptions:
         return not isinstance(value, _LeftOut) and value not in (None, "", (), [])
 
     def filled_in(self) -> Self:
-        """With its folder's pattern spelled out, and the timeout that it gets if it names none."""
+        """Returns the options with a full folder pattern and the default timeout chosen."""
         folder = None if self.folder is None else set_options.folder_pattern(self.folder)
         seconds = self.timeout_seconds
         if isinstance(seconds, _LeftOutNumber):
@@ -390,7 +408,7 @@ class ConsumerOptions:
         return replace(self, folder=folder, timeout_seconds=seconds)
 
     def _folder_timeout(self) -> int:
-        """Less than usual only where the queue would otherwise allow too few receives."""
+        """Returns a folder's default timeout, cut if the queue would allow too few receives."""
         require_int("max_attempts", self.max_attempts, 1, _MAX_ATTEMPTS)
         timeouts = _TIMEOUTS_HIDDEN * (self.max_attempts + _SPARE_RECEIVES)
         return min(_FOLDER_TIMEOUT, _RECEIVING_SECONDS // timeouts)
@@ -404,7 +422,10 @@ class ConsumerOptions:
 
     @property
     def unusual_concurrency(self) -> int | None:
-        """For its description. An older `work` refuses any value there that it does not know."""
+        """`max_concurrency` for the consumer's description, or None if it need not be stated.
+
+        An older `claimcheck work` refuses any setting in the description that it does not know.
+        """
         is_usual = self.worker or self.max_concurrency == DEFAULT_CONCURRENCY
         return None if is_usual else self.max_concurrency
 
@@ -421,12 +442,16 @@ class ConsumerOptions:
         return min(10_240, max(512, math.ceil(self.max_payload_bytes / MIB) + 256))
 
     def retry_waits(self, settings: StageSettings) -> tuple[int, int]:
-        """The first, and the longest."""
+        """Returns the first and the longest wait before a retry, in seconds."""
         base = self.retry_base_seconds or settings.retry_base_seconds
         return base, self.retry_max_seconds or settings.retry_max_seconds
 
     def max_receives(self, settings: StageSettings) -> int:
-        """High, since waiting uses up receives, yet reached before the message expires."""
+        """Returns how often a check may be received before SQS moves it to the DLQ.
+
+        The limit is high, since waiting uses up receives, yet is reached before the message
+        expires.
+        """
         return min(MAX_RECEIVES, self._usual_receives(settings) + self._busy_receives(settings))
 
     def _usual_receives(self, settings: StageSettings) -> int:
@@ -434,17 +459,23 @@ class ConsumerOptions:
         return min(100, _RECEIVING_SECONDS // longest)
 
     def _busy_receives(self, settings: StageSettings) -> int:
-        """A duplicate keeps coming back for as long as a worker may hold the lease."""
+        """Returns the receives that a duplicate check uses up while a worker holds the lease."""
         return self._longest_life(settings) // MAX_BUSY_WAIT_SECONDS if self.worker else 0
 
     def _longest_life(self, settings: StageSettings) -> int:
-        """Of a check whose every attempt runs to the timeout. Three crashes may come instead."""
+        """Returns the seconds that a check lives if every attempt runs to the timeout.
+
+        At least three attempts are counted, because three crashes may come instead.
+        """
         base, longest = self.retry_waits(settings)
         waits = sum(min(longest, base << n) for n in range(self.max_attempts - 1))  # no jitter
         return max(3, self.max_attempts) * self.timeout_seconds + math.ceil(1.2 * waits)
 
     def inheriting(self, added: Mapping[str, Self]) -> Self:
-        """A step takes only what all of its upstreams take, and is a mirror if they are."""
+        """Returns the options with what the consumer inherits from its upstreams.
+
+        A step takes only what all of its upstreams take, and is a mirror if they are.
+        """
         for name in (each for each in self.upstreams if each not in added):
             option = "each_output_of" if self.each_output_of else "after"
             choices = f", {one_of(name, added)}" if added else ""
@@ -470,7 +501,10 @@ class ConsumerOptions:
         return own
 
     def _gathering(self, upstreams: Sequence[Self], added: Mapping[str, Self]) -> Self:
-        """A folder's first consumer, whose prefix is its pattern's even if its files' is longer."""
+        """Returns the options of a folder's first consumer.
+
+        Its prefix comes from its pattern, even if its upstreams' prefix is longer.
+        """
         set_options.require_one_kind_of_member(upstreams)
         prefix, (theirs, _) = str(self.folder).partition("*")[0], _in_common(upstreams)
         if not (prefix.startswith(theirs) or theirs.startswith(prefix)):
@@ -482,7 +516,7 @@ class ConsumerOptions:
         return replace(self, prefix=prefix)
 
     def placed(self, config: ConsumerConfig, above: Sequence[ConsumerConfig]) -> ConsumerConfig:
-        """The config with all that follows from its upstreams'."""
+        """Returns the config with everything that follows from the upstreams' configs."""
         # A folder's upstreams take its members, and have no row for the folder itself.
         gathers = self.folder and not any(each.folder for each in above)
         described = describe_upstreams(above)
@@ -513,7 +547,7 @@ class ConsumerOptions:
 
     def _require_some_key(self, added: Mapping[str, Self]) -> None:
         lineage, names = [self], list(self.after)
-        for name in names:  # which grows as ancestors are found
+        for name in names:  # the list grows as ancestors are found
             lineage.append(added[name])
             names += [each for each in added[name].after if each not in names]
         match = [list(x) for x in dict.fromkeys(tuple(x.globs("match")) for x in lineage) if x]
@@ -523,13 +557,21 @@ class ConsumerOptions:
         require_some_key(self.prefix, match, ignore, names)
 
     def _own_ignore(self) -> list[str]:
-        """The default is for files, and a step's upstreams have already chosen theirs."""
+        """Returns this consumer's own `ignore`.
+
+        A step has no default: its upstreams chose the files.
+        """
         return [] if self.after and self.ignore is UNFINISHED_FILES else self.globs("ignore")
 
     def coverage(self, above: Sequence[ConsumerConfig]) -> dict[str, Any]:
-        """A step covers only what all of its upstreams do."""
+        """Returns the prefix, match, ignore and since.
+
+        A step covers only what all its upstreams do.
+        """
         match = [globs for each in above for globs in each.match] + [self.globs("match")]
-        if self.folder:  # its own prefix has to take in the marker, so a narrower one is a glob
+        # A folder's prefix must include its marker, so an upstream's narrower prefix becomes a
+        # glob.
+        if self.folder:
             match += [
                 [f"{escape(x.prefix)}*"] for x in above if not self.prefix.startswith(x.prefix)
             ]
@@ -545,7 +587,7 @@ class ConsumerOptions:
     def config(
         self, settings: StageSettings, storage: StorageConfig, **places: Any
     ) -> ConsumerConfig:
-        """`places` names its queues and its table."""
+        """Returns the config that the consumer runs with. `places` names its queues and table."""
         # An existing bucket's objects may live for ever, and so must their rows.
         row_days = settings.ledger_ttl_days if storage.existing_bucket else settings.row_life_days
         keeps_payloads = not storage.existing_bucket and storage.retention_days is None
@@ -704,7 +746,7 @@ class ConsumerOptions:
 
 
 def _in_common(upstreams: Sequence[ConsumerOptions]) -> tuple[str, list[str] | None]:
-    """The prefix and the types that all of them take."""
+    """Returns the prefix and the types that all the upstreams take."""
     prefix = max((each.prefix for each in upstreams), key=len, default="")
     wanted = [set(each.types) for each in upstreams if each.types is not None]
     types = sorted(set.intersection(*wanted)) if wanted else None

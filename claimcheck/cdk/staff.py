@@ -93,7 +93,7 @@ class Staff(SplitPolicy):
 
 
 class StatusReaders(Staff):
-    """Those who may ask after the claims under one prefix."""
+    """The policies for those who may read the statuses of claims under one prefix."""
 
     def __init__(self, scope: Construct, stage: StageResources, prefix: str) -> None:
         # Named by its prefix, so that no deploy turns a held policy into another prefix's.
@@ -121,7 +121,10 @@ class StatusReaders(Staff):
         return Permission("s3:ListBucketVersions", bucket.bucket_arn, BUCKET_ARN_CHARS, None, under)
 
     def _publish(self, policy: iam.ManagedPolicy) -> None:
-        """Only an immutable role's owner attaches these by hand, and is told of them."""
+        """Makes no output.
+
+        Only an immutable role's owner attaches these by hand, and is told so.
+        """
 
 
 def operator_on_stage(
@@ -170,7 +173,10 @@ def using_keys(stage: StageResources) -> list[Permission]:
 
 
 def operator_on_consumer(consumer: Pipeline) -> list[Permission]:
-    """If this takes more room, an upgrade can move a consumer into a policy that nobody holds."""
+    """Returns an operator's permissions on one consumer.
+
+    If these take more room, an upgrade can move a consumer into a policy that nobody holds.
+    """
     named = longest_arn(consumer)
     queue = min(named, QUEUE_ARN_CHARS)
     permissions = [

@@ -29,7 +29,7 @@ from claimcheck.model.names import CLAIMS_PREFIX
 
 
 def log_by_bucket_policy(scope: Construct) -> None:
-    """Call before adding children. Without this flag CDK grants log delivery by an ACL."""
+    """Makes CDK grant log delivery by bucket policy, not by ACL. Call before adding children."""
     scope.node.set_context("@aws-cdk/aws-s3:serverAccessLogsUseBucketPolicy", True)
 
 
@@ -83,7 +83,7 @@ def private_bucket(
 
 
 def _refuse_other_encryption(bucket: s3.Bucket, key: kms.IKey) -> None:
-    """A default key yields to whatever an upload names.
+    """Denies uploads that ask for any other encryption, which would override the default key.
 
     Each denial needs a header to be present, so a request with none, such as a part, passes.
     `IfExists` would not do that: in a denial, it matches a request that lacks the header.
@@ -103,7 +103,10 @@ def _refuse_other_encryption(bucket: s3.Bucket, key: kms.IKey) -> None:
 
 
 class Storage(Construct):
-    """`ClaimCheck` makes one. Make your own to keep the payloads in a stack apart."""
+    """A stage's bucket and key.
+
+    `ClaimCheck` makes one itself. Make your own to keep the payloads in a separate stack.
+    """
 
     def __init__(
         self,
@@ -155,8 +158,10 @@ class Storage(Construct):
         return UploadGrant(self, prefix, relay=True).give(grantee)
 
     def export(self) -> tuple[str, str | None]:
-        """The bucket's name and the key's ARN, for another stack. CloudFormation then refuses to
-        remove either while it is in use."""
+        """Exports the bucket's name and the key's ARN, and returns them for another stack.
+
+        CloudFormation then refuses to remove either while it is in use.
+        """
         stack = Stack.of(self).stack_name
         self._bucket_name.export_name = f"{stack}:BucketName"
         if self.key and not self.node.try_find_child("KeyArn"):
@@ -165,7 +170,8 @@ class Storage(Construct):
         return Fn.import_value(f"{stack}:BucketName"), key_arn
 
     def _new_bucket(self, settings: StageSettings, key: kms.IKey | None) -> s3.IBucket:
-        # The sweep deletes a finished version after noncurrent_days. This ends the held ones.
+        # The sweep deletes a finished version after noncurrent_days. This rule expires the versions
+        # that the sweep keeps because they are unfinished.
         last_resort = settings.noncurrent_life_days + settings.unfinished_days
         days = settings.retention_days
         bucket = private_bucket(
@@ -238,7 +244,7 @@ class StageResources:
 
 
 def _let_services_use(key: kms.IKey) -> None:
-    """Does nothing to an imported key, whose owner has to add these."""
+    """Lets EventBridge, CloudWatch and its logs use the key. An imported key's owner must do so."""
     # These services write to the queues and the topic in their own name. The grants name
     # no resource of a consumer, which would make the stacks a cycle.
     for service in ("events", "cloudwatch"):

@@ -52,7 +52,8 @@ class Sweep(Construct):
             bundle=library_bundle("claimcheck.functions.sweep", local=settings.local),
             memory_mb=1024,
             timeout_seconds=SWEEP_SECONDS,
-            # It finds the consumers in SSM: they would not fit in 4 KB here.
+            # The sweep finds the consumers in SSM, since they would not fit in the environment's 4
+            # KB.
             environment={"CLAIMCHECK_NAME": settings.name, "CLAIMCHECK_STAGE": settings.stage},
             statements=[
                 allow(READ_PARAMETERS, *parameters),
@@ -87,7 +88,8 @@ class Sweep(Construct):
             self.unfinished,
             trouble="The daily sweep found unfinished versions that it could not repair.",
             run="reconcile",
-            treat_missing_data=cloudwatch.TreatMissingData.IGNORE,  # it stands until the next sweep
+            # The alarm keeps its state until the next sweep reports.
+            treat_missing_data=cloudwatch.TreatMissingData.IGNORE,
         )
         alarms.add(
             self,
@@ -146,7 +148,8 @@ class Sweep(Construct):
         if consumer.poller and sending:
             poller = consumer.poller.event_source_mapping_arn
             permissions.append(Permission("lambda:GetEventSourceMapping", poller, POLLER_ARN_CHARS))
-        if consumer.options.mirrors and not consumer.config.after:  # tags are part of its input
+        # A mirror's input includes the tags, so the sweep has to read them.
+        if consumer.options.mirrors and not consumer.config.after:
             keys = f"{consumer.config.prefix}*"
             arn, chars = self._bucket.arn_for_objects(keys), BUCKET_ARN_CHARS + len(keys) + 1
             permissions.append(Permission("s3:GetObjectVersionTagging", arn, chars, ANY_KEY))
@@ -162,11 +165,11 @@ def _loop(scope: Construct, function: lambda_.IFunction) -> sfn.StateMachine:
     role = role_for(scope, "Role", "states", [invoke])
 
     def call(id: str) -> sfn.CustomState:
-        """CDK's own task would grant every version and alias of the function as well."""
+        """Returns a state that invokes the function. CDK's own would grant every version too."""
         state = sfn.CustomState(
             scope, id, state_json={"Type": "Task", "Resource": function.function_arn}
         )
-        # A new account's few invocations at once may all be taken, and for minutes.
+        # A new account allows few concurrent invocations, and all may be taken for minutes.
         state.add_retry(
             errors=["Lambda.TooManyRequestsException"],
             interval=Duration.seconds(5),

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Unit:
-    # A change of unit makes a new ledger, or old and new code would lease different rows for one
-    # key. These are part of logical ids, so a change here would strand the rows.
+    # The ledger's construct id. A change of unit makes a new ledger, or old and new code would
+    # lease different rows for one key. The id is part of a logical id, so editing it would strand
+    # the rows.
     ledger_id: str
     s3_events: tuple[str, ...]
-    actions: tuple[str, ...]  # those whose event can start a new run
-    # What it adds to the coverage parameter, whose date must move when the ledger starts empty.
+    actions: tuple[str, ...]  # the S3 actions whose event can start a new run
+    # What the unit adds to the coverage parameter, whose date must move when a new ledger starts.
     coverage: dict[str, str]
 
 
@@ -31,6 +32,6 @@ FOLDER = Unit(
     ("s3:PutObject",),  # a removal can end a folder's wait, but never runs it again
     {"unit": "folder"},
 )
-# These two are always steps, and hear nothing from S3.
+# Consumers of parts are always steps, so they get no events from S3.
 PARTS = Unit("PartLedger", (), (), {"unit": "parts"})
 PARTS_OF_A_KEY = Unit("KeyPartLedger", (), (), {"unit": "parts of a key"})

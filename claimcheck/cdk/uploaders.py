@@ -45,7 +45,7 @@ class UploadGrant:
         self._bucket, self._key = storage.bucket, storage.bucket.encryption_key
 
     def statements(self) -> list[iam.PolicyStatement]:
-        """For an identity in the stage's account, which also finds the bucket in SSM."""
+        """Returns the statements for an identity in the stage's account, which also reads SSM."""
         storage = self._storage
         return [
             *self._on_bucket(self._bucket.bucket_arn),
@@ -79,7 +79,7 @@ class UploadGrant:
         return self._add_to(grantee.principal)
 
     def _wraps_one_of_ours(self, grantee: Grantee) -> bool:
-        """As `PrincipalWithConditions` and `CompositePrincipal` can."""
+        """Whether a conditional or composite principal wraps a role or user of our account."""
         if isinstance(grantee.principal, iam.CompositePrincipal):
             members = [Grantee.of(each, self._storage) for each in grantee.principal.principals]
             ours = any(x.identity and x.account == Account.OURS for x in members)
@@ -104,7 +104,7 @@ class UploadGrant:
         return grant
 
     def _give_in_either_account(self, grantee: Grantee) -> iam.Grant:
-        """A partner's side, and the policy that it gets if it is deployed to be one of ours."""
+        """Grants as to a partner, and adds a policy that deploys only in the stage's account."""
         grant = self._admit(grantee)
         self._publish(grantee)
         if grantee.is_immutable:
@@ -118,9 +118,8 @@ class UploadGrant:
             is_ours = Fn.condition_equals(Aws.ACCOUNT_ID, identity.principal_account)
             resource = cast(CfnResource, policy.node.default_child)
             resource.cfn_options.condition = CfnCondition(policy, "IsOurs", expression=is_ours)
-        self._add_to(
-            policy
-        )  # left out of the grant, since nothing may depend on what may be absent
+        # The policy may not be deployed, so it is left out of the grant, on which others depend.
+        self._add_to(policy)
         return grant
 
     def _add_to(self, holder: iam.IGrantable) -> iam.Grant:
@@ -143,7 +142,7 @@ class UploadGrant:
         return owners_policy(self._storage, role, self._storage.settings)
 
     def _obstacle(self, grantee: Grantee) -> str | None:
-        """Why the bucket's and the key's policies cannot admit it."""
+        """Returns why the bucket's and the key's policies cannot admit the grantee, or None."""
         if self._storage.existing_bucket:
             return "the bucket's policy would have to name it, and an existing one is never changed"
         if self._key and not Resource.is_owned_resource(self._key):
@@ -173,13 +172,13 @@ class UploadGrant:
         return {"AWS" if kind == "LiteralString" else kind: x for kind, x in named.items()}
 
     def _admit(self, grantee: Grantee) -> iam.Grant:
-        """Names it in the policies of the bucket and the key."""
+        """Names the grantee in the policies of the bucket and the key."""
         self._require_way_in(grantee)
         principal, through_s3 = grantee.principal, self._through_s3()
         if "Service" in self._named_as(grantee):
             through_s3 = {}  # some services ask KMS for the key themselves
             if not names_source(principal.policy_fragment.conditions):
-                # Or the service would write here for any of its customers.
+                # Without this condition, the service would write here for any of its customers.
                 for_us = {"StringEquals": {"aws:SourceAccount": Aws.ACCOUNT_ID}}
                 principal = iam.PrincipalWithConditions(principal, for_us)
         if self._key:
@@ -200,7 +199,10 @@ class UploadGrant:
         return functools.reduce(iam.Grant.combine, grants)
 
     def _require_way_in(self, grantee: Grantee) -> None:
-        """A private network's denials outweigh any grant, but spare AWS's services."""
+        """Refuses, or warns of, a grantee that a private network would lock out.
+
+        The network's denials outweigh any grant, but spare AWS's services.
+        """
         network, named = self._storage.network, self._named_as(grantee).get("AWS", [])
         listed = self._storage.settings.outside_principals
         arns = [spelled(self._storage, each) for each in named]
@@ -215,7 +217,10 @@ class UploadGrant:
         )
 
     def _publish(self, grantee: Grantee) -> None:
-        """Across accounts, AWS also wants the caller's own policies to allow the call."""
+        """Puts the policy that a partner must add to its own role in a stack output.
+
+        Across accounts, AWS also wants the caller's own policies to allow the call.
+        """
         storage, stack = self._storage, Stack.of(self._storage)
         digest = hashlib.sha256(f"{self._method} {spelled(storage, self._prefix)}".encode())
         id = f"PartnerPolicy{digest.hexdigest()[:8]}"
@@ -240,9 +245,11 @@ class UploadGrant:
             raise grantee.refusal(self._method, why) from error
 
     def _allow_from_its_stack(self, identity: iam.IIdentity) -> None:
-        """Its stack goes first, since S3 and KMS refuse a policy that names a missing role.
+        """Gives a partner in this app its permissions, from the partner's own stack.
 
-        So it cannot know their generated names, and their own policies are what confine it.
+        That stack is deployed first, since S3 and KMS refuse a policy that names a missing role. It
+        therefore cannot know the names of the bucket and the key, and uses wildcards. The policies
+        of the bucket and the key are what confine the partner.
         """
         stack = Stack.of(self._storage)
         stack.add_stack_dependency(identity.stack)
@@ -267,7 +274,10 @@ class UploadGrant:
         return [allow(_RELAY, f"{bucket_arn}/{keys}"), listing]
 
     def _through_s3(self) -> dict[str, Any]:
-        """The key also encrypts the queues, ledgers and logs, which are no partner's business."""
+        """Returns a condition that lets a partner use the key only through S3.
+
+        The key also encrypts the queues, ledgers and logs, which are no partner's business.
+        """
         return {"StringEquals": {"kms:ViaService": f"s3.{Aws.REGION}.amazonaws.com"}}
 
 

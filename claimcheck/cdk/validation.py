@@ -35,7 +35,8 @@ def holds_token(value: object) -> bool:
 def _is_token(value: object) -> bool:
     if isinstance(value, list | tuple):
         return any(map(_is_token, value))
-    number = isinstance(value, int | float) and -1e290 < value < -1e280  # how CDK encodes one
+    # How CDK encodes a number token.
+    number = isinstance(value, int | float) and -1e290 < value < -1e280
     return number or matches(rf"{_TOKEN}|#\{{Token.*", value)
 
 
@@ -65,7 +66,10 @@ def require_prefix(prefix: object) -> None:
 
 
 def covers_nothing(prefix: str, match: Sequence[Sequence[str]], ignore: Sequence[str]) -> bool:
-    """True only if it is certain. A token may become anything, so it rules no key out."""
+    """Whether it is certain that no key is covered.
+
+    A token may be anything, so it rules none out.
+    """
     known_match = [globs for globs in match if not any(map(holds_token, globs))]
     known_ignore = [each for each in ignore if not holds_token(each)]
     try:
@@ -84,7 +88,7 @@ def matches(pattern: str, value: object) -> bool:
 
 
 def build(kind: type[T], values: Mapping[str, Any], what: str) -> T:
-    """A dataclass from keywords, with a misspelled one named."""
+    """Builds a dataclass from keywords, and refuses a misspelled keyword by name."""
     known = [field.name for field in fields(kind)]  # type: ignore[arg-type]
     for name in values:
         require(name in known, what, name, one_of(name, known))
@@ -110,7 +114,7 @@ def require_services(name: str, services: object) -> None:
 
 
 def require_origins(origins: Sequence[str]) -> None:
-    """S3 compares text, so it would deploy any other spelling and then match no browser."""
+    """Refuses an origin that a browser would spell otherwise, since S3 compares the text."""
     listed = isinstance(origins, list | tuple)
     require(listed, "upload_origins", origins, f"a list, such as [{_EXAMPLE}]")
     for origin in origins:

@@ -104,7 +104,7 @@ def describe_blocker(blocker: Blocker) -> str:
 
 
 def _version(each: statuses.Status) -> str:
-    if each.unit != Unit.VERSION:  # its state may be about a deletion or a folder, so no version's
+    if each.unit != Unit.VERSION:  # A mirror's or a folder's state belongs to no one version.
         return CURRENT
     mark = " (latest)" if each.latest else "" if each.payload_readable else " (payload gone)"
     return each.version_id + mark

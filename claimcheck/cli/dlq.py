@@ -169,7 +169,8 @@ def _act(
         for each in deployment.select(consumer):
             with dlq.select(deployment, each, selection, notify) as selected:
                 reached.append(selected)
-                if action == "redrive":  # now, so that a dry run leaves them out too
+                # Choose now, so that a dry run also leaves out what a redrive would.
+                if action == "redrive":
                     selected.choose_for_redrive()
                 if ask and selected.groups:
                     confirm(f"Discard {_summary(each.name, selected.groups)}?", "Not discarded.")

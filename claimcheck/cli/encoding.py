@@ -7,7 +7,7 @@ import sys
 
 
 def allow_every_key() -> None:
-    """Called first, since it may start the program again."""
+    """Makes arguments and output work for any key. Call it first: it may restart the program."""
     if any(map(_is_misread_utf8, sys.argv[1:])):
         # Python fixes the encoding of arguments and file names as it starts.
         command = [sys.executable, "-X", "utf8", *sys.orig_argv[1:]]
@@ -17,7 +17,7 @@ def allow_every_key() -> None:
 
 
 def is_beyond_locale(error: Exception) -> bool:
-    """Whether it may be about a file's name that the locale cannot spell."""
+    """Whether the error may be about a file's name that the locale cannot spell."""
     return isinstance(error, UnicodeEncodeError) and not _is_utf8(sys.getfilesystemencoding())
 
 
@@ -26,7 +26,7 @@ def _is_utf8(encoding: str) -> bool:
 
 
 def _is_misread_utf8(argument: str) -> bool:
-    """Whether it was written in UTF-8, as by a script or over SSH, and read a byte at a time.
+    """Whether an argument was sent in UTF-8, as over SSH, and read a byte at a time.
 
     Accented text in Latin-1 is hardly ever valid UTF-8, so it keeps its meaning. Text in a locale
     with longer characters, such as GBK, can be, so it is left as the locale read it.

@@ -32,7 +32,7 @@ def upstreams_of(name: str) -> list[str] | None:
     declarations = [given for called, given in _calls(project_root()) if called == name]
     names: list[str] = []
     for given in declarations:
-        if None in given and "after" not in given:  # a `**` may hold it
+        if None in given and "after" not in given:  # a `**` argument may hold `after`
             return None
         try:
             names += map(str, ast.literal_eval(given.get("after", "[]")))
@@ -63,7 +63,7 @@ def shared_by(name: str, root: Path) -> list[Path]:
 def aws_variables(region: str | None, profile: str | None = None) -> dict[str, str]:
     """With these, a handler's own clients reach what --region and --profile chose."""
     variables = {"AWS_REGION": region, "AWS_DEFAULT_REGION": region} if region else {}
-    if profile:  # keys in the shell would win over it
+    if profile:  # Access keys in the shell would win over the profile.
         variables |= {"AWS_PROFILE": profile, "AWS_ACCESS_KEY_ID": ""}
     return variables
 
@@ -82,9 +82,10 @@ def only_variables(variables: Mapping[str, str]) -> Iterator[None]:
 
 @contextmanager
 def printing_as_text() -> Iterator[None]:
-    """Sends all that this process and its children print to standard error, made inert."""
+    """Sends what this process and its children print to standard error, escaping control codes."""
     reading, writing = os.pipe()
-    end = os.urandom(16)  # a child that outlives the handler keeps the pipe open
+    # Marks the end of the output, since a child that outlives the handler keeps the pipe open.
+    end = os.urandom(16)
     sys.stdout.flush()
     with ExitStack() as undo:
         undo.callback(os.close, reading)
@@ -115,7 +116,7 @@ def _relay(reading: int, end: bytes, shown: TextIO) -> None:
     decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
     ended = b""
     while not ended:
-        # More than a pipe holds, so that `end` is never cut in two.
+        # Read more than a pipe holds, so that `end` is never cut in two.
         data, ended, _ = os.read(reading, 2**20).partition(end)
         text = re.sub(r"[^\n\t]+", lambda x: plain(x[0]), decoder.decode(data, bool(ended)))
         with suppress(OSError):  # the handler must not block because a reader has left

@@ -20,7 +20,7 @@ def importing_first(packages: Path | None, python_path: str | None) -> dict[str,
 
 
 class HandlerPackages:
-    """The handler is as `locate` gives it. Its packages last as long as `scratch` does."""
+    """Installs the packages of a handler that `locate` found. They last as long as `scratch`."""
 
     def __init__(self, consumer: str, top: Path, handler: str, scratch: Path) -> None:
         self._consumer, self._top, self._scratch = consumer, top, scratch
@@ -28,7 +28,10 @@ class HandlerPackages:
         self.watched: list[Path] = []  # the files and folders that the packages came from
 
     def install(self) -> Path | None:
-        """Their folder. None for a handler that lists no package, and runs on those installed."""
+        """Installs the packages, and returns their folder.
+
+        Returns None for a handler that runs on the packages that are already installed.
+        """
         if not all(map(find_spec, _INSTALLERS)):
             if any((self._folder / x).is_file() for x in ("requirements.txt", "pyproject.toml")):
                 notify(

@@ -65,7 +65,7 @@ def list_rows(
 
 
 def _fields(status: Status) -> dict[str, Any]:
-    """As `asdict` gives them, but with no copy of a result that may be large."""
+    """Returns the fields as `asdict` would, but without copying a result that may be large."""
     return vars(status) | {
         "progress": status.progress and asdict(status.progress),
         "blocked_by": [asdict(each) for each in status.blocked_by],
@@ -80,7 +80,7 @@ def _show(found: Listing) -> None:
     headers = ["Updated", "Consumer", "State", "Key", "Version"]
     widths, empty = list(map(len, headers)), True
     for x in found:
-        # One long key does not push every line's last columns away.
+        # Cap the widths, so that one long key does not push every line's last columns away.
         widths = [min(60, max(w, len(cell))) for w, cell in zip(widths, cells(x), strict=True)]
         empty = False
     if empty:
@@ -111,7 +111,7 @@ def print_csv(found: Listing) -> None:
             )
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
-    sys.stdout.write("\ufeff")  # without it, Excel does not read UTF-8
+    sys.stdout.write("\ufeff")  # Excel needs this byte order mark to read UTF-8
     writer = csv.writer(sys.stdout)
     writer.writerow(map(_cell, [*_OWN, *columns]))
     for each in found:
@@ -188,7 +188,7 @@ def _item(line: Line) -> dict[str, Any]:
 
 
 def _short_version(version_id: str | None) -> str:
-    """A claim's versions, and a version's parts, are told apart by the start of their ids."""
+    """Shortens a version's or a part's id to its start, which is enough to tell it apart."""
     if version_id == "":  # a mirror's handler is running a deletion
         return "deleted"
     match str(version_id or "").split(" "):

@@ -35,7 +35,7 @@ _EXTRA = ("ministack", "trustme", "aws_cdk", "cdk_nag", "PIL")
 
 
 def _require_extra() -> None:
-    """Called before anything under claimcheck.local that needs the extra is imported."""
+    """Raises if the `local` extra is missing. Call this before importing what needs the extra."""
     if not all(map(find_spec, _EXTRA)):
         raise ClaimCheckError(
             "this needs the `local` extra, claimcheck-aws[local]. Install it from where "
@@ -82,7 +82,7 @@ def demo(
 
 
 def _keep(name: str, content: bytes) -> Path:
-    """Outside the working folder, and private, since it may show the user's own claim."""
+    """Saves a file in a private cache folder, since it may show the user's own claim."""
     path = cache_folder() / "demo" / name
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     path.write_bytes(content)

@@ -66,7 +66,7 @@ def _group(help: str, commands: dict[str, str]) -> typer.Typer:
 
 
 def _app(first: str | None) -> typer.Typer:
-    """Help, and the suggestion for a misspelled command, need every command."""
+    """Builds the app with only the named command. Help and misspellings need every command."""
     known = [*COMMANDS, *GROUPS]
     wanted = [first] if first in known else known
     app = _group(
@@ -87,7 +87,8 @@ def run(arguments: list[str] | None = None) -> None:
         if is_beyond_locale(error):
             notify(f"Error: {error}. To use UTF-8 whatever the locale, set PYTHONUTF8=1")
             sys.exit(1)
-        from claimcheck.stage.problems import EXPECTED, one_line  # which loads botocore
+        # Imported late, as it loads botocore.
+        from claimcheck.stage.problems import EXPECTED, one_line
 
         if not isinstance(error, EXPECTED):
             raise
@@ -99,9 +100,10 @@ def run(arguments: list[str] | None = None) -> None:
 
 def main() -> None:
     allow_every_key()
-    # As with Ctrl-C, so that held letters are released and child processes stopped.
+    # Treat these signals as Ctrl-C, so that held letters are released and children are stopped.
     for name in ("SIGTERM", "SIGHUP"):
         number = getattr(signal, name, None)
-        if number and signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves SIGHUP
+        # Nohup ignores SIGHUP, and that must stay so.
+        if number and signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
     run()

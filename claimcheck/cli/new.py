@@ -55,7 +55,7 @@ _IGNORED = b".venv/\n.claimcheck/\ncdk.out/\nnode_modules/\n__pycache__/\n"
 
 
 def packaged_app() -> Path:
-    """Inside the wheel, or around the package in a checkout."""
+    """Returns the worked example's folder: inside the wheel, or the root of a checkout."""
     package = Path(__file__).resolve().parents[1]
     return package / "_app" if (package / "_app").is_dir() else package.parent
 
@@ -102,7 +102,7 @@ def _app_name(folder: Path, name: str | None) -> str:
 
 
 def _write(folder: Path, files: dict[str, bytes]) -> None:
-    """Writes nothing if any of the files exists."""
+    """Writes the files into the folder, or writes nothing if any of them exists."""
     for relative in files:
         path = folder / relative
         if path.exists() or path.is_symlink():
@@ -133,7 +133,7 @@ def _example_files(name: str) -> dict[str, bytes]:
 
 
 def _this_package(extras: str = "") -> str:
-    """A requirement for this very copy. No index holds it, so say where it was installed from."""
+    """Returns a requirement for this copy of the package, by its origin, since no index has it."""
     installed = distribution("claimcheck-aws")
     origin = json.loads(installed.read_text("direct_url.json") or "{}")
     if vcs := origin.get("vcs_info"):

@@ -66,7 +66,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def _a_number(rate: float) -> float:
-    if math.isnan(rate):  # passes every comparison with the option's minimum
+    if math.isnan(rate):  # NaN gets past the option's minimum
         raise UsageError("--rate must be a number")
     return rate
 
@@ -98,7 +98,7 @@ def pairs(flag: str, given: list[str] | None) -> dict[str, str]:
 def _locate(
     stage: Stage = "dev", name: Name = None, profile: Profile = None, region: Region = None
 ) -> "Deployment":
-    # Here, since it loads botocore, which `run` does without.
+    # Imported here, since it loads botocore, which `run` does without.
     from claimcheck.stage.deployment import Deployment, default_name, new_session
 
     return Deployment(name or default_name(), stage, new_session(profile, region))

@@ -38,7 +38,7 @@ def confirm(question: str, refusal: str) -> None:
 
 
 def print_bytes(file: IO[bytes]) -> None:
-    """Unchanged, except on a terminal, which would obey the control characters among them."""
+    """Prints the bytes unchanged, except on a terminal, where control characters are escaped."""
     if sys.stdout.isatty():
         for line in io.TextIOWrapper(file, "utf-8", "backslashreplace"):
             say(line.removesuffix("\n").expandtabs())
@@ -92,7 +92,7 @@ def counted(count: int, noun: str) -> str:
 
 @contextmanager
 def until_pipe_closes() -> Iterator[None]:
-    """A reader such as `head` may have seen enough."""
+    """Ends the output quietly if its reader, such as `head`, closes the pipe."""
     try:
         yield
         sys.stdout.flush()
@@ -102,7 +102,7 @@ def until_pipe_closes() -> Iterator[None]:
 
 
 def stream_items(items: Iterable[dict[str, Any]], **first: Any) -> None:
-    """For a list that need not fit in memory. `first` are the object's other fields."""
+    """Prints JSON an item at a time, to spare memory. `first` holds the object's other fields."""
     print(json.dumps(first | {"items": []}).removesuffix("]}"), end="")
     for index, item in enumerate(items):
         print(f"{',' if index else ''}\n  {json.dumps(item)}", end="")

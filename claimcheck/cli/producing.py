@@ -73,7 +73,8 @@ def upload(
     deployment.prefix, planned = prefix, _plan(paths, id, prefix)
     type = requested_type(type, deployment.types)
     if wait:
-        _ = deployment.consumers  # a producer may not read them: find that out before uploading
+        # A producer may not read the consumers, so find that out before uploading.
+        _ = deployment.consumers
     arrived: dict[str, uploads.Upload] = {}
     found: list[Status] = []
     interrupted = False
@@ -133,7 +134,7 @@ def _require_sources(paths: list[Path], id: str | None) -> None:
 
 
 def _plan(paths: list[Path], id: str | None, prefix: str) -> dict[str, Path]:
-    """Every key is settled before the first byte is sent."""
+    """Returns each path by its key, so that a clash is refused before the first byte is sent."""
     planned: dict[str, Path] = {}
     for path in paths:
         key = key_for_path(path, id, prefix)
@@ -147,7 +148,7 @@ def _send(
     planned: dict[str, Path],
     arrived: dict[str, uploads.Upload],
 ) -> None:
-    """Fills `arrived` as it goes, so that an interruption loses none of it."""
+    """Uploads the files, and fills `arrived` as it goes, in case it is interrupted."""
     stopping = False
     all_queued = threading.Event()
 
@@ -157,7 +158,8 @@ def _send(
                 raise KeyboardInterrupt  # aborts this thread's multipart upload too
             bar.update(task, completed=sent, total=size)
 
-        # Interrupted while it starts a thread, the pool would not wait for that thread.
+        # Wait until every file is queued. A pool that is interrupted while it starts a thread would
+        # not wait for that thread.
         all_queued.wait()
         if stopping:
             return

@@ -166,7 +166,10 @@ def _as_file(path: Path, spool: Path) -> Path:
 
 
 def _place(folder: Path, name: str, names: Collection[str]) -> Path:
-    """A payload can choose an output's name, so only a plain, visible path is taken as it is."""
+    """Returns where to save an output, with any unsafe name flattened.
+
+    A payload can choose an output's name, so only a plain, visible path is taken as it is.
+    """
     if (
         plain(name) == name
         and all(re.fullmatch(r"[^.\\][^\\]*", part) for part in name.split("/"))

@@ -65,7 +65,10 @@ class Ran:
 
 
 class UpstreamFailed(BaseException):
-    """Passes a handler's broad `except`, since a deployed step would never have started."""
+    """An upstream did not end as done, so a deployed step would never have started.
+
+    This is a `BaseException`, so that a handler's broad `except` does not catch it.
+    """
 
     def __init__(self, ending: Ending) -> None:
         self.ending = ending
@@ -76,18 +79,22 @@ class Trial:
 
     def __init__(self, payload: LocalPayload, scratch: Path) -> None:
         self.payload = payload
-        self.variables: dict[str, str] = {}  # the consumer's own
+        self.variables: dict[str, str] = {}  # the consumer's own environment
         self.previous: dict[str, Any] = {}  # the last result, by consumer
-        self.aws = False  # whether handlers may reach it
+        self.aws = False  # whether handlers may reach AWS
         self.install = True  # whether handlers get the packages that they list
         self._scratch = scratch
         self._finished: dict[str, Ran] = {}
         self._started: list[str] = []
-        self._python_path = os.environ.get("PYTHONPATH")  # before any handler's packages join it
+        # As it is before any handler's packages are added.
+        self._python_path = os.environ.get("PYTHONPATH")
         self._in_child = False
 
     def run(self, name: str, code: Path | None = None) -> Ran:
-        """Raises only if the handler is not found, or its packages cannot be installed."""
+        """Runs a consumer's handler unless it has run already, and returns how it ended.
+
+        This raises only if the handler is not found, or its packages cannot be installed.
+        """
         if name in self._finished:
             return self._finished[name]
         if name in self._started:
@@ -134,17 +141,17 @@ class Trial:
 
     @staticmethod
     def _serve() -> None:
-        """The child's side. It also hands back the upstreams that it ran, so none runs twice."""
+        """Runs a handler in the child process, and hands back its upstreams too, so none reruns."""
         folder = Path(sys.argv.pop())
         trial, *handler = pickle.loads((folder / "asked").read_bytes())
         trial._in_child = True
-        with suppress(KeyboardInterrupt):  # the command got it too, and reports it
+        with suppress(KeyboardInterrupt):  # The parent got the interrupt too, and reports it.
             trial._run_here(*handler)
             (folder / "finished").write_bytes(pickle.dumps(trial._finished))
 
     def _require_one_file(self, name: str) -> None:
         lineage = [name]
-        for each in lineage:  # which grows
+        for each in lineage:  # the list grows as upstreams are found
             lineage += [x for x in upstreams_of(each) or [] if x not in lineage]
         _refuse_a_set(
             name,
@@ -166,7 +173,7 @@ class Trial:
 
 
 class DeployedTrial(Trial):
-    """Copies all that the handler may read, so that the handler needs no AWS."""
+    """A trial on a deployed claim. It copies all that the handler may read, to need no AWS."""
 
     def __init__(
         self, deployment: "Deployment", name: str, claim: str, version_id: str | None, scratch: Path
@@ -227,7 +234,7 @@ class DeployedTrial(Trial):
         self.variables = deployment.environment_of(deployed) | aws_variables(deployment.region)
 
     def _require_one_file(self, name: str) -> None:
-        """The deployed settings have been judged already, and the sources may differ from them."""
+        """Does nothing: the deployed settings were checked already, and the sources may differ."""
 
     def _locate(self, name: str, code: Path | None) -> tuple[Path, str]:
         return locate(self._config.name, code, self._handler)
@@ -248,7 +255,10 @@ class DeployedTrial(Trial):
 
 
 def _refuse_a_set(name: str, *, of_a_folder: bool, of_parts: bool, after_parts: bool) -> None:
-    """One file cannot stand for a set, and a handler that saw no members might empty its store."""
+    """Refuses a consumer that takes a folder or parts.
+
+    One file cannot stand for a set, and a handler that saw no members might empty its store.
+    """
     if of_a_folder:
         takes, arguments = "a whole folder", "folder=..., members=..."
     elif of_parts:
@@ -295,7 +305,7 @@ def _as_mirrored(
 
 
 class _Upstreams(Mapping[str, Upstream]):
-    """Runs a consumer when it is first asked for."""
+    """A handler's `claim.upstream`, which runs each upstream when it is first asked for."""
 
     def __init__(self, trial: Trial, consumer: str, claim: Claim) -> None:
         self._trial = trial

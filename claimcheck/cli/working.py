@@ -69,7 +69,8 @@ def _work(supervisor: Supervisor, concurrency: int, grace: float) -> None:
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, stop)
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup leaves it
+    # Nohup ignores SIGHUP, and that must stay so.
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         signal.signal(signal.SIGHUP, stop)
     supervisor.run(concurrency)
 
@@ -85,7 +86,7 @@ def dev(
 ) -> None:
     """Pause a consumer's function, and work its queue from this folder, reloading on each edit."""
     deployed = deployment.consumer(consumer)
-    # Bytecode is dated to the second, so it could hide an edit made within one.
+    # Write no bytecode: it is dated to the second, so could hide an edit within that second.
     overrides = {"PYTHONDONTWRITEBYTECODE": "1"} | pairs("--env", env)
     program, latest = _programs(deployment, deployed, code, overrides, for_terminal=True)
     if not yes and urlsplit(deployment.client("sqs").meta.endpoint_url).hostname != "127.0.0.1":
@@ -99,7 +100,8 @@ def dev(
         def programs() -> tuple[Program, Callable[[], Program]]:
             return (program, latest) if no_install else _with_packages(packages, program, latest)
 
-        programs()  # packages that cannot be installed must not cost the function a pause
+        # Install first, so that the function is not paused if the packages cannot be installed.
+        programs()
         with _paused(deployment, deployed):
             _reload_on_edits(deployment, program, programs, packages.watched)
 
@@ -185,7 +187,7 @@ def _run_until_edited(supervisor: Supervisor) -> None:
 
 @contextmanager
 def _paused(deployment: Deployment, deployed: DeployedConsumer) -> Iterator[None]:
-    """Leaves the function as it found it."""
+    """Pauses the consumer's function for the block, and then leaves it as it was found."""
     if deployed.poller is None:
         notify(f"{deployed.name} has no function to pause. Its other workers share the queue.")
         yield
@@ -213,7 +215,7 @@ def _programs(
     *,
     for_terminal: bool = False,
 ) -> tuple[Program, Callable[[], Program]]:
-    """What the children run now, and how to read it again after a deploy."""
+    """Returns the program that the children run, and a function that rereads it after a deploy."""
     if deployed.config.intake:
         raise UsageError(f"{deployed.name} is an intake, and has no handler of yours")
     deployment.require_known(deployed)

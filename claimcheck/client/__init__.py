@@ -1,4 +1,4 @@
-"""What the commands can do, for a program: ask after claims, read outputs, and send work again."""
+"""The commands as a Python API: read statuses and outputs, and send work again."""
 
 import builtins
 import time
@@ -66,12 +66,12 @@ class Sent:
     consumer: str
     key: str | None  # None for a letter that holds no check
     version_id: str | None
-    # How a replay that was waited for ended. It is `dead` if a later step is.
+    # The state in which a replay with `wait=True` ended. It is `dead` if a later step died.
     state: State | None = field(default=None, compare=False)
 
 
 class Stage:
-    """A deployed stage. Make one and keep it; threads may share it.
+    """A client for a deployed stage. Make it once and keep it; threads may share it.
 
     A claim is named by its id, its key, its s3:// URI or its `Upload`. `prefix` is the one given
     to `grant_status`.
@@ -88,25 +88,29 @@ class Stage:
         prefix: str = CLAIMS_PREFIX,
     ) -> None:
         core = new_session() if session is None else session._session
-        # A program may build a name from its user's text, which must not find a local file.
+        # paths=False, because a name built from a user's text must not find a local file.
         self._use(Deployment(name or default_name(), stage, core, prefix, paths=False))
         with self._asking():
-            for service in ("s3", "sqs", "dynamodb", "ssm"):  # a session serves one thread
+            # Make the clients now, because a session cannot make them on several threads.
+            for service in ("s3", "sqs", "dynamodb", "ssm"):
                 self._deployment.client(service)
 
     def _use(self, deployment: Deployment) -> None:
         self._deployment, self._read_at = deployment, time.monotonic()
 
     def status(self, claim: str | Upload, *, version_id: str | None = None) -> list[Status]:
-        """Each version with each consumer: the newest version first, then by consumer's name."""
+        """Returns a status for each version and consumer, newest first, then by consumer."""
         with self._asking():
             return statuses.status(self._deployment, *_named(self._deployment, claim, version_id))
 
     def wait(
         self, claim: str | Upload, *, timeout: float = 60, version_id: str | None = None
     ) -> list[Status]:
-        """The statuses of one version, the newest by default, once all are `settled` or time
-        is up."""
+        """Waits until every consumer of one version is `settled`, and returns their statuses.
+
+        The version is the newest by default. After `timeout` seconds, the statuses are returned as
+        they stand.
+        """
         deadline = time.monotonic() + timeout
         found = self.status(claim, version_id=version_id)
         # A mirror's status is shown under the key's newest version, whichever was asked for.
@@ -118,7 +122,7 @@ class Stage:
             return own
         with self._asking():
             own = statuses.wait_for(self._deployment, [(chosen.key, chosen.version_id)], timeout)
-        # An intake's row gives way to the version that it stores, which is then the one to follow.
+        # No statuses means that an intake has stored the message meanwhile, so follow that version.
         return own or self.wait(claim, timeout=deadline - time.monotonic(), version_id=version_id)
 
     def open(
@@ -129,8 +133,11 @@ class Stage:
         name: str | None = None,
         version_id: str | None = None,
     ) -> IO[bytes]:
-        """The output that `consumer` committed, or else the payload, verified, in a temporary
-        file. `name` picks one of several outputs."""
+        """Downloads the output that `consumer` committed, or else the payload.
+
+        The bytes are verified, and returned in a temporary file. `name` picks one of several
+        outputs.
+        """
         with self._asking():
             named = _named(self._deployment, claim, version_id)
             found = downloads.find(self._deployment, *named, consumer, name)
@@ -154,8 +161,11 @@ class Stage:
         wait: bool = False,
         rate: float = DEFAULT_RATE,
     ) -> list[Sent]:
-        """Runs one consumer again: on claims, on all that was uploaded or handled `since`, or on
-        all that is `outdated`. With `wait`, it sends a few at a time, and says how each ended."""
+        """Runs one consumer again, and returns the versions that were sent.
+
+        Name the claims, or choose everything that was uploaded or handled `since`, or everything
+        that is `outdated`. With `wait`, it sends a few at a time, and says how each ended.
+        """
         with self._asking():
             deployment = self._deployment
             deployed = deployment.consumer(consumer)
@@ -191,7 +201,8 @@ class Stage:
         rate: float = DEFAULT_RATE,
     ) -> list[Sent]:
         """Gives up on dead letters, for good. A claim that is named also stops retrying."""
-        if claim is None and reason is None:  # a None that slipped through must not empty a DLQ
+        # Refuse, so that a None passed by mistake does not empty a DLQ.
+        if claim is None and reason is None:
             raise UsageError("name a claim or a reason to discard")
         return self._act("discard", claim, consumer, reason, version_id, rate)
 
@@ -209,8 +220,11 @@ class Stage:
         only_leftovers: bool = False,
         outputs_gone: bool = False,
     ) -> Receipt:
-        """Destroys every version, output, result and letter of a claim. It raises if any is left,
-        so that a caller who ignores the receipt does not take the claim for erased."""
+        """Destroys every version, output, result and letter of a claim.
+
+        Raises if anything is left, so that a caller who ignores the receipt does not take the claim
+        for erased.
+        """
         with self._asking():
             deployment = self._deployment
             name, _ = _named(deployment, claim, None)
@@ -240,8 +254,10 @@ class Stage:
         wait: bool = False,
         rate: float = DEFAULT_RATE,
     ) -> list[Unfinished]:
-        """The versions that have no final state, and are more than `older_than` seconds old.
-        `fix` sends the checks that are missing: with `wait`, a few at a time."""
+        """Returns the versions that have no final state and are over `older_than` seconds old.
+
+        `fix` sends the checks that are missing. With `wait`, they are sent a few at a time.
+        """
         age = self._usual_age if older_than is None else older_than
         with self._asking():
             found = Reconciliation(
@@ -266,13 +282,13 @@ class Stage:
         version_id: str | None = None,
         since: When = None,
     ) -> list[LetterReport]:
-        """A report for each dead-lettered version and consumer. The letters stay in place."""
+        """Returns a report for each dead-lettered version and consumer. No letter is removed."""
         with self._asking():
             if claim is not None:
                 claim, version_id = _named(self._deployment, claim, version_id)
             selection = dlq.Selection(reason, claim, version_id, since=period(since, None)[0])
             found, complete = dead_letters(self._deployment, consumer, selection)
-        if not complete:  # a short list would pass for good news
+        if not complete:  # Raise, because a caller would take an incomplete list for good news.
             raise ClaimCheckError("another reader of a DLQ is hiding some letters: try again")
         return found
 
@@ -286,8 +302,10 @@ class Stage:
         outdated: bool = False,
         prefix: str = "",
     ) -> Iterator[Status]:
-        """Every version with each consumer, the latest change first. It scans the ledgers, and
-        lists the part of the bucket that is under `prefix`."""
+        """Yields a status for every version and consumer, the latest change first.
+
+        This scans the ledgers, and lists the part of the bucket that is under `prefix`.
+        """
         with ExitStack() as on_failure, self._asking():
             wanted = Wanted(states_named(state), *period(since, until), outdated, prefix)
             listing = list_statuses(self._deployment, self._deployment.select(consumer), wanted)
@@ -326,7 +344,10 @@ class Stage:
 
     @contextmanager
     def _asking(self) -> Iterator[None]:
-        """Around each request. A claim would seem settled early if a new consumer were missed."""
+        """Wraps a request: rereads a stale description of the stage, and translates errors.
+
+        Without the rereading, a new consumer would be missed, and a claim would seem settled early.
+        """
         if time.monotonic() - self._read_at > _REREAD_SECONDS:
             self._read_at = time.monotonic()
             self._deployment.refresh()
@@ -337,7 +358,7 @@ class Stage:
 
 
 def _tell_nobody(line: str) -> None:
-    """A program has nobody to show progress to."""
+    """Drops a line of progress, since a program has nobody to show it to."""
 
 
 def replayed(
@@ -347,7 +368,10 @@ def replayed(
     version_id: str | None,
     choice: Choice,
 ) -> Iterator[Check]:
-    """For `Stage.replay`, and for the command, which prints each check as it is sent."""
+    """Replays the named claims or the `choice`, and yields each check as it is sent.
+
+    `Stage.replay` and the `replay` command share this.
+    """
     is_bulk = choice.since is not None or choice.only_outdated
     if bool(claims) == is_bulk or (claims and (choice.until or choice.prefix)):
         raise UsageError(

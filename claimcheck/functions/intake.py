@@ -41,7 +41,7 @@ class IntakeDelivery(Delivery):
 
     @property
     def _is_sent_back(self) -> bool:
-        """The message is the payload, and a letter that AWS moved comes back with no mark."""
+        """Always true, since a letter that AWS moved is redriven with no mark to show it."""
         return True
 
     def _deliver(self, check: Check) -> Outcome:
@@ -51,7 +51,10 @@ class IntakeDelivery(Delivery):
         return self._run(leased, partial(outcome_of, store, self._config, leased.row))
 
     def _relay(self, row: Row, until: float, outcome: Outcome, *, after_hop: int) -> Outcome:
-        """It waits by hiding its message, since a fresh one would have another id, and so key."""
+        """Waits by hiding the message.
+
+        A fresh message would have another id, and so another key.
+        """
         seconds = min(max(1, until - self._clock()), MAX_BUSY_WAIT_SECONDS)
         return replace(outcome, retry_after=seconds)
 
@@ -72,8 +75,10 @@ class IntakeDelivery(Delivery):
             message = message_of(body, senders_attributes(self._attributes))
             type = self._type(body, message, config.intake["type"])
             target = uploads.Target(check.bucket, check.key, type, packed_message=_packed(message))
-            measured = uploads.measure(payload)  # or the upload would copy the file in /tmp
-            # If absent, since an earlier delivery may have stored it and died before its commit.
+            # Measured here, or the upload would make a second copy in /tmp.
+            measured = uploads.measure(payload)
+            # Upload only if absent, since an earlier delivery may have stored it and died before
+            # its commit.
             stored = uploads.upload(self._setup.clients.s3, measured, target, if_absent=True)
         result = receipt(stored.key, stored.version_id, target.packed_message)
         return Outcome(Ending.DONE, result=storable(result))

@@ -18,12 +18,12 @@ RESERVE_SECONDS = 180  # for the page that is under way
 
 @functools.cache
 def _deployment(name: str, stage: str) -> Deployment:
-    """Kept between invocations, since making its clients takes longer than a page does."""
+    """Returns the stage, kept between invocations since its clients are slow to make."""
     return Deployment(name, stage, new_session(), results=False)
 
 
 def handler(event: dict[str, Any], context: Any) -> dict[str, Any]:
-    """It raises if it cannot go on, so that silence means all is well."""
+    """Runs one task, or plans the next round. It raises if it cannot go on, to set off an alarm."""
     name, stage = os.environ["CLAIMCHECK_NAME"], os.environ["CLAIMCHECK_STAGE"]
     service = service_name(name, stage, "sweep")
     deployment = _deployment(name, stage)
@@ -36,7 +36,7 @@ def handler(event: dict[str, Any], context: Any) -> dict[str, Any]:
     if "tasks" in (state := next_round(deployment, event)):
         return state
     found = Findings(**state["found"])
-    # One that left more to time than the daily sweep does must not clear its alarms.
+    # A sweep that leaves out more young versions than the daily one must not clear its alarms.
     if state["older_than"] <= DEFAULT_AGE_SECONDS:
         counts = {"Unfinished": sum(found.unfinished.values()), "LeftBehind": found.left_behind}
         others = {"Repaired": sum(found.repaired.values()), "Deleted": found.deleted}

@@ -46,7 +46,7 @@ def require_node() -> None:
 def deploy(
     emulator: Emulator, app: Path, context: Mapping[str, Any], report: Report = lambda step: None
 ) -> None:
-    """`context` is laid over cdk.json's. A second call updates the stacks."""
+    """Deploys the app, or updates its stacks. `context` overrides that of cdk.json."""
     package = _cdk_cli(app, report)
     assembly = emulator.folder / "cdk.out"
 
@@ -101,7 +101,7 @@ def synthesize(
 
 
 def stack_regions(assembly: Path) -> list[str]:
-    """Each region once, the first stack's first. Refuses an account that is not the emulator's."""
+    """Returns the stacks' regions, in order. Refuses an account that is not the emulator's."""
     regions = []
     for name, artifact in read_json(assembly / "manifest.json").get("artifacts", {}).items():
         if artifact["type"] == "aws:cloudformation:stack":
@@ -172,14 +172,14 @@ def _worth_showing(output: str) -> list[str]:
 
 
 def _kill(process: "subprocess.Popen[bytes]") -> None:
-    """Takes its children (pip, Node.js) along."""
+    """Kills a process and its children, such as pip and Node.js."""
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
 
 
 def cdk_version(app: Path) -> str:
-    """The one that package.json pins exactly, or else ours."""
+    """Returns the CDK CLI's version: the one that package.json pins exactly, or else ours."""
     package = read_json(app / "package.json")
     listed = package.get("dependencies", {}) | package.get("devDependencies", {})
     version = str(listed.get("aws-cdk"))

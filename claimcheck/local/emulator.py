@@ -35,14 +35,17 @@ class Emulator:
 
     @classmethod
     def find(cls, folder: Path) -> Self | None:
-        """The one running from this folder. Its lock proves that the recorded id is still its."""
+        """Finds the emulator running from this folder.
+
+        Its lock proves that its pid is not reused.
+        """
         if not _locked(folder):
             return None
         return cls(folder, **json.loads((folder / "emulator.json").read_text()))
 
     @classmethod
     def start(cls, folder: Path, *, tied: bool, module: str = SERVER_MODULE) -> Self:
-        """A tied emulator ends when this process does, even if this one is killed."""
+        """Starts an emulator. A `tied` one ends when this process does, even if this is killed."""
         shutil.rmtree(folder, ignore_errors=True)
         (folder / "tmp").mkdir(parents=True)
         folder.chmod(0o700)
@@ -82,7 +85,7 @@ class Emulator:
         return patch.dict(os.environ, self.environment, clear=True)
 
     def stop(self) -> None:
-        # It keeps nothing, so there is nothing to shut down gently.
+        # The emulator keeps no data, so there is nothing to shut down gently.
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
         if self._process:
@@ -114,7 +117,10 @@ def _locked(folder: Path) -> bool:
 
 
 def _write_certificates(folder: Path) -> None:
-    """The buckets refuse plain HTTP. The authority's key is never stored, so it signs only this."""
+    """Writes TLS certificates, since the buckets refuse plain HTTP.
+
+    The authority's key is never stored, so it can sign nothing else.
+    """
     authority = trustme.CA()
     server = authority.issue_cert("127.0.0.1", "localhost")
     server.cert_chain_pems[0].write_to_path(folder / "server.pem")

@@ -18,7 +18,10 @@ def is_aws_setting(name: str) -> bool:
 
 
 def without_aws(environment: Mapping[str, str]) -> dict[str, str]:
-    """For pip, npm and synthesis, which need the user's proxy and certificates but no account."""
+    """Returns the environment with dummy AWS settings, for pip, npm and synthesis.
+
+    Those need the user's proxy and certificates, but no account.
+    """
     kept = {name: value for name, value in environment.items() if not is_aws_setting(name)}
     return kept | {
         "AWS_CONFIG_FILE": os.devnull,
@@ -35,7 +38,7 @@ def without_aws(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def pointing_at(endpoint: str) -> dict[str, str]:
-    """With dummy credentials. The caller removes every other AWS setting."""
+    """Returns variables for an endpoint, with dummy credentials. The caller removes all others."""
     unproxied = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     no_proxy = ",".join(dict.fromkeys(filter(None, [*(unproxied or "").split(","), "127.0.0.1"])))
     return without_aws({}) | {
@@ -47,7 +50,10 @@ def pointing_at(endpoint: str) -> dict[str, str]:
 
 
 def cut_off(environment: Mapping[str, str]) -> dict[str, str]:
-    """With no credentials at all, so that a call fails before it is sent. The region is kept."""
+    """Returns the environment with no credentials, so that a call fails before it is sent.
+
+    The region is kept.
+    """
     closed = without_aws(environment) | pointing_at(NOWHERE) | {"AWS_MAX_ATTEMPTS": "1"}
     del closed["AWS_ACCESS_KEY_ID"], closed["AWS_SECRET_ACCESS_KEY"]
     region = environment.get("AWS_REGION") or environment.get("AWS_DEFAULT_REGION") or REGION

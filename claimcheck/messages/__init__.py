@@ -1,4 +1,4 @@
-"""Checks in your own messages, for any broker. It needs a bucket, and no stage."""
+"""The claim check for your own messages, on any broker. It needs a bucket, but no stage."""
 
 from claimcheck.messages.store import CheckedIn, Store
 from claimcheck.messages.wire import (

@@ -53,7 +53,7 @@ class CheckedIn:
 
 
 class Store:
-    """Keeps payloads in a bucket while their checks travel. Threads may share one."""
+    """Keeps payloads in a bucket while their checks travel. Threads may share a store."""
 
     def __init__(
         self,
@@ -84,7 +84,10 @@ class Store:
         fields: Mapping[str, Any] | None = None,
         format: Literal["claimcheck", "extended", "extended-legacy"] = "claimcheck",
     ) -> CheckedIn:
-        """Takes bytes, text, a `Path` or a binary stream. A `str` is never a file's name."""
+        """Returns the body and attributes of a message that carries the payload or points to it.
+
+        The payload is bytes, text, a `Path` or a binary stream. A `str` is never a file's name.
+        """
         require_writable(id, type, fields := fields or {})
         if format not in ("claimcheck", *EXTENDED):
             raise UsageError('the format is "claimcheck", "extended" or "extended-legacy"')
@@ -97,14 +100,15 @@ class Store:
                 body = self._check(measured, type, id or measured.sha256, fields)
             else:
                 class_name, mark = EXTENDED[format]
-                # A key of its own: the pointer names no version, and Java's reader deletes it.
+                # Each message gets its own key, because the pointer names no version, and Java's
+                # reader deletes the object.
                 name = f"{id}/{uuid.uuid4()}" if id else str(uuid.uuid4())
                 body = self._extended(measured, type, name, class_name)
                 attributes[mark] = {"DataType": "Number", "StringValue": str(measured.size)}
         return CheckedIn(body, attributes)
 
     def redeem(self, body: str | bytes, *, max_bytes: int | None = None) -> IO[bytes]:
-        """The payload as a temporary file, verified before it is returned. Nothing is deleted."""
+        """Returns a message's payload as a file, after verifying it. Nothing is deleted."""
         return redeem(self._s3, body, self._buckets, max_bytes)
 
     def _check(self, payload: Measured, type: str, id: str, fields: Mapping[str, Any]) -> str:
@@ -129,7 +133,7 @@ class Store:
         return body
 
     def _put(self, payload: Measured, key: str, type: str) -> str | None:
-        # Even if the key exists: that object may be about to expire.
+        # Upload even if the key exists, because the existing object may be about to expire.
         stored = uploads.upload(self._s3, payload, uploads.Target(self._bucket, key, type))
         return None if stored.version_id == "null" else stored.version_id
 
@@ -159,7 +163,7 @@ _OURS = ("claimId", "type", "payload")
 
 
 def require_writable(id: str | None, type: str, fields: Mapping[str, Any]) -> None:
-    Labels(tags={"type": type})  # it becomes the object's tag
+    Labels(tags={"type": type})  # validates the type, which becomes the object's tag
     if not type.strip():
         raise UsageError("the type is blank")
     if id is not None:
@@ -188,7 +192,7 @@ def require_utf8(file: IO[bytes]) -> None:
 
 
 def _json(value: object) -> str:
-    # ASCII, so that its length is its size and no broker objects to a character.
+    # The JSON is ASCII, so its length is its size in bytes, and no broker objects to a character.
     return json.dumps(value, separators=(",", ":"), allow_nan=False)
 
 
@@ -208,7 +212,7 @@ class _MaybeUnversioned(Check):
 def redeem(
     s3: Client, body: str | bytes, buckets: Sequence[str], max_bytes: int | None
 ) -> IO[bytes]:
-    """A ref that names no bucket means the first of `buckets`."""
+    """Fetches and verifies a body's payload. A ref with no bucket means the first of `buckets`."""
     found = wire.read(body)
     if isinstance(found, Inline):
         return _inline(found, max_bytes)

@@ -20,13 +20,16 @@ from claimcheck.model.states import Reason
 
 
 class RedeemError(ClaimCheckError):
-    """The fault is in the message or its payload. `reason` is what a dead letter would give."""
+    """A fault in a message or its payload. `reason` is the reason a dead letter would give."""
 
     reason: ClassVar[Reason]
 
 
 class NotACheck(RedeemError):
-    """`plain_text` is the message's own text, or None if it looks like a broken check."""
+    """The message is not a check or a pointer.
+
+    `plain_text` is the message's own text, or None if the message looks like a broken check.
+    """
 
     reason = Reason.MALFORMED_CHECK
 
@@ -64,7 +67,7 @@ class Inline:
 
 @dataclass(frozen=True)
 class Pointer:
-    bucket: str | None  # None for the reader's own
+    bucket: str | None  # None means the reader's own bucket
     key: str
     version_id: str | None
     size: int | None
@@ -91,7 +94,7 @@ def pointer(
 
 
 def is_utf8(text: str) -> bool:
-    """False for a lone surrogate, which JSON can spell and UTF-8 cannot."""
+    """Whether UTF-8 can encode the text. It cannot encode a lone surrogate, which JSON allows."""
     return not re.search("[\ud800-\udfff]", text)
 
 
@@ -141,7 +144,7 @@ def read(body: str | bytes) -> Inline | Pointer:
 
 
 def declared_type(body: str) -> str | None:
-    """Only our own checks give one. A `type` in any other JSON is the sender's business."""
+    """Returns the type that a check declares. A `type` in any other JSON is ignored."""
     _, value, _ = _opened(body)
     declared = value.get("type") if _is_check(value) else None
     return declared if isinstance(declared, str) and declared.strip() else None
@@ -153,7 +156,7 @@ def is_extended(body: str) -> bool:
 
 
 def message_of(body: str, attributes: Attributes) -> Message:
-    """All that a message says beside its payload, its type and the payload's whereabouts."""
+    """Returns a message's attributes and fields, without its payload, type and location."""
     _, value, enveloped = _opened(body)
     fields: dict[str, Any] = {}
     if _is_check(value):
@@ -192,7 +195,7 @@ def _attribute(given: Any) -> str | bytes:
         case {"Type": str(kind), "Value": str(text)}:
             with suppress(ValueError):
                 return base64.b64decode(text, validate=True) if kind.startswith("Binary") else text
-    return json.dumps(given)  # not as SNS writes one, so it is kept whole
+    return json.dumps(given)  # The attribute is not in SNS's form, so keep all of it.
 
 
 def _parsed(text: str) -> Any:
@@ -203,7 +206,7 @@ def _parsed(text: str) -> Any:
 
 
 def _is_check(value: Any) -> bool:
-    """Ordinary messages use these names too, so one of them alone proves nothing."""
+    """Whether the JSON is a check. Ordinary messages use these names too, so one is not enough."""
     match value:
         case {"payload": {"ref": str(ref)}} if ref.startswith("s3://"):
             return True
@@ -232,7 +235,8 @@ def _extended_pointer(value: Any) -> Pointer | None:
     match value:
         case [str(name), *rest] if name in _CLASSES:
             where = rest[0] if len(rest) == 1 else None
-        case {"s3BucketName": _} if value.keys() <= _WHERE:  # with more, it is the sender's data
+        # An object with more fields than these is the sender's data, not a pointer.
+        case {"s3BucketName": _} if value.keys() <= _WHERE:
             where = value
         case _:
             return None

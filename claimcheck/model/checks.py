@@ -26,10 +26,12 @@ CURRENT = "current"  # in place of a version id, for a row that follows whatever
 BELOW_A_FILE, PART, PLAN_PAGE = "~", "~part", "~plan"
 # The attributes that a check may have.
 REDRIVEN = "redriven"  # a person has chosen to send it back, with `dlq redrive`
-LETTER_MARKS = frozenset({"reason", "ERROR_CODE"})  # the console's redrive keeps a letter's own
-HOP = "claimcheck_hop"  # on a check that a wait or a wake sent: how many came before it
+# A letter's own attributes, which the console's redrive keeps.
+LETTER_MARKS = frozenset({"reason", "ERROR_CODE"})
+HOP = "claimcheck_hop"  # On a check that a wait or a wake sent: the number of checks before it.
 LOST_LEASES = "claimcheck_lost_leases"  # the tokens of leases that could not be given back
-REMINDER = "claimcheck_reminder"  # its number, on a delayed check that stands for dropped ones
+# On a delayed check that stands for dropped checks: the reminder's number.
+REMINDER = "claimcheck_reminder"
 CHECK_ATTRIBUTES = (REDRIVEN, *sorted(LETTER_MARKS), HOP, LOST_LEASES, REMINDER)
 # Where each kind of event holds the bucket, the key, the version id and the size.
 _PATHS = {
@@ -65,12 +67,13 @@ class Check:
     time: datetime
     sequencer: str = ""
     etag: str = field(default="", compare=False)  # only where S3 itself was asked
-    news: News = field(default=News.REQUEST, compare=False)  # only a mirror's has any other
-    slot: tuple[str, int] | None = field(default=None, compare=False)  # a part's plan, and place
+    news: News = field(default=News.REQUEST, compare=False)  # only a mirror's check has other news
+    # A part's plan, and its place in that plan.
+    slot: tuple[str, int] | None = field(default=None, compare=False)
 
     @classmethod
     def read(cls, body: str, config: ConsumerConfig) -> Self:
-        """What the body means to that consumer."""
+        """Parses a body into the check that it means to this consumer."""
         if not config.mirrors:
             return cls.parse(body, config.bucket)
         check = cls._parse_for_a_mirror(body, config.bucket)
@@ -98,7 +101,7 @@ class Check:
 
     @classmethod
     def _parse_for_a_mirror(cls, body: str, bucket: str) -> Self:
-        """Whatever has happened to a key, the check only means that it is to be looked at."""
+        """Parses any event about a key into a check that only asks for the key to be looked at."""
         event = _event(body)
         source, kind = _field(event, "source", str), _field(event, "detail-type", str)
         if (source, kind) == (EVENT_SOURCE, CLAIM_DONE):
@@ -114,7 +117,7 @@ class Check:
         return cls(bucket, key, CURRENT, 0, _time(event), _sequencer(event), news=news)
 
     def for_consumer(self, config: ConsumerConfig) -> Self:
-        """The check of the row that speaks for this version there."""
+        """Returns the check for this version's row with that consumer. A mirror's is the key's."""
         return replace(self, version_id=CURRENT, size=0, etag="") if config.mirrors else self
 
     @property
@@ -126,7 +129,7 @@ class Check:
         return replace(self, version_id=file_version(self.version_id), slot=None)
 
     def to_body(self) -> str:
-        """The event that S3 would have sent, for a version whose own is gone."""
+        """Returns the event that S3 would have sent, so that the check can be sent again."""
         details: dict[str, Any] = {
             "key": self.key,
             "size": self.size,
@@ -154,9 +157,9 @@ class Check:
 
     @property
     def stamp(self) -> str | None:
-        """Tells apart the uploads that share the id `null`, each replacing the last.
+        """A text that tells apart the uploads that share the id `null`, each replacing the last.
 
-        An event may be about an earlier one, so only a check that was made from S3's answer has it.
+        An event may be about an earlier upload, so only a check made from S3's answer has a stamp.
         """
         known = self.version_id == NULL_VERSION and self.etag
         return f"{self.etag} {self.time.timestamp():.0f}" if known else None
@@ -172,7 +175,7 @@ class Check:
 
 
 def file_version(version_id: str) -> str:
-    """For the id of any row: the version that it belongs to."""
+    """Returns the id of the version that a row belongs to, even if the row is a part's."""
     is_below = version_id.startswith(BELOW_A_FILE) and " " in version_id
     return version_id.split(" ")[1] if is_below else version_id
 
@@ -200,7 +203,10 @@ class Token:
 
     @classmethod
     def of(cls, consumer: str, run: int, check: Check) -> Self:
-        """A mirror's run may move on to an identical upload, so its token gives no time."""
+        """Makes a run's token.
+
+        A mirror's is undated, since its run may move to an identical upload.
+        """
         is_undated = check.version_id == CURRENT or check.is_of_a_part
         uploaded = 0 if is_undated else int(check.time.timestamp())
         return cls(consumer, run, *check.identity, check.size, uploaded)
@@ -308,7 +314,7 @@ def record_of(message: Mapping[str, Any], queue_arn: str) -> dict[str, Any]:
 
 
 def record_attributes(record: Mapping[str, Any]) -> Attributes:
-    """From a record of Lambda's event, which spells bytes in base64."""
+    """Returns the message attributes in a record of Lambda's event, with bytes decoded."""
     return {
         name: each.get("stringValue") or base64.b64decode(each.get("binaryValue") or "")
         for name, each in (record.get("messageAttributes") or {}).items()
@@ -316,7 +322,7 @@ def record_attributes(record: Mapping[str, Any]) -> Attributes:
 
 
 def senders_attributes(attributes: Attributes) -> Attributes:
-    """As they were first sent, even if the message has since been a dead letter."""
+    """Returns the attributes that the sender gave, even if the message has been a dead letter."""
     if FIRST_ID not in attributes:
         return attributes
     loose = {name: value for name, value in attributes.items() if name not in _LETTERS_OWN}
@@ -324,7 +330,7 @@ def senders_attributes(attributes: Attributes) -> Attributes:
 
 
 def message_check(config: ConsumerConfig, message_id: str, attributes: Attributes) -> Check:
-    """Its key is where the message's payload is stored."""
+    """Returns the check for an intake's message. Its key is where the payload is stored."""
     first = str(attributes.get(FIRST_ID, ""))
     key = intake_prefix(config.name) + (
         first if re.fullmatch(r"[\w-]{1,100}", first, re.ASCII) else message_id
@@ -335,12 +341,16 @@ def message_check(config: ConsumerConfig, message_id: str, attributes: Attribute
 def carried_attributes(
     config: ConsumerConfig, check: Check | None, attributes: Attributes
 ) -> dict[str, dict[str, str]]:
-    """For a letter or a redriven message, given its present attributes. Only an intake has any."""
+    """Returns the attributes that an intake's letter or redriven message must carry on.
+
+    `attributes` are the message's present ones. For any other consumer the result is empty.
+    """
     if not (config.intake and check):
         return {}
     values = {FIRST_ID: check.key.rpartition("/")[2]}
     if sent := senders_attributes(attributes):
         values[_PACKED] = Message(sent).pack()
-    if not POINTER_MARKS.isdisjoint(attributes):  # or a bad pointer would come back as a plain body
+    # Without this mark, a bad pointer would be redriven as a plain body.
+    if not POINTER_MARKS.isdisjoint(attributes):
         values[_WAS_MARKED] = "true"
     return {name: {"DataType": "String", "StringValue": text} for name, text in values.items()}

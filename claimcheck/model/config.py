@@ -16,7 +16,8 @@ Client: TypeAlias = Any  # botocore builds its client classes at run time
 T = TypeVar("T")
 CONFIG_VARIABLE = "CLAIMCHECK_CONFIG"
 HANDLER_VARIABLE = "CLAIMCHECK_HANDLER"  # module.function
-# Their names, with spaces between. It is no setting, since older code refuses one that is new.
+# The intakes' names, with spaces between. This is not a setting in the config, since older code
+# refuses a setting that it does not know.
 INTAKES_VARIABLE = "CLAIMCHECK_INTAKES"
 CODE_VERSION_VARIABLE = "CLAIMCHECK_CODE_VERSION"  # which an image may set for its own code
 CODE_VERSION_FILE = "claimcheck/code_version.txt"  # in a bundle
@@ -32,7 +33,7 @@ SWEEP_RANGES = 24  # how many of its tasks run at once
 FOLDER_MARKS = ("/", "_$folder$")  # the console's, and Hadoop's
 SMOKE_MARK = "claimcheck-smoke"  # in the key of every test claim
 PARAMETER_ROOT = "/claimcheck"
-TROUBLE_INDEX = "by-reason"  # of a ledger
+TROUBLE_INDEX = "by-reason"  # the name of a ledger's index
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class ConsumerConfig:
     match: list[list[str]] = field(default_factory=list)  # a key needs one glob of each list
     ignore: list[str] = field(default_factory=list)
     since: float = 0
-    versions: str = "unordered"  # as in a description that does not say
+    versions: str = "unordered"  # for a description that does not say
     retention_days: int | None = None  # None if no rule of the stage's expires current versions
     output_bucket: str | None = None
     timeout_seconds: int = 60
@@ -70,7 +71,7 @@ class ConsumerConfig:
     tag_wait_seconds: int = 300
     ledger_ttl_days: int | None = 60  # None keeps rows for ever
     keeps_rows: bool = False  # a row gets its expiry only when the sweep finds its payload gone
-    unfinished_days: int = 0  # by which a version can outlive that, and so must its row
+    unfinished_days: int = 0  # How much longer an unfinished version can live, and so must its row.
     dlq_retention_days: int = 14
     log_exception_text: bool = False
     after: dict[str, dict[str, Any]] = field(default_factory=dict)  # see `describe_upstreams`
@@ -81,12 +82,12 @@ class ConsumerConfig:
     max_wait_days: float = 7
     rate_per_second: float | None = None
     rate_by: str | None = None
-    code_version: str | None = None  # what a commit must have recorded, not to be outdated
+    code_version: str | None = None  # A commit that recorded any other version is outdated.
     folder: str | None = None  # a pattern, for a consumer of folders and for its steps
     complete_when: str | None = None  # the marker's name, for both of those
     gathers: dict[str, dict[str, Any]] = field(default_factory=dict)  # `after`, for the members
     each_output_of: str | None = None
-    parts_in_flight: int = 0  # of one file
+    parts_in_flight: int = 0  # the most that one file has running at once
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
@@ -107,12 +108,15 @@ class ConsumerConfig:
 
     @property
     def gathers_a_folder(self) -> bool:
-        """Its upstreams, if it has any, take the members. A folder's step has folders before it."""
+        """Whether this is a folder's first consumer, and not a step after one.
+
+        Its upstreams, if it has any, take the folder's members.
+        """
         return bool(self.folder and not self.after)
 
     @cached_property
     def of_members(self) -> "ConsumerConfig":
-        """A folder's consumer as a step for each member, which says what it waits for."""
+        """This folder's consumer as a step for one member, which says what a member waits for."""
         mirrored = any(each.get("versions") == "mirror" for each in self.gathers.values())
         versions = "mirror" if mirrored else "unordered"
         # `since` leaves whole folders out. Among the members, it would cut a set in two.
@@ -155,7 +159,7 @@ class ConsumerConfig:
 
     @property
     def row_life_seconds(self) -> int | None:
-        """Of a final row. It outlasts its version even if no sweep runs."""
+        """How long a final row is kept, or None. It outlasts its version even if no sweep runs."""
         if self.keeps_rows:
             return None
         return self.ledger_ttl_days and (self.ledger_ttl_days + self.unfinished_days) * 86_400
@@ -190,12 +194,12 @@ class ConsumerConfig:
 
     @property
     def coverage_parameter(self) -> str:
-        """It changes only when what the consumer covers does, so its date says since when."""
+        """The name of the parameter whose date says when the consumer's coverage last changed."""
         return f"{parameter_path(self.app, self.stage)}/coverage/{self.name}"
 
 
 class _PartConfig(ConsumerConfig):
-    """A part's row follows its entry in its file's plan, as a mirror's follows its key."""
+    """The config of a part. Its row follows its entry in the plan, as a mirror's follows a key."""
 
     @property
     def mirrors(self) -> bool:
@@ -203,16 +207,17 @@ class _PartConfig(ConsumerConfig):
 
 
 def folder_of(pattern: str, key: str) -> str:
-    """The start of the key that fits, or else nothing. A * stands for any text with no slash."""
+    """Returns the start of the key that fits the pattern, or "". A * is any text with no slash."""
     found = re.match("[^/]*".join(map(re.escape, pattern.split("*"))), key)
     return found[0] if found else ""
 
 
 def describe_upstreams(upstreams: Sequence[ConsumerConfig]) -> dict[str, dict[str, Any]]:
-    """A step's `after`. Under `earlier`, each upstream lists the ancestors that no other has.
+    """Returns a step's `after`: the table and the settings of each upstream.
 
-    They are not a setting of their own, because a deploy gives a function its new settings before
-    its new code, and the old code would refuse one that it does not know.
+    Under `earlier`, each upstream lists the ancestors that no other has. Ancestors are not a
+    setting of their own, because a deploy gives a function its new settings before its new code,
+    and the old code would refuse a setting that it does not know.
     """
 
     def describe(table: str, after: Collection[str], versions: str) -> dict[str, Any]:
@@ -240,8 +245,9 @@ class StorageConfig:
     bucket: str
     types: list[str]
     noncurrent_days: int | None = None  # None for a bucket that the stage did not make
-    unfinished_days: int | None = None  # the same
-    retention_days: int | None = None  # the same, and for one that keeps its current versions
+    unfinished_days: int | None = None  # None for such a bucket too
+    # None for such a bucket, and for a stage that keeps its current versions.
+    retention_days: int | None = None
 
     @property
     def existing_bucket(self) -> bool:
@@ -264,13 +270,16 @@ class OperationsConfig:
 
 
 def known_fields(kind: type[T], values: Mapping[str, Any]) -> T:
-    """A stage may be newer than the command that reads its description."""
+    """Builds a dataclass, ignoring unknown fields, since a stage may be newer than its reader."""
     return kind(**{f.name: values[f.name] for f in fields(kind) if f.name in values})  # type: ignore[arg-type]
 
 
 def require_known(settings: Mapping[str, Any], also: Collection[str] = ()) -> None:
-    """An image or a worker installs its own claimcheck, which may be older than the stack's.
-    A setting that a later release adds must be empty or false until someone uses it."""
+    """Refuses settings that are in use and that this release does not know.
+
+    An image or a worker installs its own claimcheck, which may be older than the stack's. So a
+    setting that a later release adds must be empty or false until someone uses it.
+    """
     known = {each.name for each in fields(ConsumerConfig)}.union(also)
     if unknown := sorted(name for name, value in settings.items() if value and name not in known):
         raise CannotStart(
@@ -280,7 +289,7 @@ def require_known(settings: Mapping[str, Any], also: Collection[str] = ()) -> No
 
 
 def parameter_path(app: str, stage: str) -> str:
-    """A stage describes itself under this, in `storage`, `operations` and `consumers/<name>`."""
+    """Returns the SSM path of a stage's `storage`, `operations` and `consumers/<name>`."""
     return f"{PARAMETER_ROOT}/{app}/{stage}"
 
 

@@ -16,7 +16,7 @@ DENIED = {"AccessDenied", "AccessDeniedException", "403"}  # AWS's codes for a m
 
 
 class _Portable(Exception):
-    """Survives being sent between processes, as from a `ProcessPoolExecutor`.
+    """An exception that can be sent between processes, as from a `ProcessPoolExecutor`.
 
     Unpickling would call the class with its text, which is not what these classes take.
     """
@@ -120,7 +120,7 @@ class CannotStart(ClaimCheckError):
 
 
 def aws_code(error: BaseException) -> str | None:
-    from botocore.exceptions import ClientError  # here, so that importing Reject stays quick
+    from botocore.exceptions import ClientError  # imported late, to keep importing Reject quick
 
     if isinstance(error, ClientError):
         return str(error.response.get("Error", {}).get("Code"))
@@ -128,7 +128,7 @@ def aws_code(error: BaseException) -> str | None:
 
 
 def describe(error: BaseException) -> str:
-    """What failed, and where. An exception's text and the source lines may quote a payload."""
+    """Says what failed and where, without the error's text or source, which may quote a payload."""
     chain = [error]
     while (cause := chain[-1].__cause__) and len(chain) < 3:
         chain.append(cause)
@@ -171,10 +171,10 @@ def _named(error: BaseException) -> str:
 
 
 def _quotes_no_payload(error: ClaimCheckError) -> bool:
-    """True of the loop's own errors, and of any of ours with a fixed text.
+    """Whether the error's text is safe to log: it is the loop's own, or is a fixed text of ours.
 
-    A producer's may quote an id or a path that a handler took from the payload, and a handler can
-    raise these classes with any text.
+    A producer's error may quote an id or a path that a handler took from the payload, and a handler
+    can raise these classes with any text.
     """
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     module = frames[-1].f_globals.get("__name__", "") if frames else ""
@@ -184,7 +184,7 @@ def _quotes_no_payload(error: ClaimCheckError) -> bool:
 
 
 def http_status(error: BaseException) -> int | None:
-    """Of the reply that an error holds. Each client has its own place for it."""
+    """Returns the HTTP status of the reply that an error holds, wherever its client puts it."""
     response = getattr(error, "response", None)
     # urllib and aiohttp put it on the error, and requests and httpx on the error's response.
     names = ("status", "status_code", "http_status")

@@ -41,7 +41,10 @@ class _Search:
         self._states_left = _MAX_STATES
 
     def run(self, prefix: str, wanted: list[Tokens]) -> str | None:
-        """The key follows one way through each wanted glob, and every way through the ignored."""
+        """Returns the shortest key that fits every wanted glob and no ignored one, or None.
+
+        The key follows one way through each wanted glob, and every way through the ignored globs.
+        """
         starts = [_after([(each, 0)], prefix) for each in wanted]
         ignoring = _after([(each, 0) for each in self._ignored], prefix)
         self._spend()
@@ -63,7 +66,7 @@ class _Search:
         return None
 
     def _choices(self, ways: Sequence[Place]) -> str:
-        """A glob that asks for one character next leaves no choice, and gives its spelling."""
+        """Returns the characters to try next: only one if a glob asks for it, as spelled there."""
         tokens = (tokens[at] for tokens, at in ways if at < len(tokens))
         return next((x for x in tokens if len(x) == 1 and x not in "*?"), self._alphabet)
 
@@ -90,7 +93,7 @@ def literal_parts(glob: str) -> list[str]:
 
 
 def _tokens(glob: str) -> Tokens:
-    """In the glob's own case, unless lowering it one character at a time would go wrong."""
+    """Splits a glob into tokens, in its own case if it is ASCII, and otherwise in lower case."""
     return tuple(_TOKEN.findall(glob if glob.isascii() else glob.lower()))
 
 

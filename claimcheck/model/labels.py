@@ -31,7 +31,7 @@ class Message:
     fields: Mapping[str, Any] = field(default_factory=dict)
 
     def pack(self) -> str:
-        """ASCII that a header and a message attribute both carry unchanged."""
+        """Encodes the message as ASCII that a header and a message attribute carry unchanged."""
         attributes = {
             name: value if isinstance(value, str) else {"base64": base64.b64encode(value).decode()}
             for name, value in self.attributes.items()
@@ -41,7 +41,7 @@ class Message:
 
     @classmethod
     def unpack(cls, packed: str | bytes) -> Self | None:
-        """None for anything that `pack` did not write."""
+        """Decodes a packed message. Returns None for anything that `pack` did not write."""
         with suppress(zlib.error, ValueError, TypeError, KeyError, AttributeError, RecursionError):
             # SQS's limit, with room for JSON's escapes. More could only fill the memory.
             said = json.loads(zlib.decompressobj().decompress(base64.b64decode(packed), 2**23))
@@ -55,7 +55,10 @@ class Message:
 
 @dataclass(frozen=True)
 class Labels:
-    """Refuses what S3 would refuse or alter, and the names that the upload itself sets."""
+    """A payload's tags and metadata.
+
+    It refuses what S3 would refuse or alter, and the names that the upload itself sets.
+    """
 
     tags: Mapping[str, str] = field(default_factory=dict)
     metadata: Mapping[str, str] = field(default_factory=dict)
@@ -87,7 +90,10 @@ def _require_room(metadata: Mapping[str, str], roughly: str = "") -> None:
 
 
 def as_headers(metadata: Mapping[str, str]) -> dict[str, str]:
-    """botocore sends only ASCII; S3 takes the rest in RFC 2047 form."""
+    """Encodes metadata for headers.
+
+    botocore sends only ASCII, and S3 takes RFC 2047 for the rest.
+    """
     return {
         name: value if value.isascii() else Charset("utf-8").header_encode(value)
         for name, value in metadata.items()
@@ -95,7 +101,7 @@ def as_headers(metadata: Mapping[str, str]) -> dict[str, str]:
 
 
 def from_headers(headers: Mapping[str, str]) -> dict[str, str]:
-    """The reverse. A value that only looks encoded stays as it is."""
+    """Decodes what `as_headers` encoded. A value that only looks encoded stays as it is."""
     metadata = dict(headers)
     for name, value in headers.items():
         if value.startswith("=?"):

@@ -8,7 +8,7 @@ from claimcheck.model.states import Reason
 from claimcheck.model.text import plain, shell_word
 
 USUAL_CONSOLE = "console.aws.amazon.com"
-# By how a region's name starts. The partition is that with "aws-" before it.
+# Other partitions' consoles, by how a region's name starts. "us-gov" is the partition aws-us-gov.
 OTHER_CONSOLES = {"us-gov": "console.amazonaws-us-gov.com", "cn": "console.amazonaws.cn"}
 
 
@@ -116,7 +116,7 @@ def remedy(
 
 
 def warning_if_obsolete(why: str | None) -> str:
-    """Goes before a remedy, whose command names the version and so would run it."""
+    """Returns a warning to put before a remedy, whose command would run an obsolete version."""
     return f"It is obsolete, since {why}. Discard it, unless you mean it to run.\n" if why else ""
 
 

@@ -26,7 +26,7 @@ def id_of(path: Path) -> str:
 
 
 def extension_of(name: str) -> str:
-    """With its dot, or empty. `.tar.gz` counts as one."""
+    """Returns a name's extension with its dot, or "". `.tar.gz` counts as one extension."""
     found = re.search(r"(?<=.)(\.tar)?\.[^.\s/]+$", name, re.IGNORECASE)
     return found[0] if found else ""
 
@@ -109,7 +109,10 @@ _MAX_NAME_BYTES = 200
 
 
 def output_prefix(key: str) -> str:
-    """Readable, yet short enough for a 1,024-byte key and never a prefix of another key's."""
+    """Returns the prefix of a key's outputs.
+
+    It is readable, leaves room within a 1,024-byte key, and is never a prefix of another key's.
+    """
     readable = key.encode()[:640].decode(errors="ignore")
     return f"{readable}~{hashlib.sha256(key.encode()).hexdigest()[:16]}/"
 
@@ -119,13 +122,16 @@ def version_prefix(key: str, version_id: str) -> str:
 
 
 def version_and_name(key: str, stored_as: str) -> tuple[str, str]:
-    """For one of this key's outputs: its payload's version id, and its own name."""
+    """Splits an output's stored key into its payload's version id and its own name."""
     version_id, _, name = stored_as.removeprefix(output_prefix(key)).partition("/")
     return unquote(version_id), name
 
 
 def manifest_key(key: str, folder: str) -> str:
-    """Beside a run's folder of outputs, and not in it, so that it is never taken for one."""
+    """Returns a manifest's key.
+
+    It lies beside its run's folder of outputs, so that it is never taken for an output.
+    """
     return f"{version_prefix(key, f'{folder}~manifest')}outputs.json"
 
 

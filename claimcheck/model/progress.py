@@ -16,7 +16,7 @@ class Progress:
     total: int
     done: int
     skipped: int
-    dead: int  # or discarded
+    dead: int  # includes the discarded
 
     def __str__(self) -> str:
         others = {"skipped": self.skipped, "dead": self.dead}
@@ -51,7 +51,7 @@ class Tally:
             self.blocked_by = tuple(sorted([*self.blocked_by, member], key=_rank)[:MAX_BLOCKERS])
 
     def progress(self, total: int | None = None) -> Progress:
-        """`total` is given if some members have no row to read yet."""
+        """Returns the progress so far. Give `total` if some members have no row to read yet."""
         counts = self.counts
         dead = counts[State.DEAD] + counts[State.DISCARDED]
         total = counts.total() if total is None else total

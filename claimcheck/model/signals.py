@@ -32,7 +32,10 @@ def deciding(error: BaseException) -> BaseException:
 
 
 def _longest(laters: list[Later]) -> list[Later]:
-    """It takes another's note if it has none, since that note may name a job that has begun."""
+    """Sorts the waits, longest first. If the longest has no note, it takes another's.
+
+    That note may name a job that has begun.
+    """
     laters = sorted(laters, key=lambda each: -each.seconds)
     noted = next((each for each in laters if each.note is not None), None)
     return [Later(laters[0].seconds, noted.note)] if noted and noted is not laters[0] else laters

@@ -45,17 +45,17 @@ _DAYS_BACK = {"today": 0, "yesterday": 1}
 
 
 def iso(seconds: float, timespec: str = "seconds") -> str:
-    """For JSON and CSV: UTC."""
+    """Formats a time in UTC, for JSON and CSV."""
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec=timespec)[:-6] + "Z"
 
 
 def local(stamp: str | None) -> str:
-    """For a person: this machine's zone, in a form that --since takes back."""
+    """Formats a time for a person, in this machine's zone and in a form that --since accepts."""
     return datetime.fromisoformat(stamp).astimezone().isoformat(" ", "seconds") if stamp else ""
 
 
 def moment(flag: str, text: str, *, end_of_day: bool = False) -> float:
-    """Seconds since 1970. A time with no zone is in this machine's."""
+    """Parses an age, a date or a time into epoch seconds. The default zone is this machine's."""
     try:
         return max(0, _read(" ".join(text.lower().split()), end_of_day))
     except (ValueError, KeyError, OverflowError, OSError):
@@ -74,7 +74,7 @@ def period(since: str | date | None, until: str | date | None) -> tuple[float, f
 
 
 def age_in_seconds(flag: str, text: str) -> int:
-    """A bare number is seconds."""
+    """Parses an age such as 15m into seconds. A bare number is seconds."""
     age = " ".join(text.lower().split())
     with suppress(ValueError, KeyError):
         seconds = _length(age) if re.fullmatch(f"(?:{_AMOUNT})+", age) else int(age)

@@ -7,17 +7,17 @@ from typing import Any
 from claimcheck.model.errors import Signal, Unprocessable, aws_code, http_status
 
 _NOT_NOW = (429, 503)
-_LONGEST_RETRY_AFTER = 365 * 86_400  # `max_wait_days` is what cuts a wait, and this is its most
+_LONGEST_RETRY_AFTER = 365 * 86_400  # the largest `max_wait_days`, which limits a wait
 
 
 def is_throttling(error: BaseException) -> bool:
-    """A handler's own `Reject`, `Skip` or `Later` outranks whatever caused it."""
+    """Whether a service throttled the handler. Its own `Reject`, `Skip` or `Later` never counts."""
     return not isinstance(error, Signal | Unprocessable) and bool(_refusals(error))
 
 
 def retry_after(error: BaseException) -> float:
     """The seconds that the service asked for, or 0 if it named none that can be read."""
-    from urllib3 import Retry  # here, so that a handler's tests import no HTTP client
+    from urllib3 import Retry  # imported late, so that a handler's tests load no HTTP client
     from urllib3.exceptions import InvalidHeader
 
     reader, asked = Retry(), [0.0]
@@ -58,7 +58,7 @@ def _is_aws_throttling(code: str) -> bool:
 
 
 def _header(error: BaseException, name: str) -> Iterator[str]:
-    """urllib and aiohttp put the headers on the error, and the others on the error's response."""
+    """Yields a header's values from an error or its response, since clients differ in which."""
     response = getattr(error, "response", None)
     found = [getattr(error, "headers", None), getattr(response, "headers", None)]
     if isinstance(response, dict):  # botocore's

@@ -55,8 +55,9 @@ class Selection:
     claim: str | None = None
     version_id: str | None = None
     only_stale: bool = False
-    obsolete: bool = False  # a redrive sends obsolete versions too, as it does one that is named
-    since: float = 0  # by the newest letter
+    # Whether a redrive sends obsolete versions too. It always sends a version that is named.
+    obsolete: bool = False
+    since: float = 0  # compared with the time of a version's newest letter
     # A claim that is named is selected in these states, with a letter or without.
     states: tuple[State, ...] = (State.DEAD,)
 
@@ -65,7 +66,8 @@ class Selection:
             raise UsageError(f"the reason {self.reason!r} is not one of: {', '.join(REASONS)}")
 
     def for_discarding(self, *, of_one_consumer: bool) -> Self:
-        # Without an id and a consumer, this would also give up on versions that only wait in turn.
+        # A pending version is discarded only by its id and for one consumer. Otherwise this would
+        # also give up on versions that are only waiting their turn.
         pending = (State.PENDING,) if self.version_id and of_one_consumer else ()
         begun = (State.DEAD, State.RETRYING, State.DEFERRED, State.RUNNING)
         return replace(self, states=(*begun, *pending))
@@ -73,10 +75,10 @@ class Selection:
 
 @dataclass(frozen=True)
 class LetterGroup:
-    """Every letter for one version, newest first. With none, it stands for a row."""
+    """Every letter for one version, newest first. A group with no letters stands for a row."""
 
     letters: list[Letter]
-    view: View | None  # as it was when the letters were read. None if the body is no check
+    view: View | None  # The view when the letters were read, or None if the body is not a check.
     reason: str
     detail: str
     body: str
@@ -92,7 +94,7 @@ class LetterGroup:
 
     @property
     def version_id(self) -> str | None:
-        """Of the payload. For a mirror, that is the version that its last run was on."""
+        """The payload's version id. For a mirror, that is the version that its last run was on."""
         if self.row and self.row.content and self.row.content.version_id:
             return self.row.content.version_id
         return self.row.version_id if self.row else None
@@ -131,7 +133,7 @@ def grouped(
 def _view(
     deployment: Deployment, consumer: DeployedConsumer, check: Check, rows: Rows, **facts: bool
 ) -> View:
-    """A mirror's letter is about whatever its key holds now."""
+    """Returns the view of a letter's version. For a mirror, that is what the key holds now."""
     if not consumer.config.mirrors:
         return view_of(consumer, check, rows, **facts)
     return view_of_key(deployment, consumer, check.key, newest_version(deployment, check.key), rows)
@@ -148,7 +150,7 @@ def without_letters(
     rows: Iterable[Row],
     beside: list[LetterGroup],
 ) -> Iterator[LetterGroup]:
-    """Those of the rows for which no letter that is still true was seen."""
+    """Yields a group with no letters for each row that has no up-to-date letter in `beside`."""
     lettered = {group.row.identity for group in beside if group.row and not group.stale}
     unlettered = (each for each in rows if each.identity not in lettered)
     for row, listed in _with_their_versions(deployment, unlettered):
@@ -165,7 +167,10 @@ def without_letters(
 def _with_their_versions(
     deployment: Deployment, rows: Iterable[Row]
 ) -> Iterator[tuple[Row, Check | None]]:
-    """A key may have very many versions, so it is listed once, and only those rows' are kept."""
+    """Yields each row with its stored version, or with None if that has gone.
+
+    A key may have very many versions, so it is listed once, and only the rows' versions are kept.
+    """
     s3 = deployment.client("s3")
     for key, group in groupby(rows, lambda row: row.key):
         own = {row.version_id: row for row in group}
@@ -181,7 +186,7 @@ def is_dead(view: View | None) -> bool:
 def _standings(
     deployment: Deployment, consumer: DeployedConsumer, groups: Sequence[LetterGroup]
 ) -> tuple[dict[Identity, Version], dict[Identity, Standing]]:
-    """Every stored version of those letters' keys, and where each stands."""
+    """Returns every stored version of the groups' keys, and the standing of each."""
     keys = dict.fromkeys(group.check.key for group in groups if group.check)
     with ThreadPoolExecutor(8) as pool:
         listing = partial(versions_of, deployment.client("s3"), deployment.bucket)
@@ -208,7 +213,10 @@ def selected(groups: list[LetterGroup], selection: Selection, key: str | None) -
 def key_of(
     deployment: Deployment, claim: str | None, groups: list[LetterGroup], consumer: str = ""
 ) -> str | None:
-    """`groups` are the letters of that consumer."""
+    """Returns the key that `claim` names, or None for no claim.
+
+    `groups` are `consumer`'s letters.
+    """
     if claim is None:
         return None
     lettered = {group.check.key for group in groups if group.check}
@@ -248,8 +256,10 @@ class SelectedLetters:
     groups: list[LetterGroup]
     sends_obsolete: bool = False
     finished: list[LetterGroup] = field(default_factory=list)
-    changed: list[LetterGroup] = field(default_factory=list)  # their rows were no longer as shown
-    sealed: list[LetterGroup] = field(default_factory=list)  # the order could not be restored
+    # Left alone, because their rows had changed.
+    changed: list[LetterGroup] = field(default_factory=list)
+    # Left alone, because a seal prevents restoring the order.
+    sealed: list[LetterGroup] = field(default_factory=list)
     obsolete: Counter[Obsolete] = field(default_factory=Counter)  # how many a redrive left, and why
     _deleted_keys: set[str] | None = None  # known once a redrive has chosen
 
@@ -278,7 +288,10 @@ class SelectedLetters:
         )
 
     def redrive(self, rate: float, advance: Callable[[int], None]) -> None:
-        """Works from the scan, so letters that fail again at once are not met a second time."""
+        """Sends the selected letters back to the queue, and deletes them from the DLQ.
+
+        This works from the scan, so a letter that fails again at once is not met a second time.
+        """
         self.choose_for_redrive()
         keys = (list(own) for _, own in groupby(self.groups, lambda x: x.check and x.check.key))
         for batch in paced((group for own in keys for group in self._revived(own)), rate):
@@ -290,7 +303,10 @@ class SelectedLetters:
             advance(len(batch))
 
     def _revived(self, of_one_key: list[LetterGroup]) -> list[LetterGroup]:
-        """All of a key's rows come before any of its checks, or the newest might run first."""
+        """Restarts the dead rows of one key, and returns the same groups.
+
+        All the rows restart before any check is sent, or the newest version might run first.
+        """
         for row in (each.row for each in of_one_key if each.row and not each.stale):
             # A dying row would only retry its letter, which may be too large ever to send.
             if isinstance(row.phase, Dead | Dying):
@@ -313,18 +329,22 @@ class SelectedLetters:
             advance(len(batch))
 
     def _entry(self, group: LetterGroup) -> dict[str, Any]:
-        """The letter's own attributes stay behind, since a new failure writes new ones."""
+        """Returns the message that redrives a group.
+
+        The letter's own attributes are left out, since a new failure writes new ones.
+        """
         own = group.attributes
         carried = carried_attributes(self.consumer.config, group.check, own)
-        if HOP in own:  # or it would pass for a spare check of its wait
+        if HOP in own:  # Without its hop, the check would be taken for a spare check of its wait.
             carried |= hop_attributes(str(own[HOP]))
-        # It revives a row that was about to be marked dead. A stale letter is no such request.
+        # The mark revives a row that was about to be marked dead. A stale letter must revive
+        # nothing.
         if not (group.stale or self.consumer.config.intake):
             carried[REDRIVEN] = {"DataType": "String", "StringValue": "true"}
         return {"MessageBody": group.body, "MessageAttributes": carried}
 
     def _give_up(self, group: LetterGroup) -> bool:
-        """Whether its letters may go."""
+        """Discards the group's version if need be, and returns whether its letters may go."""
         if group.view is None or group.stale or group.view.row.final:
             return True
         row = group.view.row
@@ -335,7 +355,8 @@ class SelectedLetters:
         if way_out.leave(row, lambda in_turn: discarding()).refused:
             return False
         if row.is_being_erased and self.consumer.config.each_output_of:
-            erase_parts(self.consumer, row.key, [row.version_id])  # no handler will remove them now
+            # No handler will remove the parts' rows now.
+            erase_parts(self.consumer, row.key, [row.version_id])
         return True
 
     def _finish(self, groups: list[LetterGroup]) -> None:
@@ -370,7 +391,10 @@ def _named_rows(
     key: str,
     notify: Notify,
 ) -> Iterator[Row]:
-    """A version that is only waiting its turn may have no row, and is selected only by its id."""
+    """Yields the key's rows that are in the selected states.
+
+    A version that is only waiting its turn may have no row, and is selected only by its id.
+    """
     rows = {row.version_id: row for row in consumer.ledger.rows_for_key(key)}
     stored = [x.check for x in versions_of(deployment.client("s3"), deployment.bucket, key)]
     for check in (each for each in stored if consumer.config.covers(key, each.time)):
@@ -389,7 +413,7 @@ def _named_rows(
 
 
 def _corrections(deployment: Deployment, key: str, newest_first: list[str]) -> set[str]:
-    """The versions that came after one that some consumer has not finished, or gave up on."""
+    """Returns the versions that are newer than an unfinished or discarded one of any consumer."""
     ledgers = (x.ledger for x in deployment.consumers if not (x.config.intake or x.config.mirrors))
     rows = (row for each in ledgers for row in each.rows_for_key(key) if row.exists)
     finished, place = (State.DONE, State.SKIPPED, State.ERASED), dict(zip(newest_first, count()))
@@ -400,7 +424,10 @@ def _corrections(deployment: Deployment, key: str, newest_first: list[str]) -> s
 def list_letters(
     deployment: Deployment, consumer: DeployedConsumer, selection: Selection, notify: Notify
 ) -> tuple[list[LetterReport], bool]:
-    """Also says whether every letter was seen. If not, the ledger fills in those that it knows."""
+    """Returns a report for each selected version, and whether every letter was seen.
+
+    If some letters stayed hidden, the dead rows of the ledger stand in for them.
+    """
     with scan(deployment.client("sqs"), consumer.config, notify, hold=False) as scanned:
         letters = list(scanned.seen.values())
     groups = grouped(deployment, consumer, letters)
@@ -452,7 +479,10 @@ def explain(
 
 
 def _readable_until(deployment: Deployment, version: Version) -> str | None:
-    """A current version could be overwritten now, so only the noncurrent rule is certain."""
+    """Returns the date until which the payload is certain to be kept, if that is known.
+
+    A current version could be overwritten now, so only the noncurrent rule is certain.
+    """
     if (days := deployment.storage.noncurrent_days) is None:
         return None  # the bucket's owner sets its lifecycle
     days += deployment.storage.unfinished_days or 0

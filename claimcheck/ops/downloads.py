@@ -39,7 +39,8 @@ from claimcheck.stage.status import stored_check
 class Download:
     stored: Check
     file_name: str
-    committed: bool | None = None  # None for a payload, or if no row says: outputs outlive rows
+    # None for a payload, or for an output that no row names, since outputs outlive rows.
+    committed: bool | None = None
 
 
 @confined_if_denied
@@ -50,7 +51,7 @@ def find(
     consumer: str | None,
     name: str | None,
 ) -> Download:
-    """The consumer's output, or else the payload. `name` picks one of several outputs."""
+    """Finds the consumer's output, or else the payload. `name` picks one of several outputs."""
     if consumer is not None:
         return _find_output(deployment, deployment.consumer(consumer), claim, version_id, name)
     if name is not None:
@@ -106,7 +107,7 @@ def _find_output(
             named = {}
         elif (
             committed := _committed(s3, bucket, row)
-        ) is not None:  # those very versions, whatever was written since
+        ) is not None:  # Serve exactly the committed versions, whatever has been written since.
             prefix = version_prefix(key, chosen)
             stored = {x.check.identity: x.check for x in versions(s3, bucket, prefix)}
             named = {
@@ -150,9 +151,9 @@ def _mirrored(
     listed: list[Version],
     version_id: str | None,
 ) -> Row:
-    """A mirror serves the outputs of its last commit, if that was made from what the key holds."""
+    """Returns a mirror's row, unless its last commit was not made from what the key now holds."""
     rows = read_lineage(consumer, [(key, CURRENT)])
-    if consumer.config.folder:  # whose outputs outlive its files
+    if consumer.config.folder:  # a folder's outputs outlive its files
         return rows[consumer.name][key, CURRENT]
     view = view_of_key(deployment, consumer, key, listed[0] if listed else None, rows)
     content, made_from = view.content, view.row.commit and view.row.commit.content
@@ -169,14 +170,14 @@ def _mirrored(
 
 
 def destination(given: str, name: str) -> Path:
-    """The file to write. In a folder, which a final slash makes, it is called `name`."""
+    """Returns the file to write. If `given` is a folder or ends in a slash, it is `name` there."""
     path = Path(given)
     if given.endswith(("/", "/.", os.sep)):
         if path.exists() and not path.is_dir():
             raise UsageError(f"{path} is not a folder")
         path.mkdir(parents=True, exist_ok=True)
     if path.is_dir():
-        # A producer chose this name, so it may not hide itself or replace one of our files.
+        # A producer chose this name, so it must not make a hidden file or replace an existing one.
         path /= _fitted(plain(name).replace("\\", "_").lstrip(".") or "claim", path)
         if path.exists():
             raise ClaimCheckError(f"{path} exists; name it with -o to replace it")
@@ -188,7 +189,10 @@ def destination(given: str, name: str) -> Path:
 
 
 def _fitted(name: str, folder: Path) -> str:
-    """A name that is too long keeps its start and extension; a digest tells it from its like."""
+    """Shortens a name that is too long for the folder's file system.
+
+    The name keeps its start and its extension, and gains a digest that sets it apart.
+    """
     limit = os.pathconf(folder, "PC_NAME_MAX") if hasattr(os, "pathconf") else 255
     if limit < 0 or len(name.encode()) <= limit:
         return name
@@ -197,7 +201,10 @@ def _fitted(name: str, folder: Path) -> str:
 
 
 def verified(s3: Client, check: Check) -> IO[bytes]:
-    """The bytes in a temporary file, since what has gone into a pipe cannot be taken back."""
+    """Downloads into a temporary file, and returns that once it is verified.
+
+    The bytes are not streamed, since what has gone into a pipe cannot be taken back.
+    """
     with ExitStack() as on_failure:
         file = on_failure.enter_context(tempfile.TemporaryFile())
         Payload(s3, check).fetch(file)
@@ -207,7 +214,7 @@ def verified(s3: Client, check: Check) -> IO[bytes]:
 
 
 def save(s3: Client, check: Check, destination: Path) -> str:
-    """Says how the bytes were verified. The file appears only once they have been."""
+    """Downloads to a file, which appears only once it is verified. Returns how it was verified."""
     draft = destination.with_name(f".claimcheck-{secrets.token_hex(8)}.part")
     try:
         with draft.open("xb") as file:
@@ -222,14 +229,17 @@ def _outputs_by_version(s3: Client, bucket: str, key: str) -> dict[str, dict[str
     found: dict[str, dict[str, Check]] = {}
     for each in (x.check for x in versions(s3, bucket, output_prefix(key)) if not x.replaced_at):
         version_id, name = version_and_name(key, each.key)
-        if payload_of(version_id) == version_id:  # and so no manifest, part or mirror's run
+        # This leaves out manifests, parts and a mirror's runs.
+        if payload_of(version_id) == version_id:
             found.setdefault(version_id, {})[name] = each
     return found
 
 
 def _newest(s3: Client, outputs: dict[str, dict[str, Check]], rows: Iterable[Row]) -> str:
-    """By when the payloads were uploaded, never by when their outputs were written. It may be a
-    version that has no output."""
+    """Returns the id of the version that was uploaded last, which may have no output.
+
+    The order is that of the payloads' uploads, never that in which the outputs were written.
+    """
     stamps = {x.version_id: x.uploaded for x in rows if x.uploaded and x.state != State.ERASED}
     if len(candidates := {*outputs, *stamps}) == 1:
         return candidates.pop()

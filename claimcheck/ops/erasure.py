@@ -58,13 +58,14 @@ class Trace:
 
 
 def find_claim(deployment: Deployment, claim: str, notify: Notify) -> tuple[str, list[Trace]]:
-    """Its key, and its traces. Outputs outlive the payload and the rows, so any of them counts."""
+    """Returns the claim's key and traces. Any trace counts, since outputs outlive the rest."""
     for key in possible_keys(deployment, claim):
         if found := traces(deployment, key) or _in_an_intakes_dlq(deployment, key, notify):
             if not _is_called(deployment, key, claim):
                 raise UsageError(f"no claim is called {claim!r}. To erase {key!r}, name it in full")
             return key, found
-    tickets = _namesakes(deployment, claim, None)  # which no other command can list
+    # Look for open tickets too, which no other command can list.
+    tickets = _namesakes(deployment, claim, None)
     if len(tickets) > 1:
         raise UsageError(f"{claim!r} could be any of these, so name one: {told_apart([*tickets])}")
     if not tickets:
@@ -73,7 +74,7 @@ def find_claim(deployment: Deployment, claim: str, notify: Notify) -> tuple[str,
 
 
 def _namesakes(deployment: Deployment, claim: str, but: str | None) -> dict[str, list[Trace]]:
-    """The traces of every other key that the name also means, unless it has been erased."""
+    """Returns the traces of each key, except `but`, that the name means and that is not erased."""
     name = claim.removeprefix(f"s3://{deployment.bucket}/")
     names = [name, deployment.prefix + name] if name == claim else [name]
     names = list(filter(deployment.may_touch, names))
@@ -84,7 +85,7 @@ def _namesakes(deployment: Deployment, claim: str, but: str | None) -> dict[str,
 
 
 def traces(deployment: Deployment, key: str) -> list[Trace]:
-    """All but its letters."""
+    """Returns every trace of a key except its dead letters."""
     found = [x for x in _stored(deployment, deployment.bucket, key, None) if x.key == key]
     for consumer in deployment.consumers:
         name, config = consumer.name, consumer.config
@@ -97,7 +98,7 @@ def traces(deployment: Deployment, key: str) -> list[Trace]:
 
 
 def _is_erased(row: Row) -> bool:
-    """A mirror's row is, from its erasure until it runs on a later upload."""
+    """Whether a row shows its claim as erased. A mirror's does until it runs on a later upload."""
     if row.erasure:
         has_run_since = row.content != NOTHING and row.state != State.DISCARDED
         return row.erasure.pending or not (has_run_since or row.result is not None)
@@ -112,7 +113,10 @@ def payload_version(key: str, trace: Trace) -> str | None:
 
 
 def _in_an_intakes_dlq(deployment: Deployment, key: str, notify: Notify) -> list[Trace]:
-    """A message that the redrive policy moved may have no row, and its letter holds the data."""
+    """Returns the trace of a key's letter in its intake's DLQ.
+
+    A message that the redrive policy moved may have no row, and its letter holds the data.
+    """
     if intake := intake_of(deployment, key):
         config = intake.config
         with scan(deployment.client("sqs"), config, notify, hold=False) as scanned:
@@ -125,7 +129,7 @@ def _stored(
     deployment: Deployment, bucket: str, prefix: str, consumer: str | None
 ) -> Iterator[Trace]:
     s3 = deployment.client("s3")
-    # No operator may list uploads, so that one who tries to erase is refused before any change.
+    # Uploads come first: an operator may not list them, so is refused before anything changes.
     for key, upload_id in open_uploads(s3, bucket, prefix):
         yield Trace("upload", consumer, bucket, key, upload_id)
     for page in listing(s3, bucket, prefix):
@@ -134,12 +138,16 @@ def _stored(
             yield Trace(kind, consumer, bucket, each["Key"], each["VersionId"])
         for each in page.get("DeleteMarkers", []):
             yield Trace("delete_marker", consumer, bucket, each["Key"], each["VersionId"])
-        if not consumer and page.get("NextKeyMarker") != prefix:  # the rest only start with it
+        # Later pages hold only longer keys that start with this key.
+        if not consumer and page.get("NextKeyMarker") != prefix:
             return
 
 
 def _is_called(deployment: Deployment, key: str, claim: str) -> bool:
-    """Other commands also take a local path, and `a.zip` for `a.zip.bak`. This one destroys."""
+    """Whether `claim` names the key closely enough to erase it.
+
+    This is stricter than other commands, which take a local path, or `a.zip` for `a.zip.bak`.
+    """
     names = [claim.removeprefix(f"s3://{deployment.bucket}/"), CLAIMS_PREFIX + claim]
     # The end of `john.smith` is no extension, so `john` must not erase it.
     if not extension_of(claim) and any(mimetypes.MimeTypes().guess_type(key.lower())):
@@ -151,7 +159,7 @@ _MAX_BULK = 1000
 
 
 class Erasure:
-    """It covers the versions that exist when it is made. Any later upload is a new claim."""
+    """The erasure of the versions of a claim that exist now. Any later upload is a new claim."""
 
     def __init__(
         self,
@@ -178,11 +186,12 @@ class Erasure:
             each
             for each in deployment.consumers
             if each.config.covers(self.key) or any(x.consumer == each.name for x in self.found)
-            if not (only_leftovers and each.config.mirrors)  # it may hold a later upload by now
+            # A mirror may hold a later upload by now.
+            if not (only_leftovers and each.config.mirrors)
         ]
         self._erased: dict[tuple[str, str], Row] = {}  # by consumer and version
         self.deleted: list[Trace] = []
-        self.left: dict[Trace, str] = {}  # with why
+        self.left: dict[Trace, str] = {}  # what could not be erased, and why
 
     def _erased_from_mirrors(self) -> set[str]:
         """The versions, and the folders of outputs, that a mirror's row shows as erased."""
@@ -202,7 +211,7 @@ class Erasure:
     def mirrors_to_hear(self) -> list[str]:
         """The mirrors whose handlers have yet to remove the key from their stores."""
         mirrors = [each for each in self._consumers if each.config.versions == "mirror"]
-        if not self._erased:  # it has not been run
+        if not self._erased:  # the erasure has not been run
             return [each.name for each in mirrors]
         return [x.name for x in mirrors if x.ledger.row(Row(self.key, CURRENT)).is_being_erased]
 
@@ -213,7 +222,10 @@ class Erasure:
         return stored + self._letters(delete=False)
 
     def run(self) -> None:
-        """The payload goes last, so that the claim's id still finds it after an interruption."""
+        """Erases the claim, and records what went in `deleted` and what stayed in `left`.
+
+        The payload goes last, so that the claim's id still finds it after an interruption.
+        """
         stranded = self._note_stranded()
         self._wait(self._fence(stranded))
         # An intake may have stored the message meanwhile.
@@ -227,9 +239,8 @@ class Erasure:
             self._abort(each)
         self._delete([each for each in ours if each.kind == "output"])
         self._delete([each for each in reversed(ours) if each.kind == "payload"])
-        if all(
-            x.kind == "output" for x in self.left
-        ):  # or a version that would not go could become current again
+        # The markers stay if a version could not be deleted, or it might become current again.
+        if all(x.kind == "output" for x in self.left):
             self._delete([each for each in ours if each.kind == "delete_marker"])
         self._leave()
         for each in traces(self._deployment, self.key):
@@ -244,14 +255,18 @@ class Erasure:
         self.deleted = [each for each in dict.fromkeys(self.deleted) if each not in self.left]
 
     def _leave(self) -> None:
-        """A later upload may be queued behind these versions, or have run before one of them."""
+        """Passes the turn on from each erased row, and sends each mirror a check.
+
+        A later upload may be queued behind these versions, or have run before one of them.
+        """
         for (name, _), row in self._erased.items():
             check, consumer = (
                 unlisted(self._deployment, row.identity),
                 self._deployment.consumer(name),
             )
-            if consumer.config.mirrors:  # its handler has the rest to do
-                # Its deletion may have died already, and that letter was deleted with the others.
+            if consumer.config.mirrors:  # the mirror's handler does the rest
+                # Mark the check as redriven, because the mirror's deletion may have died already,
+                # and that letter was deleted with the others.
                 mark = {REDRIVEN: {"DataType": "String", "StringValue": "true"}}
                 entry = {"MessageBody": check.to_body(), "MessageAttributes": mark}
                 send_entries(self._sqs, consumer, [entry])
@@ -260,7 +275,7 @@ class Erasure:
                 leaving(self._deployment, consumer, check).leave(row)
 
     def _note_stranded(self) -> Stranded:
-        """The outputs that rows list in a bucket that the stage gave up."""
+        """Reports as left, and returns, the outputs that rows list in a bucket no longer in use."""
         why = (
             "it is in a retained bucket that {} no longer uses. Delete every version under {} "
             "there, then erase with --outputs-gone"
@@ -280,7 +295,8 @@ class Erasure:
                 stored = _stored(self._deployment, bucket, prefix, name) if bucket else ()
                 ids = {each.version_id for each in stored}
                 for output, version_id in row.all_outputs:
-                    # Any output at all has to stand for those that a row could not list.
+                    # An output that the row could not list has no id, so any stored output counts
+                    # for it.
                     if not (version_id in ids if version_id else ids):
                         stranded.setdefault((name, row.version_id), {})[output] = version_id
                         trace = Trace("output", name, "", prefix + output, version_id)
@@ -288,7 +304,10 @@ class Erasure:
         return stranded
 
     def _note_namesakes(self) -> None:
-        """They may be someone else's claims, so each is erased only when it is named in full."""
+        """Reports other keys with the same name as left.
+
+        They may be someone else's claims, so each is erased only when it is named in full.
+        """
         if self._only_leftovers:
             return
         uri = f"s3://{self._deployment.bucket}/"
@@ -305,8 +324,10 @@ class Erasure:
         return version in self._versions if version else trace in self.found
 
     def _fence(self, stranded: Stranded) -> float:
-        """Makes the rows that are absent too, since a check may still be on its way. Returns until
-        when a handler may still be running."""
+        """Marks the rows as erased, and returns the time until which a handler may still run.
+
+        An absent row is created too, since its check may still be on its way.
+        """
         until, everything, contents = 0.0, frozenset(self._versions), self._contents()
         for consumer in self._consumers:
             own = [each for each in self.found if each.consumer == consumer.name]
@@ -324,21 +345,25 @@ class Erasure:
                     self.deleted += [
                         x for x in own if (x.kind, x.version_id) == ("row", version_id)
                     ]
-            # After the files' rows, so that no part can start once these have been read.
+            # Parts are erased after the files' rows, so that no part can start once they have been
+            # read.
             if consumer.config.each_output_of:
                 versions = self._rows_of(consumer)
-                spare = consumer.config.mirrors  # whose handler has yet to remove each part
+                spare = consumer.config.mirrors  # a mirror's handler has yet to remove each part
                 until = max(until, erase_parts(consumer, self.key, versions, spare_parts=spare))
         return until
 
     def _rows_of(self, consumer: DeployedConsumer) -> list[str]:
-        """An intake's row stands for a message, and a mirror's for the key."""
+        """Returns the version ids of the consumer's rows to erase.
+
+        An intake has one row for the message, and a mirror has one row for the key.
+        """
         if consumer.config.intake or consumer.config.mirrors:
             return [NO_VERSION if consumer.config.intake else CURRENT]
         return sorted(x for x in self._versions if x != NO_VERSION and not x.startswith(CURRENT))
 
     def _contents(self) -> tuple[Content, ...]:
-        """Of the versions that are being erased. Only a mirror needs to know them."""
+        """Returns the contents of the versions that are being erased. Only a mirror needs them."""
         if not any(each.config.mirrors for each in self._consumers):
             return ()
         listed = versions_of(self._s3, self._deployment.bucket, self.key)
@@ -459,7 +484,10 @@ def out_of_reach(deployment: Deployment, key: str) -> Iterator[Remainder]:
 
 
 def _in_folders(deployment: Deployment, key: str) -> Iterator[Remainder]:
-    """A folder's result was made from all its files, so erasing one of them leaves it."""
+    """Yields what remains of the claim in folders.
+
+    A folder's result was made from all its files, so erasing one of them leaves it.
+    """
     consumers = [(each, each.config.folder_of(key)) for each in deployment.consumers]
     if any(folder == key for _, folder in consumers):
         yield Remainder("members", "The files in that folder. Erase each by its own key.", None)

@@ -19,7 +19,7 @@ from claimcheck.stage.deployment import Deployment
 Event = dict[str, Any]
 POLL_SECONDS = 2
 _LATE_SECONDS = 120  # a line can reach CloudWatch after newer ones
-_INVOCATION_SECONDS = 960  # Lambda's longest, and its report
+_INVOCATION_SECONDS = 960  # the longest Lambda invocation, with time for its report
 _STARTED, _ENDED = "handler started", "delivery ended"
 _START, _END, _REPORT = "START RequestId:", "END RequestId:", "REPORT RequestId:"
 _ROUTINE_FIELDS = ("location", "timestamp", "service", "xray_trace_id")
@@ -29,7 +29,7 @@ _ROUTINE_FIELDS = ("location", "timestamp", "service", "xray_trace_id")
 class LogSource:
     name: str
     group: str
-    one_claim_at_a_time: bool  # in each stream, as on Lambda
+    one_claim_at_a_time: bool  # Whether each stream handles one claim at a time, as on Lambda.
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,10 @@ class LogReader:
         return sorted(lines, key=lambda line: line.time) if source.one_claim_at_a_time else lines
 
     def _naming_key(self, source: LogSource, since: float, key: str) -> Iterator[Event]:
-        """With what was printed during each run, which may have begun before `since`."""
+        """Yields the events that name the key, and what was printed during each of its runs.
+
+        A run may have begun before `since`.
+        """
         if not source.one_claim_at_a_time:
             yield from self._events(source, since, filterPattern=_pattern(key))
             return
@@ -99,7 +102,7 @@ class LogReader:
                         yield event
 
     def _run(self, source: LogSource, started: Event) -> Iterator[Event]:
-        """From a handler's start to its outcome or, after a crash, to the invocation's end."""
+        """Yields a run's events, up to its outcome or, after a crash, the invocation's end."""
         yield started
         events = self._events(
             source,
@@ -133,7 +136,10 @@ class LogReader:
 
 
 def _pattern(key: str) -> str:
-    """The longest part that neither JSON nor a pattern treats specially. It only narrows."""
+    """Returns a filter pattern that narrows the search to events that may name the key.
+
+    The pattern is the key's longest part that neither JSON nor a filter treats specially.
+    """
     part = max(re.findall(r"[A-Za-z0-9_./=-]+", key), key=len, default="key")
     return f'"{part[-200:]}"'
 
@@ -151,7 +157,7 @@ def _says(fields: dict[str, Any], message: str) -> bool:
 
 
 def _lines(source: LogSource, events: Iterable[Event]) -> Iterator[Line]:
-    running: dict[str, tuple[Any, Any]] = {}  # by stream
+    running: dict[str, tuple[Any, Any]] = {}  # the key and version running in each stream
     for event in events:
         stream, text, fields = event["logStreamName"], event["message"].rstrip(), _fields(event)
         named = fields.get("key"), fields.get("version_id")
@@ -162,7 +168,7 @@ def _lines(source: LogSource, events: Iterable[Event]) -> Iterator[Line]:
         if _says(fields, _ENDED) or text.startswith((_REPORT, _START)):
             running.pop(stream, None)
         is_routine = text.startswith((_START, _END)) or (text.startswith(_REPORT) and not crashed)
-        if is_routine or "_aws" in fields:  # the latter is a metric
+        if is_routine or "_aws" in fields:  # a line with `_aws` is a metric
             continue
         level, rest = None, {}
         if "message" in fields:

@@ -99,14 +99,14 @@ def _lifecycle(deployment: Deployment) -> Iterator[BucketProblem]:
 def _expiry_of_mirrored_keys(
     deployment: Deployment, rule: dict[str, Any]
 ) -> Iterator[BucketProblem]:
-    """An expiry adds a delete marker, just as a user's delete does."""
+    """Reports a rule that expires a mirror's keys, since an expiry looks like a user's delete."""
     expiration = rule.get("Expiration", {})
     if "Days" in expiration:
         when = f"after {expiration['Days']} days"
     elif "Date" in expiration:
         when = f"from {expiration['Date']:%Y-%m-%d}"
     else:
-        return  # it removes only delete markers that hide nothing
+        return  # the rule removes only delete markers that hide nothing
     mirrors = [x for x in deployment.configs.values() if x.versions == "mirror" and not x.after]
     if names := " and ".join(x.name for x in mirrors if _touches(rule, x.prefix)):
         yield BucketProblem(
@@ -118,7 +118,10 @@ def _expiry_of_mirrored_keys(
 
 
 def _losses(rule: dict[str, Any]) -> Iterator[tuple[str, int, str]]:
-    """`Expiration` is not one: in a versioned bucket it only makes the version noncurrent."""
+    """Yields each way in which a rule makes a version unreadable: its field, days and effect.
+
+    `Expiration` is not one of them: in a versioned bucket it only makes the version noncurrent.
+    """
     if days := rule.get("NoncurrentVersionExpiration", {}).get("NoncurrentDays"):
         yield "NoncurrentVersionExpiration.NoncurrentDays", days, "delete"
     for name, field in (
@@ -142,7 +145,7 @@ def _touches(rule: dict[str, Any], prefix: str) -> bool:
 
 
 def _check_life_days(deployment: Deployment) -> int:
-    """In EventBridge's retries, then a queue, then its DLQ: 19 days with the default settings."""
+    """Returns how long a check can live in EventBridge, a queue and its DLQ: 19 days by default."""
 
     def days(url: str) -> int:
         name = "MessageRetentionPeriod"

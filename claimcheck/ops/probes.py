@@ -24,9 +24,10 @@ _HANDLER_SECONDS = 90  # outlasts a function's default timeout
 
 
 class Probes:
-    """Every key holds the mark and a random word, so it is never the key of a real claim.
+    """The test claims of one run of `smoke`.
 
-    None lies in a folder that a consumer gathers. It would join a real folder's files, or else
+    Every key holds the smoke mark and a random word, so it is never the key of a real claim. No key
+    lies in a folder that a consumer gathers. There it would join a real folder's files, or else
     open a folder that waits for a marker until its deadline.
     """
 
@@ -41,7 +42,7 @@ class Probes:
         self._of_folders = [each for each in deployment.configs.values() if each.folder]
 
     def keys(self, name: str) -> list[str]:
-        """Keys that hold the name, and between them reach every consumer that such a key can.
+        """Returns keys that hold the name, and that together reach as many consumers as possible.
 
         They are noted before anything is uploaded, so that `remove` misses none.
         """
@@ -67,7 +68,7 @@ class Probes:
         return any(each.folder_of(key) for each in self._of_folders)
 
     def _candidates(self, config: ConsumerConfig, id: str) -> Iterator[str]:
-        """The most natural first."""
+        """Yields keys that the consumer may cover, the most natural first."""
         yield f"{CLAIMS_PREFIX}{id}{self._extension}"
         yield f"{config.prefix}{id}{self._extension}"
         marked, extension = glob.escape(id), glob.escape(self._extension)
@@ -139,7 +140,10 @@ class Probes:
 
 
 def _holds_its_payload(status: Status) -> bool:
-    """A mirror takes a payload that has gone for a delete, so only its letter has to go first."""
+    """Whether a consumer still needs the test claim to be kept.
+
+    A mirror takes a missing payload for a delete, so it holds the claim only while it is dead.
+    """
     if status.unit == Unit.KEY:
         return status.state == State.DEAD
     return bool(status.consumer) and status.state not in FINAL

@@ -30,7 +30,7 @@ class Unfinished:
     key: str
     version_id: str
     state: State
-    sent: bool  # its check, just now
+    sent: bool  # whether this pass sent its check
     uploaded_at: str
     updated_at: str | None
     behind: bool  # an upstream has committed since this step last ran
@@ -73,8 +73,8 @@ class Reconciliation:
             }
             for each in self._consumers
         }
-        # By consumer: unfinished, dead, sent, old, stalled and waiting.
-        # They are whole once `run` has ended.
+        # Each consumer's counts of unfinished, dead, sent, old, stalled and waiting versions. They
+        # are complete once `run` has ended.
         self.counts = {name: Counter[str]() for name in self.depths}
 
     @property
@@ -99,8 +99,11 @@ class Reconciliation:
             count["unfinished"] += max(0, count["dead"] - self.depths[name]["dlq"])
 
     def _in_turn(self) -> Iterator[tuple[list[Standing], Window | None]]:
-        """What is unfinished, a page at a time. With a window it is a key at a time, and one that
-        is to be sent is judged again once there is room, which may be hours after its listing."""
+        """Yields the unfinished versions a page at a time or, with a window, a key at a time.
+
+        A key that is to be sent is judged again once the window has room, which may be hours after
+        it was listed.
+        """
         deployment = self._deployment
         for page in all_standings(deployment, self._consumers, self._older_than):
             found = [x for x in page if x.open and deployment.may_touch(x.check.key)]

@@ -25,7 +25,7 @@ from claimcheck.stage.standings import Standing, afresh, obsolete_among, of_page
 class Choice:
     """Which versions a bulk replay takes."""
 
-    since: str | date | None = None  # each was uploaded, or last handled
+    since: str | date | None = None  # compared with a version's upload, and with its last handling
     until: str | date | None = None
     prefix: str = ""
     only_outdated: bool = False
@@ -33,12 +33,15 @@ class Choice:
 
     @cached_property
     def period(self) -> tuple[float, float]:
-        """Worked out once, since an age such as 2d would move during a long replay."""
+        """The start and the end, worked out once, since an age such as 2d moves as time passes."""
         return period(self.since, self.until)
 
 
 class Replay:
-    """With `wait`, it sends a few at a time, and `window` says how they ended."""
+    """Runs one consumer again.
+
+    With `wait`, it sends a few at a time, and `window` has the results.
+    """
 
     def __init__(
         self,
@@ -53,10 +56,10 @@ class Replay:
         self.window = Window(deployment, consumer, notify, rate) if wait and not dry_run else None
         self._deployment, self.consumer, self._notify = deployment, consumer, notify
         self._rate, self._dry_run = rate, dry_run
-        self._obsolete, self._dead = Counter[Obsolete](), 0  # what it has left alone
+        self._obsolete, self._dead = Counter[Obsolete](), 0  # counts of the versions left alone
 
     def named(self, checks: Sequence[Check]) -> Iterator[Check]:
-        """Yields each check once it is sent."""
+        """Replays these versions, and yields each check once it is sent."""
         deployment, consumer = self._deployment, self.consumer
         if not self.window:
             if not self._dry_run:
@@ -77,9 +80,9 @@ class Replay:
         self.window.drain()
 
     def chosen(self, choice: Choice) -> Iterator[Check]:
-        """Yields each check once it is sent."""
+        """Replays the versions that `choice` selects, and yields each check once it is sent."""
         consumer, keys = self.consumer, self._keys(choice)
-        _ = choice.period  # refuses a wrong one, even if the bucket is empty
+        _ = choice.period  # refuses a wrong period, even if the bucket is empty
         if choice.only_outdated and not consumer.config.code_version:
             raise UsageError(f"{consumer.name} has no code_version, so nothing of it is outdated")
         if self._dry_run:
@@ -102,7 +105,7 @@ class Replay:
         return not refused
 
     def _restart_if_done(self, each: Standing) -> bool:
-        """One that is already due, as after an interrupted replay, needs at most its check."""
+        """Restarts a version unless it is already due, as it is after an interrupted replay."""
         return judge.is_due(each.view) or self._restart(each)
 
     def _keys(self, choice: Choice) -> Iterator[list[Standing]]:

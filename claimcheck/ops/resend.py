@@ -63,12 +63,13 @@ class Fixer:
         self._scanned_at: dict[str, float] = {}
 
     def fix(self, found: Sequence[Standing], window: Window | None = None) -> list[bool]:
-        """For versions of one consumer: whether each one's check was sent."""
+        """Sends the missing checks of one consumer's versions. Returns whether each was sent."""
         if not (chosen := list(filter(self.lacks_a_check, found))):
             return [False] * len(found)
         consumer, left = chosen[0].consumer, {}
         if not self._obsolete:
-            # What is owed runs anyway. Only a backfill or a second chance needs to be asked for.
+            # A version that is owed is always sent. Only a backfill or a second chance is left out
+            # for being obsolete.
             asked = [x for x in chosen if isinstance(x.need, NotOurs | NeedsOperator)]
             left = obsolete_among(asked)
             self._left[consumer.name].update(left.values())
@@ -85,11 +86,13 @@ class Fixer:
     def lacks_a_check(self, item: Standing) -> bool:
         match item.need:
             case NeedsOperator(why):
-                died = why == Trouble.DEAD and not item.row.is_unreadable  # which may be done
+                # An unreadable row may be done already.
+                died = why == Trouble.DEAD and not item.row.is_unreadable
                 return died and item.view.covered and self._lost_its_letter(item)
             case NotOurs():
                 return item.open and (self._include_old or not item.row_may_have_expired)
-            case Held(Hold.LEASE | Hold.RETRY):  # a person may know better, and a spare is harmless
+            # The operator may know that the check is lost, and a spare check is harmless.
+            case Held(Hold.LEASE | Hold.RETRY):
                 return True
         return judge.needs_a_check(item.view, item.need)
 
@@ -117,7 +120,7 @@ def say_left_alone(consumer: str, left: Counter[Obsolete], notify: Notify) -> No
 
 
 def _make_due(each: Standing) -> bool:
-    """Before its check is sent, so that a newer version finds it and waits."""
+    """Makes a row due before its check is sent, so that a newer version finds it and waits."""
     event: events.Event = events.Owe()
     if each.need == NeedsOperator(Trouble.DEAD):
         event = events.Restart(Cause.REDRIVE, each.row, even_if_deleted=each.view.deleted)
@@ -133,8 +136,11 @@ def send_keys(
     prepare: Callable[[Standing], bool],
     pace: float | Window,
 ) -> Iterator[Check]:
-    """All of a key's rows are written before any of its checks is sent, or the newest would find
-    nothing to wait for. `pace` is a window, or else a rate. Yields each check once it is sent."""
+    """Prepares each key's rows, sends their checks oldest first, and yields each once it is sent.
+
+    All of a key's rows are written before any of its checks is sent, or the newest version would
+    find nothing to wait for. `pace` is a window, or else a rate.
+    """
     prepared = ([each.check for each in own if prepare(each)] for own in keys)
     checks = (check for own in prepared for check in reversed(own))
     if isinstance(pace, Window):
@@ -166,7 +172,8 @@ def retag(deployment: Deployment, check: Check, type: str, notify: Notify) -> li
 
     def takes_it(consumer: DeployedConsumer) -> bool:
         view = view_of(consumer, check, read_lineage(consumer, [check.identity]))
-        if consumer.config.after:  # with no row yet, it will hear from the step before it
+        # A step with no row yet will get its check from the step before it.
+        if consumer.config.after:
             return view.row.updated_at is not None
         if overtaken and not judge.is_owed(view):
             notify(f"Left {consumer.name} alone: it was added since, and this is an old version.")
@@ -214,11 +221,11 @@ def _restart(
     cause: Cause,
     notify: Notify,
 ) -> bool:
-    """For versions that a person has named. Returns whether any row started again."""
+    """Restarts versions that a person has named, and returns whether any row started again."""
 
     def restarts(check: Check) -> bool:
         _, deleted = newest_of(deployment, check.key)
-        row = consumer.ledger.row(check)  # as it is now that its letter has been collected
+        row = consumer.ledger.row(check)  # read again, now that its letter has been collected
         is_obsolete = deleted and not consumer.config.mirrors
         restart = events.Restart(cause, row, even_if_deleted=is_obsolete)
         return not consumer.ledger.apply(row, restart).refused
@@ -247,7 +254,10 @@ def _restart(
 
 
 def wake(deployment: Deployment, token: Token, answer: object) -> None:
-    """Store, then send: if the send fails, the wait's own check still finds the answer."""
+    """Stores the answer for a deferred run, and sends its check.
+
+    The answer is stored first, so if the send fails, the wait's own check still finds it.
+    """
     if not token.consumer:
         raise RunEnded("that token is from `claimcheck run` or a test, and no stage waits for it")
     consumer, check = deployment.consumer(token.consumer), token.check(deployment.bucket)
@@ -255,7 +265,7 @@ def wake(deployment: Deployment, token: Token, answer: object) -> None:
         stored = None if answer is None else storable_as("answer", answer)
     except Unprocessable as refusal:
         raise UsageError(refusal.detail) from None
-    # Even a dead one gets a check, since it may have been redriven after its state was read.
+    # Even a dead row gets a check, since it may have been redriven after its state was read.
     if found := consumer.ledger.wake(check, token.run, stored):
         entry = {"MessageBody": check.to_body(), "MessageAttributes": hop_attributes(0)}
         send_entries(deployment.client("sqs"), consumer, [entry])
@@ -265,7 +275,7 @@ def wake(deployment: Deployment, token: Token, answer: object) -> None:
 
 
 def leaving(deployment: Deployment, consumer: DeployedConsumer, check: Check) -> Leaving:
-    """For an operator who ends a row, and so has to do what its delivery would have."""
+    """Returns the `Leaving` with which an operator who ends a row does what a delivery would."""
     clients = Clients(*map(deployment.client, ("s3", "sqs", "dynamodb")))
     return Leaving(consumer.config, clients, check, lambda: consumer.covered_since, time.time)
 

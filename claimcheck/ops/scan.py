@@ -28,8 +28,8 @@ class Letter:
     message_id: str
     receipt: str
     body: str
-    sent_at: float  # first, if the sweep has renewed it
-    enqueued_at: float  # from which SQS counts its retention
+    sent_at: float  # when it was first sent, even if the sweep has renewed it
+    enqueued_at: float  # SQS counts its retention from this time
     check: Check | None
     reason: str
     detail: str
@@ -79,10 +79,10 @@ def read_letter(message: dict[str, Any], config: ConsumerConfig) -> Letter:
 
 
 class Scan:
-    """The letters that a scan is holding."""
+    """One reading of a DLQ, which hides the letters that it holds from other readers."""
 
     def __init__(self, sqs: Client, config: ConsumerConfig, notify: Notify) -> None:
-        self.letters: dict[str, Letter] = {}  # those that it holds
+        self.letters: dict[str, Letter] = {}  # the letters that it holds, by message id
         self.seen: dict[str, Letter] = {}
         self.complete = True  # False if some letters stayed hidden, or would not be deleted
         self._sqs = sqs
@@ -92,13 +92,16 @@ class Scan:
         self._held_at = time.monotonic()
 
     def renew(self) -> None:
-        """Call often. A letter whose hold ran out would come again, in place of a new one."""
+        """Extends the holds when half their time has passed. Call this often.
+
+        A letter whose hold ran out would be received again, in place of a new letter.
+        """
         if time.monotonic() - self._held_at > self._hold / 2:
             self._held_at = time.monotonic()
             self._hide(self.letters.values(), self._hold)
 
     def delete(self, letters: Sequence[Letter]) -> list[Letter]:
-        """Returns those that remain."""
+        """Deletes the letters, and returns those that SQS would not delete."""
         entries = [{"ReceiptHandle": letter.receipt} for letter in letters]
         if failed := in_batches(self._sqs.delete_message_batch, self._config.dlq_url, entries):
             code = next(iter(failed.values()))
@@ -117,7 +120,11 @@ class Scan:
         self.letters = kept
 
     def collect(self, *, hold: bool) -> None:
-        """Only empty polls end it. SQS's counts lag, and serve only to show that some hide."""
+        """Receives every letter in the DLQ, and waits for those that another reader hides.
+
+        Only empty polls end the reading. SQS's counts lag, so they serve only to show that some
+        letters are hidden.
+        """
         expected = self._count()
         self._hold = MIN_HOLD_SECONDS + expected // _LETTERS_PER_SECOND
         # Later arrivals are kept too, but do not prolong the scan, or a steady flow would.
@@ -126,7 +133,7 @@ class Scan:
         while True:
             started = time.monotonic()
             self._receive_all(cutoff)
-            if hold:  # what was let go may since have been deleted
+            if hold:  # a letter that was released may have been deleted since
                 self.seen = dict(self.letters)
             if (hidden := min(expected, self._count()) - len(self.seen)) <= 0:
                 return
@@ -142,13 +149,14 @@ class Scan:
                     f"Waiting for about {hidden} letters of {self._config.name} that are hidden "
                     "by another reader, such as the console or an interrupted command."
                 )
-            # That reader may be waiting for ours. Whichever comes back first then gets them all.
+            # Release our letters, since the other reader may be waiting for them. Whichever reader
+            # comes back first then gets them all.
             took = time.monotonic() - started
             self.keep_only([])
             time.sleep(random.uniform(0.2, 2 + (2 * took if hold else 0)))
 
     def batches(self, seconds: float) -> Iterator[list[Letter]]:
-        """Each letter once, for at most that long, without keeping the bodies in memory."""
+        """Yields each letter once, in batches, for at most `seconds`. No body is kept in memory."""
         expected, stop_at, quiet = self._count(), time.monotonic() + seconds, 0
         self._hold = int(seconds) + MIN_HOLD_SECONDS
         while expected and quiet < _QUIET_POLLS and time.monotonic() < stop_at:
@@ -181,7 +189,7 @@ class Scan:
 
     def _hide(self, letters: Iterable[Letter], seconds: int) -> None:
         entries = [{"ReceiptHandle": x.receipt, "VisibilityTimeout": seconds} for x in letters]
-        # One that fails here becomes visible when its present hold ends, which loses nothing.
+        # A letter that fails here becomes visible when its present hold ends, which loses nothing.
         in_batches(self._sqs.change_message_visibility_batch, self._config.dlq_url, entries)
 
     def _receive(self) -> list[Letter]:
@@ -205,9 +213,9 @@ class Scan:
 def scan(
     sqs: Client, config: ConsumerConfig, notify: Notify, *, hold: bool = True
 ) -> Iterator[Scan]:
-    """Sees every letter in the DLQ. Those not deleted are visible again afterwards.
+    """Reads every letter in the DLQ. Those that are not deleted are visible again afterwards.
 
-    Only with `hold` may it delete them. Without, it takes turns with other readers.
+    Letters may be deleted only with `hold`. Without it, the scan takes turns with other readers.
     """
     with closing(Scan(sqs, config, notify)) as scanned:
         scanned.collect(hold=hold)

@@ -38,14 +38,17 @@ _NEW_BUCKET = "NoSuchKey"
 
 
 class Stalls:
-    """Made before the first upload, so that a queue's growth shows that events arrive."""
+    """Explains why a consumer has not finished a test claim.
+
+    Make this before the first upload, so that a queue's growth shows that events arrive.
+    """
 
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
         self._before = {each.name: self._queued(each) for each in deployment.consumers}
 
     def explain(self, found: list[Status], *, overdue: bool) -> Iterator[str]:
-        """Lines for each stalled consumer. `overdue` means that a healthy one would be done."""
+        """Yields a line for each stalled consumer. `overdue` means a healthy one would be done."""
         for each in found:
             consumer = self._deployment.consumer(str(each.consumer))
             if cause := self._cause(consumer, each, overdue):
@@ -66,7 +69,8 @@ class Stalls:
         if status.state != State.PENDING:
             return None
         arrived = self._queued(consumer) > self._before[name]
-        with suppress(BotoCoreError, ClientError):  # the queue alone still tells most of it
+        # If the poller cannot be read, the queue alone still explains most stalls.
+        with suppress(BotoCoreError, ClientError):
             if is_paused(self._deployment, consumer):
                 waiting = ", so the event waits in its queue" if arrived else ""
                 resume = self._deployment.command(f"resume {name}")
@@ -176,7 +180,7 @@ class Smoke:
         return Point(point, False, detail)
 
     def _deleted_from_mirrors(self) -> Iterator[Point]:
-        """Only its handler can take a test claim out of a mirror's store."""
+        """Checks that each mirror ran the test claims' deletion, which alone clears its store."""
         point = "a delete reaches every mirror"
         mirrors = [each for each in self._deployment.configs.values() if each.mirrors]
         keys = [key for key in self._probes.removed if any(x.covers(key) for x in mirrors)]
@@ -192,7 +196,10 @@ class Smoke:
         yield Point(point, False, "\n".join([problem, *dict.fromkeys(commands)]))
 
     def _warm_up(self) -> Point:
-        """An upload made before a new bucket's events start gets none, so keep trying."""
+        """Uploads until a test claim reaches every consumer, or a consumer stalls.
+
+        An upload that is made before a new bucket's events start gets no event.
+        """
         point = "an upload reaches every consumer"
         stalls, tries = Stalls(self._deployment), count()
         while True:
@@ -265,7 +272,10 @@ class Smoke:
         return self._judge(point, checks)
 
     def _would_miss(self, check: Check) -> list[DeployedConsumer]:
-        """The later steps would not run, and to a mirror a purged version is a deleted key."""
+        """Returns the consumers that would find the payload missing if the version were purged.
+
+        Later steps would not run, and to a mirror a purged version is a deleted key.
+        """
         first = (x for x in self._deployment.consumers if not (x.config.after or x.config.mirrors))
         return [each for each in first if each.config.covers(check.key, check.time)]
 
@@ -277,7 +287,8 @@ class Smoke:
         for consumer in consumers:
             _replay(consumer, check)
             send_checks(self._deployment.client("sqs"), consumer, [check.to_body()])
-        # With no payload it is settled at once, since a status cannot see the check on its way.
+        # Wait on the rows. With no payload, a status is settled at once, since it cannot see the
+        # check on its way.
         stop_at = time.monotonic() + min(self._left(), _PROBE_SECONDS)
         while time.monotonic() < stop_at and not all(x.ledger.row(check).ended for x in consumers):
             time.sleep(0.5)
@@ -289,7 +300,10 @@ class Smoke:
         return Point(point, not wrong, _account(wrong or found))
 
     def _discard_rejected(self, found: list[Status]) -> list[Status]:
-        """A handler may well refuse a made-up payload. To do so, it had to be reached."""
+        """Discards and returns the test claims whose made-up payload a handler rejected.
+
+        Such a rejection is no failure: it shows that the handler was reached.
+        """
         if self._payload is not None:
             return []
         rejected = [each for each in found if _was_rejected(each)]
@@ -324,7 +338,7 @@ class Smoke:
         return uploads.Target(self._deployment.bucket, key, self._type)
 
     def _upload(self, name: str) -> list[Check]:
-        """To as many keys as it takes to reach every consumer."""
+        """Uploads a test claim to as many keys as it takes to reach every consumer."""
         keys = self._probes.keys(name)
         for key in keys:
             uploads.upload(self._s3, self._body, self._target(key))
@@ -380,7 +394,7 @@ def _account(found: list[Status]) -> str:
 
 
 def _as_one(points: list[Point]) -> Point:
-    """For one point that was tested on several keys."""
+    """Merges the results of one point that was tested on several keys."""
     shown = [each for each in points if not each.passed] or points
     return replace(shown[0], detail="; ".join(dict.fromkeys(each.detail for each in shown)))
 
@@ -402,7 +416,7 @@ def _untested(probes: Probes, keys: list[str]) -> str:
 
 
 def _was_rejected(status: Status) -> bool:
-    """By the handler, either as a whole or in each of its dead parts."""
+    """Whether the handler rejected the claim, either as a whole or in each of its dead parts."""
     reasons = {status.reason}
     if status.reason == Reason.PARTS_FAILED:
         reasons = {each.reason for each in status.blocked_by}
@@ -410,7 +424,7 @@ def _was_rejected(status: Status) -> bool:
 
 
 def _deferrals(found: list[Status]) -> list[str]:
-    """One line for each consumer. A wake may come at any time, so none is a failure yet."""
+    """Returns a line for each consumer that deferred. It may yet be woken, so has not failed."""
     deferred = {each.consumer: each for each in found if each.state == State.DEFERRED}
     return [
         f"{name} has deferred a test claim until {each.deferred_until} ({each.reason}): {each.key}"
@@ -419,7 +433,7 @@ def _deferrals(found: list[Status]) -> list[str]:
 
 
 def _post(s3: Client, form: valet.UploadForm, body: bytes) -> int:
-    """Through the client's own connections, for the same proxy and certificates as its calls."""
+    """Posts the form on the client's own connections, to use its proxy and certificates."""
     data, content_type = urllib3.encode_multipart_formdata({**form.fields, "file": ("claim", body)})
     request = AWSRequest("POST", form.url, data=data, headers={"Content-Type": content_type})
     return int(s3._endpoint.http_session.send(request.prepare()).status_code)

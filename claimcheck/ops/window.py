@@ -19,22 +19,25 @@ from claimcheck.stage.standings import Standing, afresh, read_rows, view_of
 _QUICKEST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.1, 5.0
 _LINE_SECONDS = 2  # the longest that a live upload should wait behind our claims, under a rate
 _PROGRESS_SECONDS = 10
-_FIRST_DOUBT_SECONDS = 30  # that a claim may stand still before its key is listed. It then doubles
-_LOST_SECONDS = 240  # after which its check is sent again, since a spare one is harmless
+# How long a claim may stand still before its key is listed. The wait then doubles.
+_FIRST_DOUBT_SECONDS = 30
+# After this long, a claim's check is sent again, since a spare check is harmless.
+_LOST_SECONDS = 240
 
 
 @dataclass
 class _Sent:
     check: Check
-    still_since: float  # it has been due, with nothing happening to it
+    still_since: float  # since when it has been due, with nothing happening to it
     patience: float = _FIRST_DOUBT_SECONDS
 
 
 class Window:
     """The claims that a command has sent to one consumer, and that are not yet settled.
 
-    A claim stays in it until the later steps have settled too, or they would get the backlog.
-    It keeps nothing that matters: the rows say what is left, so an interrupted command resumes.
+    A claim stays in the window until the later steps have settled too, or those would get the
+    backlog. Losing the window loses nothing: the rows say what is left, so an interrupted command
+    can resume.
     """
 
     def __init__(
@@ -47,7 +50,7 @@ class Window:
         self._consumers = [consumer, *steps]
         self._size = min(each.max_concurrency or DEFAULT_CONCURRENCY for each in self._consumers)
         self._open: dict[Identity, _Sent] = {}
-        self._in_line = Counter[str]()  # by consumer: those that have yet to get a start
+        self._in_line = Counter[str]()  # by consumer, how many claims have yet to start
         self._still_outdated = 0
         self._next_send = self._told_at = time.monotonic()
 
@@ -86,7 +89,10 @@ class Window:
         return bool(rate and self._in_line[consumer.name] >= max(1, rate * _LINE_SECONDS))
 
     def _polls(self) -> Iterator[None]:
-        """Yields at once, and then after each look. It looks less often while nothing ends."""
+        """Yields at once, and then after each poll of the rows.
+
+        Polls slow down while nothing ends.
+        """
         seconds = _QUICKEST_POLL_SECONDS
         while True:
             yield
@@ -100,7 +106,7 @@ class Window:
                 self._require_no_deploy()
 
     def _require_no_deploy(self) -> None:
-        """All that the command has judged rests on the settings that it began with."""
+        """Raises if a deploy has changed the settings on which the command's choices rest."""
         self._deployment.refresh()
         for each in self._consumers:
             if self._deployment.configs.get(each.name) != each.config:
@@ -122,7 +128,7 @@ class Window:
                 standings = self._look_closely(sent)
             awaited = list(filter(self._is_awaited, standings))
             lines = {each.consumer.name for each in awaited if _is_in_line(each)}
-            # One that waits to start will soon be in the later steps' lines too.
+            # A claim that waits to start will soon be in the later steps' lines too.
             self._in_line.update(x.name for x in self._consumers if lines & set(x.lineage))
             if not awaited:
                 self._end(sent.check, standings)
@@ -132,7 +138,10 @@ class Window:
         return isinstance(each.need, Runnable) and not is_queued
 
     def _look_closely(self, sent: _Sent) -> list[Standing]:
-        """Only a listing shows that its payload has gone, or that it waits for another version."""
+        """Judges a claim that stands still from a listing, and resends its check if it seems lost.
+
+        Only a listing shows that its payload has gone, or that it waits for another version.
+        """
         identity = sent.check.identity
         found = afresh(self._deployment, self._consumers, sent.check.key, [identity])
         standings = [each for each in found if each.check.identity == identity]
@@ -143,8 +152,11 @@ class Window:
         return standings
 
     def _is_awaited(self, each: Standing) -> bool:
-        """A later step is not, while it waits for another branch or a newer version. This very
-        command may have yet to send those."""
+        """Whether the window must still wait for this consumer to finish the claim.
+
+        It does not wait for a later step that waits for another branch or a newer version, because
+        this very command may have yet to send those.
+        """
         if each.consumer is not self._consumers[0]:
             match each.need:
                 case Blocked(by) if by.keys().isdisjoint(x.name for x in self._consumers):

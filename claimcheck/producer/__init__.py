@@ -26,7 +26,9 @@ __all__ = ["Producer", "Upload", "UploadForm"]
 
 
 class Producer:
-    """Finds the bucket and the claim types from the stage's description. Threads may share one.
+    """Uploads claims to a stage. Threads may share a producer.
+
+    It finds the bucket and the claim types in the stage's description.
 
     Given `bucket`, it looks nothing up, and checks a claim's type only if `types` is given too.
     `prefix` is the one given to `grant_upload`.
@@ -55,7 +57,7 @@ class Producer:
 
     @classmethod
     def _on(cls, deployment: Deployment) -> Self:
-        """For a caller that has found the stage already."""
+        """Makes a producer for a deployment that the caller has already found."""
         (producer := cls.__new__(cls))._use(deployment)
         return producer
 
@@ -97,11 +99,11 @@ class Producer:
         return tickets.prepare(self._s3, source, target, progress).to_text()
 
     def commit(self, ticket: str) -> Upload:
-        """Makes the ticket's object. Every call for one ticket returns the same version."""
+        """Creates the object that a ticket stands for. A repeated call returns the same version."""
         return tickets.commit(self._s3, self._ticket(ticket))
 
     def abort(self, ticket: str) -> None:
-        """Drops the ticket's bytes. It may be repeated, and is refused after a `commit`."""
+        """Drops a ticket's bytes. An abort may be repeated, but is refused after a `commit`."""
         tickets.abort(self._s3, self._ticket(ticket))
 
     def upload_url(
@@ -113,7 +115,10 @@ class Producer:
         sha256: str | None = None,
         expires_in: int = valet.UPLOAD_SECONDS,
     ) -> UploadForm:
-        """A presigned POST that fixes the key, the type, a size limit and, if given, the bytes."""
+        """Returns a presigned POST with which someone without credentials uploads one claim.
+
+        The form fixes the key, the type, a size limit and, with `sha256`, the bytes.
+        """
         target = self._target(b"", id, type, Labels())
         form = valet.upload_form(self._s3, target, max_bytes, sha256, expires_in)
         self._warn_of_early_expiry(expires_in)
@@ -122,7 +127,7 @@ class Producer:
     def share(
         self, claim: str, *, version_id: str | None = None, expires_in: int = valet.READ_SECONDS
     ) -> str:
-        """A read-only URL for one version. It needs the operator's policy, as any read does."""
+        """Returns a read-only URL for one version. The caller needs the operator's policy."""
         # A program may build the name from a user's text, and "mine/../theirs" must find nothing.
         as_path = len(Path(claim).parts) == 1
         version = find_version(self._deployment, claim, version_id, as_path=as_path)
@@ -163,7 +168,7 @@ def _given_storage(bucket: str | None, types: Sequence[str] | None) -> StorageCo
 
 
 def _any_type(type: str | None) -> list[str]:
-    """The types to allow when the stage's are unknown: this one, if a stage could list it."""
+    """Returns the types to allow when the stage's are unknown: `type`, if it is well formed."""
     if type is None:
         return []
     if not re.fullmatch(r"[a-z0-9][a-z0-9_.-]{0,63}", cleaned := type.strip().lower()):

@@ -34,7 +34,8 @@ class Ticket:
     bucket: str
     key: str
     upload_id: str
-    mark: str  # the value of its tag, which finds the version once S3 has forgotten the upload
+    # The value of the ticket's tag, which finds the version once S3 has forgotten the upload.
+    mark: str
     size: int
     sha256: str
 
@@ -102,11 +103,12 @@ def abort(s3: Client, ticket: Ticket) -> None:
 
 
 def _complete(s3: Client, ticket: Ticket) -> str | None:
-    """The version's id, or None if S3 no longer knows the upload."""
+    """Completes the upload, and returns its version id, or None if S3 no longer knows it."""
     try:
         pages = s3.get_paginator("list_parts").paginate(**ticket.address)
         parts = [part for page in pages for part in page.get("Parts", [])]
-        # An abort that is under way may have taken some, and the rest must not become a payload.
+        # An abort that is under way may have removed some parts, and the rest must not become a
+        # payload.
         if not parts or sum(part["Size"] for part in parts) != ticket.size:
             return None
         receipts = [

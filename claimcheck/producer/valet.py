@@ -22,7 +22,10 @@ _USUAL_SESSION_SECONDS = 3600
 
 @dataclass(frozen=True)
 class UploadForm:
-    """POST `fields`, then the payload as `file`, to `url` as multipart/form-data."""
+    """A presigned upload.
+
+    POST `fields`, then the payload as `file`, to `url` as multipart/form-data.
+    """
 
     url: str
     fields: dict[str, str] = field(repr=False)  # a credential: keep it out of logs
@@ -69,7 +72,10 @@ def read_url(s3: Client, check: Check, expires_in: int) -> str:
 
 
 def early_expiry(s3: Client, expires_in: int) -> str | None:
-    """A warning if the URL just signed may die early. Ask after signing, which can refresh."""
+    """Returns a warning if the credentials may expire before the URL that they signed.
+
+    Call this after signing, because signing can refresh the credentials.
+    """
     # botocore has no public way to a client's credentials, or to their expiry.
     credentials = s3._request_signer._credentials
     advice = "Ask for a shorter time, or sign with credentials that last longer."

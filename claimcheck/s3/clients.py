@@ -46,7 +46,7 @@ def fitted_config(timeout_seconds: int, *, longest_read: float) -> Config:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """botocore's service models are megabytes of JSON that stay: collecting only slows a start."""
+    """Pauses garbage collection, which would only slow the loading of botocore's large models."""
     was_on = gc.isenabled()
     gc.disable()
     try:

@@ -127,7 +127,7 @@ class Payload:
         headers: dict[str, Any] | None = None,
     ) -> None:
         self.check = check
-        self.size = check.size  # the event's word for it, until S3 has given its own
+        self.size = check.size  # as the event gave it, until S3 has answered
         self._s3 = s3
         self._out_of_time = out_of_time
         self._max_bytes = max_bytes
@@ -135,7 +135,7 @@ class Payload:
         self._headers = headers
 
     def require_within_limit(self) -> None:
-        """Costs a call only if the event says that it is too large."""
+        """Refuses a payload over the limit. It calls S3 only if the event's size is over."""
         if self._max_bytes is None or self.size <= self._max_bytes:
             return
         if self.headers()["ContentLength"] > self._max_bytes:
@@ -152,8 +152,9 @@ class Payload:
             try:
                 self._headers = self._call(self._s3.head_object)
             except ClientError as error:
-                if aws_code(error) == "404":  # which stands for NoSuchKey too
-                    self.read_tags()  # its error has a body, and says if the version has gone
+                if aws_code(error) == "404":  # a 404 may also mean NoSuchKey
+                    # This call's error has a body, which says if the version has gone.
+                    self.read_tags()
                 raise
             self.size = self._headers["ContentLength"]
         return self._headers

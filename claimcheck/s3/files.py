@@ -18,7 +18,7 @@ Source = str | os.PathLike[str] | bytes | IO[bytes]
 
 
 def rewind_if_at_end(file: IO[Any]) -> None:
-    """A file that was just written would otherwise be stored as no bytes, without a word."""
+    """Rewinds a file that is at its end, since one just written would be stored as empty."""
     if getattr(file, "seekable", bool)() and (at := file.tell()):
         file.seek(0, os.SEEK_END)
         file.seek(0 if at == file.tell() else at)
@@ -29,7 +29,7 @@ _TOKEN = secrets.token_hex(8)  # containers that share a folder can have the sam
 
 
 def _ours() -> str:
-    """Starts the names of this process's locks, which it cannot test, and so has to skip."""
+    """Returns the prefix of this process's lock files, which it cannot test and has to skip."""
     return f"{_LENT}{_TOKEN}-{os.getpid()}-"
 
 
@@ -68,7 +68,7 @@ def _remove_lent(lock: Path) -> None:
 
 
 def files_in(folder: Path) -> dict[str, Path]:
-    """By name in the zip. Refuses whatever would otherwise be left out in silence."""
+    """Returns a folder's files by their names in its zip. Refuses any that would be left out."""
     files = {}
     waiting = [folder]
     while waiting:
@@ -112,7 +112,10 @@ _spoiled: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()  # pipes that a failed 
 
 @contextmanager
 def _spooled(stream: IO[bytes]) -> Iterator[IO[bytes]]:
-    """After a failure, a retry reads the same bytes or is refused. It never stores the rest."""
+    """Copies a stream to a temporary file.
+
+    After a failure, a retry reads the same bytes or is refused. It never stores only the rest.
+    """
     if not hasattr(stream, "read") or isinstance(stream, io.TextIOBase):
         raise UsageError("a payload is bytes, a path or a binary stream, opened with 'rb'")
     rewind_if_at_end(stream)
@@ -134,7 +137,7 @@ def _spooled(stream: IO[bytes]) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def rereadable(source: Source) -> Iterator[IO[bytes]]:
-    """The digest goes in the first request, so every source has to be read twice."""
+    """Opens a source as a file that can be read twice: once for its digest, once to upload it."""
     if isinstance(source, bytes | bytearray | memoryview):
         yield io.BytesIO(source)
     elif not isinstance(source, str | os.PathLike):

@@ -22,7 +22,10 @@ class Version:
     replaced_at: datetime | None  # when it stopped being current
 
     def deleted_at(self, retention_days: int | None) -> datetime | None:
-        """For a key's newest version. A marker at the end of its retention is the lifecycle's."""
+        """Returns when the key was deleted, given that this is its newest version, or None.
+
+        A delete marker from the end of the retention is the lifecycle's, and is no deletion.
+        """
         if self.replaced_at and retention_days:
             expired = self.replaced_at - self.check.time >= timedelta(retention_days)
             return None if expired else self.replaced_at
@@ -63,13 +66,13 @@ def versions_of(s3: Client, bucket: str, key: str) -> list[Version]:
 
 
 def stored_among(s3: Client, bucket: str, key: str, version_ids: Collection[str]) -> list[Check]:
-    """It lists only as far as the oldest of them, and keeps none of the key's other versions."""
+    """Returns those of the versions that are stored, listing only as far as the oldest of them."""
     found = (x.check for x in history(s3, bucket, key) if x.check.version_id in version_ids)
     return list(islice(found, len(version_ids)))
 
 
 def first_key(s3: Client, bucket: str, prefix: str, after: str) -> str | None:
-    """Under the prefix and beyond `after`, if only with a delete marker."""
+    """Returns the first key under the prefix and beyond `after`, even one with only a marker."""
     request = {"Bucket": bucket, "Prefix": prefix, "KeyMarker": after, "MaxKeys": 1}
     page = s3.list_object_versions(**{k: v for k, v in request.items() if v})
     # S3 may answer with no entry, and only say where it has got to.
@@ -83,12 +86,12 @@ class Stretch:
     """About a page of a listing: whole keys, or else a piece of one that has many versions."""
 
     versions: list[Version]
-    last_key: str | None = None  # that it has passed. None at the end of the listing
-    is_part_of_a_key: bool = False  # which has older versions too
+    last_key: str | None = None  # the last key passed, or None at the listing's end
+    is_part_of_a_key: bool = False  # the key has older versions too
 
 
 def stretch(s3: Client, bucket: str, prefix: str, after: str, below: Version | None) -> Stretch:
-    """It starts beyond the key `after`, or else within a key, `below` one of its versions."""
+    """Lists about a page, starting beyond the key `after`, or else `below` a key's version."""
     request = {"Bucket": bucket, "Prefix": prefix, "KeyMarker": after}
     if below:
         request |= {"KeyMarker": below.check.key, "VersionIdMarker": below.check.version_id}
@@ -120,7 +123,7 @@ def first_keys(s3: Client, bucket: str, prefix: str) -> tuple[set[str], bool]:
 
 
 def whole_keys(listed: Iterator[Version]) -> Iterator[list[list[Version]]]:
-    """About a page at a time, and never part of a key."""
+    """Groups versions by key, and yields about a page of whole keys at a time."""
     keys: list[list[Version]] = []
     size = 0
     for _, own in groupby(listed, lambda each: each.check.key):
@@ -147,11 +150,12 @@ def _pages(
         for marker in page.get("DeleteMarkers", []):
             markers[marker["Key"]].append(marker["LastModified"])
         listed = []
-        # With `only`, the rest only start with that key.
+        # With `only`, stop at the first other key, which merely starts with that one.
         for entry in takewhile(lambda x: only in (None, x["Key"]), page.get("Versions", [])):
             key, time = entry["Key"], entry["LastModified"]
             replaced_at = newer.time if newer and newer.key == key else None
-            # Markers come in a list apart. One of the same second may be the older of the two.
+            # S3 lists markers apart from versions. A marker from the same second as a version may
+            # be the older of the two, so only later markers count.
             while markers.get(key) and markers[key][0] > time:
                 replaced_at = markers[key].popleft()
             etag = entry.get("ETag", "")

@@ -49,10 +49,11 @@ class DeployedConsumer:
     log_group: str
     poller: str | None
     covered_since: float = math.inf  # when its present coverage began
-    coverage_changes: int | None = None  # since a deploy first dated it
+    # How often its coverage has changed since it was first deployed.
+    coverage_changes: int | None = None
     handler: str | None = None  # module.function
     environment: dict[str, str] = field(default_factory=dict)  # for its workers
-    max_concurrency: int | None = None  # if it is not the usual
+    max_concurrency: int | None = None  # None for the default, and for a worker
 
     @property
     def name(self) -> str:
@@ -98,7 +99,7 @@ def new_session(profile: str | None = None, region: str | None = None) -> botoco
 
 
 class Deployment:
-    """A claim's id stands for a key under `prefix`."""
+    """A deployed stage, as its SSM parameters describe it. A claim's id is a key under `prefix`."""
 
     def __init__(
         self,
@@ -115,7 +116,8 @@ class Deployment:
         self._results = results
         self.prefix = prefix
         self.confined = prefix != CLAIMS_PREFIX  # the rest of the bucket is someone else's
-        self.paths = paths  # whether a file of this machine names the claim that `upload` made
+        # Whether a local file's path may name the claim that `upload` made of it.
+        self.paths = paths
         self.name = name
         self.stage = stage
         self.session = session
@@ -132,7 +134,7 @@ class Deployment:
         return self._clients[service]
 
     def idle(self, seconds: float) -> None:
-        """Lets the consumers get on for that long."""
+        """Waits that long for the consumers to work. A stage in memory runs them instead."""
         time.sleep(seconds)
 
     def may_touch(self, key: str) -> bool:
@@ -152,7 +154,7 @@ class Deployment:
     def region(self) -> str:
         return str(self.client("sqs").meta.region_name)
 
-    # Read apart from the rest, which a producer may not read.
+    # This is read apart from the other parameters, which a producer may not read.
     @cached_property
     def storage(self) -> StorageConfig:
         try:
@@ -212,7 +214,7 @@ class Deployment:
 
     @property
     def listed_prefixes(self) -> list[str]:
-        """Sorted, and none within another. The rest of an existing bucket may be vast."""
+        """The prefixes to list, sorted and disjoint. The rest of an existing bucket may be vast."""
         if not self.storage.existing_bucket:
             return [""]
         covered = {each.prefix for each in self.configs.values() if not each.intake}
@@ -224,7 +226,7 @@ class Deployment:
             vars(self).pop(name, None)
 
     def reread(self, consumer: DeployedConsumer) -> DeployedConsumer:
-        """What its workers need, as it is now: at most three reads, however large the stage."""
+        """Reads again what a consumer's workers need, in at most three calls."""
         read = self.client("ssm").get_parameter
         vars(self).pop("storage", None)
         found = _parsed(read(Name=f"{self._path}/consumers/{consumer.name}")["Parameter"])
@@ -243,17 +245,17 @@ class Deployment:
         return ConsumerConfig.of(described | {"bucket": self.bucket, "known_types": self.types})
 
     def with_upstreams(self, consumers: Sequence[DeployedConsumer]) -> list[DeployedConsumer]:
-        """These, and every consumer that one of them comes after, however far back."""
+        """Returns these consumers, and every consumer before them, however far back."""
         names = {name for each in consumers for name in each.lineage}
         return [each for each in self.consumers if each.name in names]
 
     def steps_after(self, consumer: DeployedConsumer) -> list[str]:
-        """The names of those that come after it, however far on."""
+        """Returns the names of the steps that come after the consumer, however far on."""
         return [each.name for each in self.consumers if consumer.name in each.config.ancestors]
 
     def consumer(self, name: str) -> DeployedConsumer:
         for each in self.consumers:
-            if each.name == name.replace("_", "-"):  # its folder's spelling
+            if each.name == name.replace("_", "-"):  # a name may be spelled as its folder is
                 return each
         names = ", ".join(each.name for each in self.consumers)
         raise ClaimCheckError(f"stage {self.stage} has no consumer {name!r}; it has: {names}")
@@ -262,7 +264,7 @@ class Deployment:
         return self.consumers if name is None else [self.consumer(name)]
 
     def environment_of(self, consumer: DeployedConsumer) -> dict[str, str]:
-        """The variables that its handler is deployed with."""
+        """Returns the variables that the consumer's handler is deployed with."""
         if consumer.function is None:
             return consumer.environment
         found = self.client("lambda").get_function_configuration(FunctionName=consumer.function)

@@ -16,9 +16,10 @@ from claimcheck.s3.versions import versions, versions_of
 from claimcheck.stage.deployment import DeployedConsumer, Deployment
 from claimcheck.stage.status import Status, StatusReader, status_of_key
 
-THROTTLED = Reason.THROTTLED  # can be asked for as a state: the deferred that did not mean to be
+# A filter can name this as a state. It selects the claims that a throttle deferred.
+THROTTLED = Reason.THROTTLED
 _MAX_KEYS_LOOKED_UP = 500
-_BUCKET = ""  # a source that is no consumer's name
+_BUCKET = ""  # marks a fact from the bucket, since no consumer has this name
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def states_named(given: str | Sequence[str] | None) -> list[str]:
 
 
 class Listing:
-    """It can be read more than once."""
+    """Statuses in a temporary database, the latest change first. It can be read more than once."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
@@ -98,7 +99,10 @@ def _facts(
 def _in_trouble(
     deployment: Deployment, consumers: Sequence[DeployedConsumer], wanted: Wanted
 ) -> Iterator[Status] | None:
-    """From the ledgers' indexes. None for other states, or where a scan would be fewer calls."""
+    """Finds dead, retrying or throttled versions through the ledgers' indexes.
+
+    Returns None if other states are wanted, or if a scan would take fewer calls.
+    """
     states = wanted.states
     if not set(states) <= {State.DEAD, State.RETRYING, THROTTLED}:
         return None

@@ -35,7 +35,10 @@ T = TypeVar("T")
 def confined_if_denied(
     find: Callable[Concatenate[Deployment, P], T],
 ) -> Callable[Concatenate[Deployment, P], T]:
-    """An id is first tried as a whole key, which `grant_status` does not allow."""
+    """Makes a lookup try again within the prefix if access is denied.
+
+    An id is first tried as a whole key, which `grant_status` does not allow.
+    """
 
     @functools.wraps(find)
     def finding(deployment: Deployment, /, *arguments: P.args, **options: P.kwargs) -> T:
@@ -55,12 +58,13 @@ def composed(text: str) -> str:
 
 
 def keys_from_upload(given: str, prefix: str) -> list[str]:
-    """The keys that `upload` makes of this path. One that is gone may have been a folder."""
+    """Returns the keys that `upload` makes of a path. A missing path may have been a folder."""
     path, keys = Path(given), []
     with suppress(UsageError, OSError):  # `upload` would have refused it too
         if path.exists():
             return [key_for_path(path, None, prefix)]
-        if given.startswith(CLAIMS_PREFIX):  # a key, and claims/web/a.zip is not claims/a.zip
+        # This is a key and no path: claims/web/a.zip must not find claims/a.zip.
+        if given.startswith(CLAIMS_PREFIX):
             return []
         keys.append(key_for(f"{path.name.removesuffix('.zip')}.zip", prefix))
         if not given.endswith(("/", os.sep)):
@@ -69,7 +73,7 @@ def keys_from_upload(given: str, prefix: str) -> list[str]:
 
 
 def told_apart(keys: list[str]) -> str:
-    """Keys that look the same are spelled in bytes, as a shell reads them back."""
+    """Joins keys for a message. Those that look alike are spelled in bytes, for a shell."""
     looks = [composed(key) for key in keys]
     return ", ".join(_in_bytes(key) if looks.count(composed(key)) > 1 else key for key in keys)
 
@@ -110,7 +114,7 @@ def possible_keys(
         tried += keys
     if as_path and deployment.paths and not is_uri:
         uploaded = set(keys_from_upload(claim, deployment.prefix)) - set(tried)
-        # As any exact key, the one that `upload` made wins over its twin in another form.
+        # Like any exact key, the key that `upload` made wins over its twin in another Unicode form.
         yield from _only(claim, {key for key in uploaded if is_known(deployment, key, expired)})
         tried += uploaded
     twins = {twin for key in tried for twin in _twins(deployment, key)} - set(tried)
@@ -121,7 +125,7 @@ def possible_keys(
 def similar_keys(deployment: Deployment, name: str) -> set[str]:
     """Keys that may be this one in any Unicode form, with or without an extension."""
     keys = {name, *_twins(deployment, name), *_with_extension(deployment, name, True)}
-    keys |= {*_forms(deployment, f"{name}.zip")}  # of which only a row may be left
+    keys |= {*_forms(deployment, f"{name}.zip")}  # a zip of which only a row may be left
     s3 = deployment.client("s3")
 
     def first_uploads(prefix: str) -> tuple[set[str], bool]:
@@ -134,7 +138,10 @@ def similar_keys(deployment: Deployment, name: str) -> set[str]:
 
 
 def open_uploads(s3: Client, bucket: str, prefix: str) -> Iterator[tuple[str, str]]:
-    """Keys and upload ids. XML cannot hold every key, and botocore decodes only other listings."""
+    """Yields the key and the upload id of each open multipart upload under the prefix.
+
+    XML cannot hold every key, so keys come URL-encoded, and botocore does not decode this listing.
+    """
     request = {"Bucket": bucket, "Prefix": prefix, "EncodingType": "url"}
     while True:
         page = s3.list_multipart_uploads(**request)
@@ -169,12 +176,18 @@ def _twins(deployment: Deployment, key: str) -> list[str]:
 
 
 def _fixed_part(deployment: Deployment, key: str) -> str:
-    """IAM compares bytes, so a reader confined to a prefix may ask for no other form of it."""
+    """Returns the start of the key that must not be tried in other Unicode forms.
+
+    IAM compares bytes, so a reader who is confined to a prefix may ask for no other form of it.
+    """
     return deployment.prefix if deployment.confined and key.startswith(deployment.prefix) else ""
 
 
 def _forms(deployment: Deployment, key: str) -> list[str]:
-    """Guesses for a key that no listing shows: all of it in one form, or only the file's name."""
+    """Returns the key with all of it, or only its file's name, in each Unicode form.
+
+    These are guesses, for a key that no listing shows.
+    """
     fixed = _fixed_part(deployment, key)
     heads = dict.fromkeys([fixed, max(fixed, key[: key.rfind("/") + 1], key=len)])
     return [head + each for head in heads for each in forms(key.removeprefix(head))]
@@ -191,7 +204,7 @@ def _spellings(deployment: Deployment, start: str, peek: Peek) -> list[str]:
 
 
 def is_known(deployment: Deployment, key: str, expired: bool = True) -> bool:
-    """With `expired`, a row or an output counts, since those outlast the payload."""
+    """Whether the key has a version or, with `expired`, a row or an output, which outlast it."""
     s3 = deployment.client("s3")
     if versions_of(s3, deployment.bucket, key):
         return True
@@ -217,7 +230,7 @@ def _exact_keys(deployment: Deployment, claim: str) -> list[str]:
 
 
 def _as_folders(deployment: Deployment, keys: list[str]) -> list[str]:
-    """A folder's name as people type it, without its last slash."""
+    """Returns the folders that these keys name, since people leave out a folder's last slash."""
     configs = [each for each in deployment.configs.values() if each.folder]
     return [f"{key}/" for key in keys if any(each.covers(f"{key}/") for each in configs)]
 
@@ -227,7 +240,7 @@ def _short_enough(keys: list[str]) -> list[str]:
 
 
 def _extended(stem: str, keys: Iterable[str]) -> set[str]:
-    """Those that are the stem and one extension: march.csv, but not march.old.csv."""
+    """Returns the keys that are the stem and one extension: march.csv, but not march.old.csv."""
     return {k for k in keys if composed(k) == composed(stem + extension_of(k))}
 
 

@@ -39,7 +39,10 @@ def depth(sqs: Client, queue_url: str) -> Depth:
 
 
 def in_batches(operation: Any, queue_url: str, entries: Sequence[dict[str, Any]]) -> dict[int, str]:
-    """Returns the error code of each entry that failed: a batch can do that under HTTP 200."""
+    """Calls a batch operation, and returns each failed entry's error code by its index.
+
+    An entry can fail although the batch answers HTTP 200.
+    """
     failures: dict[int, str] = {}
     # A body or its attributes can be any size, and a batch is no larger than one message.
     size = 1 if any(len(str(each)) > 6000 for each in entries) else BATCH
@@ -56,7 +59,7 @@ def require_rate(rate: float) -> None:
 
 
 def paced(items: Iterable[T], rate: float) -> Iterator[list[T]]:
-    """Batches of them, no more than `rate` a second."""
+    """Yields the items in batches, at no more than `rate` items a second."""
     require_rate(rate)
     remaining, started, given = iter(items), time.monotonic(), 0
     while batch := list(islice(remaining, max(1, int(min(BATCH, rate))))):

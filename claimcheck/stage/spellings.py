@@ -51,7 +51,7 @@ def _fits(key: str) -> bool:
 
 
 def _letters(text: str) -> Iterator[str]:
-    """Each with its accents, as they were typed. Korean's parts join without being accents."""
+    """Yields each letter with its accents, as typed. Korean's parts join without being accents."""
     letter = ""
     for char in text:
         joins = combining(char) or _nfc(letter + char) != _nfc(letter) + _nfc(char)
@@ -79,7 +79,7 @@ def _ways_to_write(letter: str) -> list[str]:
 
 @functools.cache
 def _aliases() -> dict[str, list[str]]:
-    """Characters that no form keeps, such as the sign for ångström, by what they become."""
+    """Maps characters to the duplicates that normalize to them, such as Å to the ångström sign."""
     found = defaultdict(list)
     for char in map(chr, range(0x80, _LAST_ALIAS + 1)):
         if (usual := _nfc(char)) != char:

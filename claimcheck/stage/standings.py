@@ -1,4 +1,4 @@
-"""The judge's word on listed versions: what `status`, `reconcile` and the sweep all read."""
+"""Where each listed version stands with each consumer, for `status`, `reconcile` and the sweep."""
 
 import sqlite3
 import time
@@ -82,7 +82,7 @@ class Standing:
 
     @property
     def stalled(self) -> bool:
-        """A dead version is not, since its letter speaks for it."""
+        """Whether the key has long been failing. A dead version is not: its letter reports it."""
         goes_on = isinstance(self.need, Held | Runnable) and not self.row.ended
         return goes_on and judge.is_stalled(self.row, self.view.now)
 
@@ -96,7 +96,7 @@ class Standing:
 
     @property
     def changed_at(self) -> float:
-        """Of its row, or of the upstreams' rows that its state follows from."""
+        """When its row last changed, or the upstreams' rows from which its state follows."""
         view = self.view
         sources = [*self.position.because_of, *([] if self.row.updated_at else view.config.after)]
         rows = [self.row, *(view.ancestors[name] for name in sources)]
@@ -109,7 +109,10 @@ class Standing:
 
     @property
     def row_may_have_expired(self) -> bool:
-        """It may then be done already. Its row had the life that was set at the time."""
+        """Whether the version is so old that it may be done, although it has no row.
+
+        Its row would have had the lifetime that was set at the time, which may have been shorter.
+        """
         days = self.consumer.config.ledger_ttl_days
         is_kept = self.consumer.config.keeps_rows
         if days is None or is_kept or self.row.exists or judge.is_owed(self.view):
@@ -118,7 +121,7 @@ class Standing:
 
 
 def view_of(consumer: DeployedConsumer, check: Check, rows: Rows, **facts: Any) -> View:
-    """A row that `rows` leaves out does not exist."""
+    """Builds the judge's view of one version. A row that `rows` leaves out counts as absent."""
     check = check.for_consumer(config := consumer.config)
     identity = check.identity
     own, *above = (rows.get(x, {}).get(identity) or Row(*identity) for x in consumer.lineage)
@@ -129,7 +132,8 @@ def view_of(consumer: DeployedConsumer, check: Check, rows: Rows, **facts: Any) 
         dict(zip(config.ancestors, above, strict=True)),
         time.time(),
         lambda: consumer.covered_since,
-        # Reading every version's tags would cost too much, so only its row can say otherwise.
+        # Assume that the consumer takes the version's type unless its row was skipped, since
+        # reading every version's tags would cost too much.
         lambda: own.phase != Skipped(),
         **facts,
     )
@@ -142,8 +146,10 @@ def of_key(
     rows: Rows,
     gone: Sequence[Identity] = (),
 ) -> list[Standing]:
-    """Newest first, for each version that it covers or has a row for. Rows outlast their
-    versions, and `gone` names those."""
+    """Returns a standing for each version that the consumer covers or has a row for.
+
+    The newest comes first. Rows outlast their versions, and `gone` names such versions.
+    """
     config, own = consumer.config, rows.get(consumer.name, {})
     if config.mirrors:
         return _in_a_mirror(deployment, consumer, listed, rows, gone)
@@ -176,7 +182,7 @@ def _in_a_mirror(
     rows: Rows,
     gone: Sequence[Identity],
 ) -> list[Standing]:
-    """One for the key, or none."""
+    """Returns the key's one standing with a mirror or a folder, or none if it is not concerned."""
     if not (listed or gone):
         return []
     key = listed[0].check.key if listed else gone[0][0]
@@ -184,7 +190,7 @@ def _in_a_mirror(
         return []
     view = view_of_key(deployment, consumer, key, listed[0] if listed else None, rows)
     has_files = bool(listed)
-    if consumer.config.folder:  # a step has heard of it only if a consumer before it has
+    if consumer.config.folder:  # A step knows of a folder only if a consumer before it has a row.
         is_empty = view.census is None or (view.lack is not None and view.lack.is_empty)
         has_files = not is_empty or any(row.exists for row in view.ancestors.values())
     is_concerned = view.row.exists or (has_files and view.covered)
@@ -194,7 +200,7 @@ def _in_a_mirror(
 def view_of_key(
     deployment: Deployment, consumer: DeployedConsumer, key: str, newest: Version | None, rows: Rows
 ) -> View:
-    """For a mirror. Its check is dated by the key's last change that a listing shows."""
+    """Builds a mirror's view of a key. The check is dated by the last change that is listed."""
     if consumer.config.folder:
         return _view_of_folder(deployment, consumer, key, rows)
     changed = (newest.replaced_at or newest.check.time) if newest else _EPOCH
@@ -205,7 +211,7 @@ def view_of_key(
 def _view_of_folder(
     deployment: Deployment, consumer: DeployedConsumer, name: str, rows: Rows
 ) -> View:
-    """It lists the whole folder, and reads its members' rows."""
+    """Builds the view of a folder, by listing all of it and reading its members' rows."""
     config, check = consumer.config, Check(deployment.bucket, name, CURRENT, 0, _EPOCH)
     view = view_of(consumer, check, rows)
     if not (config.gathers_a_folder and view.covered):
@@ -225,7 +231,7 @@ def of_page(
     rows: Rows,
     after: str,
 ) -> list[list[Standing]]:
-    """A list for each key of a listing's page, or for each folder that begins on that page.
+    """Returns the standings of each key on a listing's page, or of each folder that begins there.
 
     `after` is the last key of the page before.
     """
@@ -239,14 +245,14 @@ def of_page(
 
 
 def newest_version(deployment: Deployment, key: str) -> Version | None:
-    """For a folder's name, it is that of the first key under it."""
+    """Returns the key's newest version. For a folder, it is that of the first key in the folder."""
     if key.endswith("/"):
         return next(versions(deployment.client("s3"), deployment.bucket, key, first_page=1), None)
     return next(history(deployment.client("s3"), deployment.bucket, key), None)
 
 
 def with_their_tags(deployment: Deployment, found: Sequence[Standing]) -> list[Standing]:
-    """A listing does not show that a mirrored version's tags have changed, so this reads them.
+    """Judges mirrored keys again with their present tags, which a listing does not show.
 
     It costs a call for each key that seems settled, and nothing if there is no mirror.
     """
@@ -261,7 +267,8 @@ def with_their_tags(deployment: Deployment, found: Sequence[Standing]) -> list[S
         )
 
     def read(check: Check) -> str | None:
-        with suppress(Unprocessable):  # it has been deleted since, which has its own event
+        # The version has been deleted since, and that has its own event.
+        with suppress(Unprocessable):
             return digest_of(Payload(s3, check).read_tags())
         return None
 
@@ -287,11 +294,12 @@ def afresh(
     key: str,
     even_if_gone: Sequence[Identity] = (),
 ) -> list[Standing]:
-    """One key as it is now, by consumer and then newest first."""
+    """Reads one key's standings as they are now, by consumer and then newest first."""
     listed = versions_of(deployment.client("s3"), deployment.bucket, key)
     stored = [each.check.identity for each in listed]
     gone = [each for each in even_if_gone if each not in stored]
-    if any(each.config.mirrors for each in consumers):  # whose row may be all that there is
+    # A mirror's row may be all that is left of the key.
+    if any(each.config.mirrors for each in consumers):
         gone = [*gone, (key, CURRENT)]
     rows = {x.name: x.ledger.rows([*stored, *gone]) for x in deployment.with_upstreams(consumers)}
     found = [each for x in consumers for each in of_key(deployment, x, listed, rows, gone)]
@@ -299,7 +307,7 @@ def afresh(
 
 
 def unlisted(deployment: Deployment, identity: Identity) -> Check:
-    """Stands for a version that the bucket no longer holds."""
+    """Returns a check for a version that the bucket no longer holds."""
     return Check(deployment.bucket, *identity, 0, datetime.fromtimestamp(time.time(), UTC))
 
 
@@ -330,9 +338,13 @@ def all_versions(deployment: Deployment) -> Iterator[Version]:
 def all_standings(
     deployment: Deployment, consumers: Sequence[DeployedConsumer], older_than: float
 ) -> Iterator[list[Standing]]:
-    """A list for each page and consumer, even if it is empty. No key is split between two."""
+    """Yields the standings of the whole bucket, in a list for each page and consumer.
+
+    A list may be empty. No key is split between two pages.
+    """
     mirrors = [each for each in consumers if each.config.mirrors]
-    with closing(sqlite3.connect("")) as listed_keys:  # a private file, since they may be millions
+    # The keys go in a private file, since there may be millions.
+    with closing(sqlite3.connect("")) as listed_keys:
         listed_keys.execute("CREATE TABLE keys (consumer, key, PRIMARY KEY (consumer, key))")
         after = ""
         for keys in whole_keys(all_versions(deployment)):
@@ -363,7 +375,7 @@ def all_standings(
 def of_mirrored_rows(
     deployment: Deployment, consumer: DeployedConsumer, rows: Sequence[Row]
 ) -> list[tuple[Standing, Version | None]]:
-    """Each with its key's newest version, which takes a listing."""
+    """Returns each row's standing with its key's newest version, at one listing for each row."""
     own = {row.identity: row for row in rows}
     lineage = {consumer.name: own, **consumer.ledger.rows_of_ancestors(list(own))}
     deployment.client("s3")  # a session cannot make clients on several threads
@@ -375,10 +387,10 @@ def of_mirrored_rows(
 
 
 def is_old_enough(each: Standing, older_than: float) -> bool:
-    """A stalled version is, however young, since its key's trouble is older than it is."""
+    """Whether the version is old enough to report. A stalled one is, as its trouble is older."""
     return each.stalled or is_older(each.check.time.timestamp(), older_than)
 
 
 def is_older(moment: float, seconds: float) -> bool:
-    """At zero, everything is, whatever this machine's clock thinks of the one that dated it."""
+    """Whether a moment is at least `seconds` ago. Zero always passes, in case clocks disagree."""
     return not seconds or moment <= time.time() - seconds

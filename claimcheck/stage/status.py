@@ -51,14 +51,15 @@ class Status:
     deleted_at: str | None = None  # when its key was deleted, if it still is
     deferred_until: str | None = None
     needs_operator: bool = False  # it is dead, or was begun and can no longer run
-    note: Any = None  # from the `Later` that its run goes on from
+    note: Any = None  # the note of the `Later` from which its run goes on
     failing_since: str | None = None  # when its key began to fail or be throttled
-    stalled: bool = False  # that was two hours ago or more, and it is still being tried
-    code_version: str | None = None  # that its last commit recorded
-    outdated: bool = False  # the consumer now has another
+    stalled: bool = False  # still being tried, two hours or more after `failing_since`
+    code_version: str | None = None  # the version of the code that made its last commit
+    outdated: bool = False  # the consumer now has another `code_version`
     unit: Unit = Unit.VERSION  # a mirror has one status for the key, under its newest version
     progress: Progress | None = None  # of a folder's members, or of a file's parts
-    blocked_by: tuple[Blocker, ...] = ()  # up to ten of those that are unfinished, the dead first
+    # Up to ten of the members or parts that are unfinished, the dead first.
+    blocked_by: tuple[Blocker, ...] = ()
 
     def is_about(self, version_id: str | None) -> bool:
         return self.unit != Unit.VERSION or version_id in (None, self.version_id)
@@ -78,7 +79,7 @@ class StatusReader:
         stored: Mapping[str, Iterable[Row]],
         key: str,
     ) -> Iterator[Status]:
-        """Newest first. `stored` holds the key's rows, by consumer."""
+        """Yields a key's statuses, newest first. `stored` holds the key's rows, by consumer."""
         deployment = self._deployment
         rows = {name: {row.identity: row for row in own} for name, own in stored.items()}
         checks = {each.check.identity: each.check for each in listed}
@@ -173,13 +174,13 @@ def _why_unclaimed(deployment: Deployment, check: Check) -> str:
 
 
 def _has_had_its_time(row: Row, config: ConsumerConfig) -> bool:
-    """Once its version has gone, such a row is about to expire, or is kept only for `get`."""
+    """Whether a final row has outlived its lifetime, so will expire or is kept only for `get`."""
     days = config.ledger_ttl_days or math.inf
     return row.final and time.time() > (row.updated_at or 0) + days * 86_400
 
 
 def _cause(each: Standing) -> str | None:
-    """Why it stands as it does, if its own row does not say."""
+    """Returns why a version is in its state, if its own row does not say."""
     match each.need:
         case Held(Hold.TURN, by=ahead) if ahead:
             return f"the older version {ahead.check.version_id} has not ended"
@@ -203,7 +204,7 @@ def status(deployment: Deployment, claim: str, version_id: str | None = None) ->
 
 
 def mirrored_key(deployment: Deployment, consumer: DeployedConsumer, claim: str) -> Check:
-    """For a mirror, which can run a key again even if that has no version left."""
+    """Returns a mirror's check for a claim's key, which it can replay even with no version left."""
     found = status(deployment, claim)
     own = next((each for each in found if each.consumer == consumer.name), found[0])
     return unlisted(deployment, (own.key, CURRENT))
@@ -212,7 +213,7 @@ def mirrored_key(deployment: Deployment, consumer: DeployedConsumer, claim: str)
 def replayable(
     deployment: Deployment, claim: str, version_id: str | None, *, obsolete: bool = False
 ) -> Check:
-    """As `stored_check`, but a key that was deleted has been withdrawn, and has no default."""
+    """Returns the check to replay. A deleted key needs a `version_id`, or `obsolete`."""
     version = _stored(deployment, claim, version_id)
     deleted = version.deleted_at(deployment.storage.retention_days)
     if deleted and not (version_id or obsolete):
@@ -228,7 +229,7 @@ def stored_check(deployment: Deployment, claim: str, version_id: str | None) -> 
 
 
 def _stored(deployment: Deployment, claim: str, version_id: str | None) -> Version:
-    """The version in the bucket. For one that has gone, the error says so."""
+    """Finds the version in the bucket. If it has gone, the error says so."""
     try:
         return find_version(deployment, claim, version_id)
     except ClaimCheckError:

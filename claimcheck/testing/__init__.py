@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> type:
-        """`Stage` loads botocore, which `claimcheck run` does without."""
+        """Imports `Stage` on first use, since it loads botocore, which `claimcheck run` avoids."""
         if name != "Stage":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from claimcheck.testing.stage import Stage
@@ -70,12 +70,16 @@ def run(
     members: Mapping[str, bytes | MemberFile] | None = None,
     part: str | None = None,
 ) -> Handled:
-    """Runs a `@consumer` handler once. What it raises is raised; so is `Reject`, for a result
-    or a note that could not be stored. `upstream` holds, by name, what earlier consumers gave.
-    For a mirror, `deleted=True` replaces the payload, and `previous` is the key's last result.
+    """Runs a `@consumer` handler once, and returns its result and outputs.
 
-    With `folder`, the payload is the marker, and `members` holds the files by their names within
-    the folder. With `part`, which is a part's name, the payload is that part."""
+    The handler's exceptions reach the caller. A result or a note that a stage could not store
+    raises `Reject`.
+
+    `upstream` holds what earlier consumers gave, by their names. For a mirror, `deleted=True`
+    replaces the payload, and `previous` is the key's last result. With `folder`, the payload is the
+    marker, and `members` holds the files by their names within the folder. With `part`, which is a
+    part's name, the payload is that part.
+    """
     if folder is not None:
         if deleted or part is not None:
             raise UsageError("a folder is never deleted, and has no parts")
@@ -144,14 +148,15 @@ def _result_of(handler: Callable[..., Any], claim: Claim) -> str:
         return run_handler(handler_in(handler), claim)[0]
     except Exception as error:
         if isinstance(decided := deciding(error), Later):
-            storable_as("note", decided.note)  # refuses what a stage would
+            storable_as("note", decided.note)  # refuses a note that a stage could not store
         if claim.deleted and isinstance(decided, Skip):
             from claimcheck.runtime.attempt import SKIP_IN_A_MIRROR  # it loads botocore
 
             raise Reject(SKIP_IN_A_MIRROR) from error
         if decided is error:
             raise
-        raise decided from None  # the leaf of a group that a stage would go by
+        # Of an exception group, raise the member that would decide the outcome on a stage.
+        raise decided from None
 
 
 @dataclass
@@ -164,7 +169,8 @@ class LocalPayload:
     tags: Mapping[str, str] = field(default_factory=dict)
     metadata: Mapping[str, str] = field(default_factory=dict)
     stored_headers: dict[str, Any] | None = None  # S3's own, for a copy of a deployed claim
-    from_intake: bool = False  # otherwise a message in its metadata is not believed
+    # A message in the metadata is trusted only if an intake stored the payload.
+    from_intake: bool = False
     deleted: bool = False  # a mirror's claim on a key that holds nothing, so `content` is unused
     size: int = field(init=False)
 
@@ -175,7 +181,10 @@ class LocalPayload:
     def claim(
         self, scratch: Path, scope: Sequence[str] = ("",), run: int = 1
     ) -> tuple[Claim, dict[str, Path]]:
-        """With its outputs by name, which fill up as the handler writes them into `scratch`."""
+        """Returns a claim and a dict of its outputs, which fills as the handler writes them.
+
+        The outputs are files in `scratch`, by name.
+        """
         sink = _Sink(self, scratch)
         typed = {TYPE_TAG: self.type.strip().lower()} if self.type else {}
         source = Withdrawn(self.check) if self.deleted else self
@@ -199,7 +208,7 @@ class LocalPayload:
         return content.open("rb") if isinstance(content, Path) else io.BytesIO(content)
 
     def headers(self) -> dict[str, Any]:
-        """As S3 gives them for one of our uploads: names in lower case, and a digest."""
+        """Returns the headers that S3 would give for our upload: lower-case names, and a digest."""
         if self.stored_headers:
             return self.stored_headers
         with self.open() as file:

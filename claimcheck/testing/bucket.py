@@ -150,13 +150,16 @@ class BucketView:
 
 
 def _require_version(request: Reply) -> None:
-    """IAM has one action for a named version and another for the latest, which the role lacks."""
+    """Refuses a request that names no version, as IAM would.
+
+    IAM has one action for a named version and another for the latest. The role lacks the second.
+    """
     if not request.get("VersionId"):
         raise Refusal("AccessDenied", "a consumer may ask this only with a VersionId")
 
 
 def _require_conditions(request: Reply, found: Reply) -> None:
-    """As in HTTP, a condition on the ETag overrules its fellow on the date."""
+    """Applies conditional headers. As in HTTP, an ETag condition overrules its date condition."""
 
     def matches(name: str) -> bool:
         return request[name].strip('"') in ("*", found["ETag"].strip('"'))
@@ -178,7 +181,7 @@ def _require_conditions(request: Reply, found: Reply) -> None:
 
 
 def _range(header: str, size: int) -> range | None:
-    """None for the whole object: S3 ignores a header that is not one valid range."""
+    """Parses a Range header. None means the whole object, since S3 ignores an invalid range."""
     found = re.fullmatch(r"bytes=(\d*)-(\d*)", header)
     first, last = found.groups() if found else ("", "")
     if not (first or last) or (first and last and int(last) < int(first)):

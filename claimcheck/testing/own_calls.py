@@ -26,14 +26,14 @@ _COPIES = {
 }
 _lock = threading.Lock()
 _patches = ExitStack()
-_views: list[BucketView] = []  # of the handlers that are running, in any thread
+_views: list[BucketView] = []  # the views of the handlers that are running, in any thread
 _own_view: ContextVar[BucketView | None] = ContextVar("own_view", default=None)
 _answer: ContextVar[Callable[[], Reply] | None] = ContextVar("answer", default=None)
 
 
 @contextmanager
 def answered_by(view: BucketView) -> Iterator[None]:
-    """Meanwhile, the view answers every thread's calls on its bucket."""
+    """Makes the view answer every thread's calls on its bucket, until the block ends."""
     with _lock:
         if not _views:
             _patch_botocore()
@@ -73,10 +73,10 @@ def _patch_botocore() -> None:
 
 
 def _answer_to(client: Any, operation: str, request: Reply) -> Callable[[], Reply] | None:
-    """None for a call that is the user's own affair."""
+    """Returns a function that answers the call, or None if no view's bucket is involved."""
     if client.meta.service_model.service_name != "s3":
         return None
-    request = dict(request)  # botocore adds to the caller's
+    request = dict(request)  # copied, because botocore adds to the caller's dict
     if view := _view_of(request.get("Bucket")):
         return lambda: view.answer(operation, request)
     source = _source_of(request) if operation in _COPIES else {}
@@ -86,7 +86,7 @@ def _answer_to(client: Any, operation: str, request: Reply) -> Callable[[], Repl
 
 
 def _view_of(bucket: object) -> BucketView | None:
-    """A thread that a handler started has no view of its own, and takes the latest."""
+    """Returns the bucket's view. A thread that a handler started has none, so takes the latest."""
     with _lock:
         views = [each for each in _views if each.name == bucket]
     own = _own_view.get()
@@ -105,7 +105,7 @@ def _source_of(request: Reply) -> Reply:
 def _copy_out(
     client: Any, operation: str, request: Reply, view: BucketView, source: Reply
 ) -> Reply:
-    """S3 would look for the source in a real bucket. So read it here, and write it there."""
+    """Copies out of the bucket in memory by a read and a write, since S3 cannot see the source."""
     write, result = _COPIES[operation]
     for name in ("Range", "IfMatch", "IfNoneMatch", "IfModifiedSince", "IfUnmodifiedSince"):
         if f"CopySource{name}" in request:

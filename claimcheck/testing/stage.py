@@ -65,9 +65,13 @@ class Failure:
 
 
 class Stage(client.Stage):
-    """Takes the settings of `ClaimCheck`. Nothing runs until `settle` or `wait` is called."""
+    """A whole stage in memory, for tests. It takes the settings of `ClaimCheck`.
 
-    _usual_age = 0  # as for `sweep`, since a test has no backlog to allow for
+    Nothing runs until `settle` or `wait` is called.
+    """
+
+    # `reconcile` reports versions of any age, as `sweep` does, since a test has no backlog.
+    _usual_age = 0
 
     def __init__(self, **settings: Unpack[SettingKeywords]) -> None:
         self.failures: list[Failure] = []
@@ -107,7 +111,7 @@ class Stage(client.Stage):
 
     @property
     def now(self) -> datetime:
-        """The stage's own time. Handlers still see the real one."""
+        """The time on the stage's clock. Handlers still see the real time."""
         return datetime.fromtimestamp(self._clock.now, UTC)
 
     @property
@@ -117,7 +121,7 @@ class Stage(client.Stage):
     def add_consumer(
         self, name: str, handler: Callable[..., Any], **options: Unpack[OptionKeywords]
     ) -> None:
-        """Takes a `@consumer` handler, and the options of `ClaimCheck.add_consumer`."""
+        """Adds a `@consumer` handler, with the options of `ClaimCheck.add_consumer`."""
         run = handler_in(handler)
         with _about(name):
             chosen = build(ConsumerOptions, {"name": name, **options}, "an option")
@@ -132,8 +136,10 @@ class Stage(client.Stage):
         handler: Callable[..., Any] | None = None,
         **options: Unpack[OptionKeywords],
     ) -> None:
-        """Changes a consumer's handler or those options, and keeps the others. As in a deploy,
-        its queues and its ledger stay, and later steps inherit what it now covers."""
+        """Changes a consumer's handler or the given options, and keeps its other options.
+
+        As in a deploy, its queues and its ledger stay, and later steps inherit what it now covers.
+        """
         with _about(name):
             require(name in self._declared, "its name", name, one_of(name, self._declared))
             run, before = self._declared[name]
@@ -154,7 +160,10 @@ class Stage(client.Stage):
         event: Literal["once", "twice", "never"] = "once",
         delay: float = 0,
     ) -> Upload:
-        """As `Producer.upload`, or to any `key`. S3's event comes `delay` seconds late."""
+        """Uploads as `Producer.upload` does, or to any `key`.
+
+        `event` says how often S3's event is delivered, and `delay` how many seconds late.
+        """
         if key is not None and id is not None:
             raise UsageError("give a key or an id, not both")
         with self._sending(event, delay), self._asking():
@@ -170,15 +179,21 @@ class Stage(client.Stage):
         version_id: str | None = None,
         event: Literal["once", "twice", "never"] = "once",
     ) -> str | None:
-        """Deletes as S3 does: one version or marker for good, or else the key, by adding a marker.
-        Returns the new marker's id. Only a mirror hears S3's `event` about it."""
+        """Deletes as S3 does, and returns the id of the new delete marker, if there is one.
+
+        With `version_id`, that version or marker goes for good. Otherwise the key gets a delete
+        marker. Only a mirror receives S3's `event` about a deletion.
+        """
         with self._sending(event), self._lock:
             version = {"VersionId": version_id} if version_id else {}
             return self._s3.delete_object(Bucket=_BUCKET, Key=key, **version).get("VersionId")
 
     def settle(self, seconds: float | None = None) -> None:
-        """Delivers until every queue is empty, and jumps over each wait. With `seconds`, exactly
-        that long passes instead. The sweep runs whenever a day has."""
+        """Delivers checks until every queue is empty, moving the clock past each wait.
+
+        With `seconds`, exactly that much time passes instead. The sweep runs once for each day that
+        passes.
+        """
         until = math.inf if seconds is None else self._clock.now + seconds
         with self._asking():
             while self._step(until):
@@ -206,7 +221,7 @@ class Stage(client.Stage):
 
     @contextmanager
     def _sending(self, event: str, delay: float = 0) -> Iterator[None]:
-        """Sets what becomes of S3's events meanwhile."""
+        """Sets how many copies of S3's events are sent, and how late, until the block ends."""
         self._event_copies, self._event_delay = _copies(event), delay
         try:
             yield
@@ -214,7 +229,7 @@ class Stage(client.Stage):
             self._event_copies, self._event_delay = 1, 0
 
     def _send_event(self, event: dict[str, Any]) -> None:
-        """Does what the consumers' rules would."""
+        """Sends an S3 event to each queue whose consumer's rule would match it."""
         detail, is_upload = event["detail"], event["detail-type"] == "Object Created"
         for config in [each.config for each in self._setups.values()] * self._event_copies:
             hears_it = (is_upload or config.mirrors) and not config.after
@@ -224,7 +239,7 @@ class Stage(client.Stage):
                 self._sqs.change_message_visibility(config.queue_url, message, self._event_delay)
 
     def _step(self, until: float) -> bool:
-        """Does the next thing that is due by then. False if nothing was."""
+        """Runs the next delivery or sweep that is due by `until`. Returns False if none is."""
         clock, (due, name, message_id) = self._clock, self._next_due()
         if (soonest := min(due, until)) == math.inf:
             return False
@@ -290,7 +305,7 @@ class Stage(client.Stage):
             with _about(name):
                 options[name] = declared[name][1].inheriting(options)
         for name, before in self._options.items():
-            if before.unit != options[name].unit:  # it gets a new ledger
+            if before.unit != options[name].unit:  # a new unit gets a new ledger
                 self._tables.drop(name)
         self._declared, self._options = declared, options
         # A deploy comes after whatever was uploaded before it.
@@ -337,7 +352,7 @@ class Stage(client.Stage):
         """A deployment whose clients reach the stand-ins."""
         settings = self._settings
         deployment = Deployment(settings.name, settings.stage, cast(Any, None), paths=False)
-        vars(deployment)["idle"] = self.settle  # here, nothing runs unless it is made to
+        vars(deployment)["idle"] = self.settle  # in memory, a wait has to run the stage
         services = {"s3": self._s3, "sqs": self._sqs, "ssm": self._ssm, "dynamodb": self._tables}
         for name, service in (services | {"events": self._bus}).items():
             deployment._clients[name] = _Client(service, self._lock, on_call)
@@ -356,7 +371,10 @@ def _copies(event: str) -> int:
 
 
 def _upstreams_first(options: Mapping[str, ConsumerOptions]) -> list[str]:
-    """A redeploy may put a step after a consumer that was added later than the step was."""
+    """Sorts the consumers so that each comes after its upstreams.
+
+    The order of adding is not enough: a redeploy may put a step after a consumer added later.
+    """
     graph = {name: [x for x in each.upstreams if x in options] for name, each in options.items()}
     try:
         return list(TopologicalSorter(graph).static_order())

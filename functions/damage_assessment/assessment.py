@@ -13,7 +13,7 @@ from functions.damage_assessment.photos import examine
 from functions.damage_assessment.rules import MIN_USABLE_PHOTOS, Judged, judge, timing
 
 SCHEMA_VERSION = 1
-# Their warnings quote file names and EXIF values, and would print them to the log.
+# These modules' warnings quote file names and EXIF values, and would print them to the log.
 warnings.filterwarnings("ignore", module=r"zipfile|PIL|pillow_heif|functions\.damage_assessment")
 
 

@@ -46,7 +46,10 @@ class Canvas:
 
 
 def from_bands(size: tuple[int, int], mode: str, band: Callable[[int, int], Image.Image]) -> Canvas:
-    """Shrinks the rows that `band(top, bottom)` gives, as a whole copy would double the memory."""
+    """Builds a shrunken canvas from the rows that `band(top, bottom)` gives.
+
+    It works a band at a time, since a whole copy would double the memory.
+    """
     width, height = size
     factor = max(1, max(size) // CLOSE_PIXELS)
     image = Image.new(mode, (math.ceil(width / factor), math.ceil(height / factor)))
@@ -63,7 +66,7 @@ def from_bands(size: tuple[int, int], mode: str, band: Callable[[int, int], Imag
 
 
 def _alpha(image: Image.Image) -> Image.Image | None:
-    """None if it is all opaque, as most screenshots are, though they have the channel."""
+    """Returns the alpha channel, or None if it is all opaque, as in most screenshots."""
     if not image.has_transparency_data:
         return None
     alpha = (image if image.mode == "RGBA" else image.convert("RGBA")).getchannel("A")

@@ -22,7 +22,7 @@ _WIDELY_USED = 48  # dateparser lists languages in order of use
 
 
 def fold(text: str) -> str:
-    """Without case, accents or full-width forms, which people type either way."""
+    """Removes case, accents and full-width forms, which people type either way."""
     bare = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text.casefold()))
     return unicodedata.normalize("NFC", bare)
 

@@ -47,7 +47,7 @@ _Part = str | tuple[str, int]  # digits, or a month or weekday by name
 
 
 def readings(text: str) -> list[date]:
-    """Empty unless it is one whole date; more than one if it reads in several ways."""
+    """Returns each day that the text could mean, or none unless it is one whole date."""
     if len(text) > _MAX_LENGTH:
         return []
     text = " ".join(fold(text).split())

@@ -18,7 +18,8 @@ from functions.damage_assessment.metadata import read_metadata
 MAX_PIXELS = {"JPEG": 250_000_000, "HEIF": 210_000_000, "PNG": 128_000_000, "WEBP": 70_000_000}
 MAX_FILE_BYTES = 256 * 2**20
 MAX_DECODE_BYTES = 1536 * 2**20  # three quarters of the function's memory
-# Decoders pay for every row and column, so a strip past both of these is not taken for a photo.
+# Decoders pay for every row and column, so a strip past both of these limits is not taken for a
+# photo.
 MAX_STRIP_LENGTH = 65_535
 MAX_STRIP_RATIO = 100
 _UPRIGHT = {
@@ -41,7 +42,7 @@ class TooLarge(Exception):
 
 @dataclass(frozen=True)
 class Decoded:
-    image: Image.Image  # all of it, upright
+    image: Image.Image  # the whole photo, upright
     width: int  # of the original, upright
     height: int
     picture: Canvas  # without its margins, and not turned
@@ -61,7 +62,7 @@ def read_parts(member: Member) -> Parts:
 
 
 def memory_to_decode(parts: Parts) -> int:
-    """The most that it will take, from the header. Raises if the photo is past a limit."""
+    """Returns the most memory that decoding will take. Raises if the photo is past a limit."""
     with _open(parts) as image:
         short, long = sorted(image.size)
         cost = _bytes_a_pixel(parts, image)
@@ -80,7 +81,7 @@ def memory_to_decode(parts: Parts) -> int:
 
 
 def _bytes_a_pixel(parts: Parts, image: Image.Image) -> float:
-    """At the peak of decoding, rounded up from measurements."""
+    """Returns the bytes that a pixel takes at decoding's peak, rounded up from measurements."""
     if parts.single_scan:
         return 1 / 8
     if parts.format == "JPEG":  # libjpeg keeps every coefficient, in two bytes
@@ -130,7 +131,7 @@ def decode(parts: Parts, mode: str) -> Decoded:
 
 
 def _canvas(parts: Parts, image: ImageFile.ImageFile, mode: str, long_side: float) -> Canvas:
-    """A JPEG is read at the least size that gives `long_side`. Other formats are read whole."""
+    """Decodes the image. A JPEG is read at the least size that gives `long_side`, others whole."""
     if parts.format == "HEIF":
         return _heif_canvas(parts.pixels, mode)
     width, height = image.size

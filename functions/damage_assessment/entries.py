@@ -21,7 +21,7 @@ _Named = list[tuple[str, ZipInfo]]
 
 
 def visible_files(entries: list[ZipInfo]) -> _Named:
-    """Each with its name, less any folder that wraps them all."""
+    """Returns each visible file with its name, less any folder that wraps them all."""
     named = _with_slashes(entries)
     marked = [name for name, e in named if name.endswith("/") and e.external_attr & _DOS_HIDDEN]
     files = [
@@ -46,7 +46,10 @@ def visible_files(entries: list[ZipInfo]) -> _Named:
 
 
 def accept_either_slash(file: IO[bytes], entry: ZipInfo) -> None:
-    """A zip holds each name twice, and zipfile refuses an entry whose two differ in any way."""
+    """Lets an entry open if its two copies of its name differ only in their kind of slash.
+
+    A zip holds each name twice, and zipfile refuses an entry whose two names differ in any way.
+    """
     file.seek(entry.header_offset)
     header = file.read(30)
     if len(header) == 30:
@@ -57,12 +60,12 @@ def accept_either_slash(file: IO[bytes], entry: ZipInfo) -> None:
 
 
 def _is_backup(name: str, entry: ZipInfo) -> bool:
-    """A tilde's byte, like a backslash's, can be the second half of a character."""
+    """Whether the name ends in a real tilde, and not in the second byte of another character."""
     return name.endswith("~") and (name[-2:].isascii() or not _has_legacy_name(entry))
 
 
 def _holds_data(entry: ZipInfo) -> bool:
-    """Such an entry is a file, however its name ends."""
+    """Whether the entry has bytes, and so is a file however its name ends."""
     return bool(entry.file_size and entry.compress_size)
 
 
@@ -71,10 +74,11 @@ def _wrapper_length(files: _Named) -> int:
 
 
 def _with_slashes(entries: list[ZipInfo]) -> _Named:
-    """In cp932, GBK and Big5, the second byte of a character can be that of a backslash.
+    """Returns each entry with its name, in which backslashes between folders become slashes.
 
-    So in a name of unknown encoding, one that follows a non-ASCII byte ends a folder's name only
-    if the zip shows that there is such a folder.
+    In cp932, GBK and Big5, the second byte of a character can be that of a backslash. So in a name
+    of unknown encoding, a backslash that follows a non-ASCII byte ends a folder's name only if the
+    zip shows that there is such a folder.
     """
     folders = {folder for entry in entries for folder in _evident_folders(entry)}
     named = []

@@ -77,7 +77,7 @@ def _plain(key: str) -> str:
 
 
 def _as_given(value: object, depth: int = 0) -> Any:
-    """An object becomes a list of names and values, which keeps its order and repeated keys."""
+    """Turns each object into a list of names and values, which keeps order and repeated keys."""
     if not isinstance(value, list):
         return json.dumps(value) if isinstance(value, float) else value  # NaN and Infinity
     if depth > MAX_DEPTH:

@@ -70,7 +70,7 @@ def _same_shading(one: _View, other: _View) -> bool:
 
 
 def _same_marks(one: _View, other: _View) -> bool:
-    """Close-ups of one panel share their shading, and differ only in where the scratches are."""
+    """Whether two views have the same fine marks, which alone tell close-ups of a panel apart."""
     own = marked = 0
     for view, rival in ((one, other), (other, one)):
         own += sum(ImageChops.subtract(view.marks, rival.allowed).histogram()[1:])

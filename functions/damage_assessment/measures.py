@@ -20,7 +20,7 @@ class Measures:
 
 
 def measure(grey: Image.Image, opacity: Image.Image | None = None) -> Measures:
-    """Pixels that `opacity` hides take no part. If it hides them all, the picture is flat grey."""
+    """Measures the pixels that `opacity` shows. If it hides them all, the picture is flat grey."""
     visible = None
     if opacity:
         # Stays clear of the outline, which is sharp however blurred the picture is.
@@ -35,7 +35,7 @@ def measure(grey: Image.Image, opacity: Image.Image | None = None) -> Measures:
 
 
 def _sharpness(grey: Image.Image, visible: Image.Image | None) -> float:
-    """The sharpest tile counts: a close-up of a dent is mostly smooth paint."""
+    """Returns the sharpest tile's sharpness, since a close-up of a dent is mostly smooth paint."""
     if min(grey.size) < _TILES + 2:
         return 0
     edges = ImageOps.autocontrast(grey).filter(_LAPLACIAN)

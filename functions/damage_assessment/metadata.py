@@ -47,7 +47,7 @@ def read_metadata(
 
 
 def _tags(tiff: bytes) -> Tags:
-    """Pillow's reader gives up on every tag that follows one with a bad offset."""
+    """Reads EXIF tags. Pillow's reader gives up on every tag after one with a bad offset."""
     order = "<" if tiff.startswith(b"II") else ">"
 
     def number(code: str, at: int) -> int:
@@ -74,7 +74,7 @@ def _tags(tiff: bytes) -> Tags:
 
 
 def _property(xmp: bytes, name: bytes) -> str:
-    """XMP may hold it as an attribute or as an element."""
+    """Returns an XMP property, which may be an attribute or an element."""
     match = re.search(name + rb"""\s*(?:=\s*["']|>)\s*([^"'<]{0,64})""", xmp)
     return match[1].decode(errors="ignore").strip() if match else ""
 
@@ -98,7 +98,7 @@ def _moment(text: str) -> datetime | None:
 
 
 def _clock(text: str) -> time:
-    """Midnight if it is missing or mangled: the day is what counts."""
+    """Parses a time of day. A missing or mangled one is midnight, since the day is what counts."""
     if match := _CLOCK.match(text):
         hour, minute, second = (int(field or 0) for field in match.groups()[:3])
         if match[4]:

@@ -53,7 +53,8 @@ NO_ANSWER = Opinion("no_valid_answer")
 
 
 def bedrock_client() -> Any:
-    import botocore.session  # here, since it takes a third of an assessment with no model
+    # Imported late, since that takes a third of the time of an assessment with no model.
+    import botocore.session
     from botocore.config import Config
 
     # Two slow tries still fit the function's timeout. After them the consumer loop backs off.

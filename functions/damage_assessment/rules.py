@@ -90,7 +90,7 @@ def _faults(photo: Photo) -> Iterator[Finding]:
 
 
 def _quality(photo: Photo) -> int:
-    """The weakest of its checks. Each scores 50 at its threshold and 100 when well clear of it."""
+    """Returns the lowest of a photo's scores: each is 50 at its threshold, and 100 well clear."""
     if (measures := photo.measures) is None:
         return 0
     return int(

@@ -42,7 +42,7 @@ def cards(assessment: Json, members: Sequence[Member]) -> list[Card]:
 
 
 def _fits(finding: Json, photo: Json) -> bool:
-    """A finding gives only a name, so among namesakes the measurements tell whose it is."""
+    """Whether a finding is about this photo, by its measurements, when several share its name."""
     code = finding["code"]
     if code in ("photo_before_loss", "photo_in_future", "photo_long_after_loss"):
         verb = "taken" if photo["taken_at"] else "last saved"

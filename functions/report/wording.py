@@ -49,7 +49,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def day(iso: str) -> str:
-    """With the month's name, which no country reads the other way round."""
+    """Formats a day with its month's name, which no country reads the other way round."""
     value = date.fromisoformat(iso[:10])
     return f"{value.day} {value:%B} {value.year}"
 
@@ -83,7 +83,7 @@ def next_steps(assessment: Json) -> list[tuple[str, list[str]]]:
 
 
 def _with_field_names(message: str) -> str:
-    """Only in the sentence's opening, since the rest may quote the claimant."""
+    """Puts field names into plain words, but only in the opening, as the rest may be a quote."""
     message = message.removesuffix(" Write it as YYYY-MM-DD.")  # advice for the sender
     opening = r"^(The form[a-z' ]*)(claimId|lossDate)"
     return re.sub(opening, lambda found: found[1] + _FIELD_NAMES[found[2]], message)

@@ -21,7 +21,7 @@ def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
 
 
 def edit_worker_script(old: str, new: str) -> None:
-    """A worker is the process that runs a function. This edits the program of Python's."""
+    """Edits the script of ministack's Python worker, the process that runs a function."""
     before, after = lambda_runtime._PYTHON_WORKER_SCRIPT.split(old)
     lambda_runtime._PYTHON_WORKER_SCRIPT = before + new + after
 

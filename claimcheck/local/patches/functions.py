@@ -129,7 +129,7 @@ _LOG_WAIT_SECONDS = 10  # reached only if a dead worker's child holds its output
 
 @patch
 def _page_events() -> None:
-    """ministack gives events no ids, and drops all but the first 10,000 without a next page."""
+    """Gives log events ids and pages. ministack has no ids, and drops all after the 10,000th."""
 
     @wrap(cloudwatch_logs, "_filter_log_events")
     def filter_log_events(original: Any, data: dict[str, Any]) -> Any:
@@ -155,7 +155,7 @@ def _page_events() -> None:
 
 @patch
 def _keep_last_lines() -> None:
-    """ministack reads a function's output on a timer, so a busy machine loses the last lines."""
+    """Waits for a function's last lines, which ministack's timer loses on a busy machine."""
     call = "result = handler_fn(event, context)"
     # The mark goes before the reply, since a worker that replies with an error is killed at once.
     marked = f"""try:
@@ -186,7 +186,7 @@ _retry_until: contextvars.ContextVar[float] = contextvars.ContextVar("retry_unti
 
 @patch
 def _throttled_batches_are_retried() -> None:
-    """Lambda keeps trying until the visibility timeout ends. ministack tries once."""
+    """Retries a throttled batch until its visibility timeout ends, as Lambda does."""
 
     @wrap(lambda_svc, "_run_sqs_batch")
     def run(original: Any, mapping: Any, function: Any, event: Any, batch: Any, *args: Any) -> None:
@@ -206,7 +206,7 @@ def _throttled_batches_are_retried() -> None:
 
 @patch
 def _wakes_when_a_message_is_due() -> None:
-    """ministack notices a retry only at its next look, which is up to a second late."""
+    """Wakes the poller when a hidden message is due. ministack notices up to a second late."""
     wake = lambda_svc._esm_wake
     due: list[float] = []
 

@@ -62,7 +62,7 @@ def _callers_are_known() -> None:
 
 @patch
 def _functions_keep_their_vpc() -> None:
-    """ministack's CloudFormation drops a function's VpcConfig."""
+    """Keeps a function's VpcConfig, which ministack's CloudFormation drops."""
     handlers = provisioners._RESOURCE_HANDLERS["AWS::Lambda::Function"]
 
     def create(logical_id: str, properties: Any, *args: Any) -> Any:

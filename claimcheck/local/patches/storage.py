@@ -21,7 +21,7 @@ _multipart_tags: dict[str, dict[str, str]] = {}
 
 @patch
 def _quick_checksums() -> None:
-    # ministack's own loop over each byte in Python, and every other request waits meanwhile.
+    # ministack's own checksums loop over each byte in Python, while every other request waits.
     s3._crc32c, s3._crc64nvme = checksums.crc32c, checksums.crc64nvme
 
 
@@ -49,7 +49,7 @@ _TAG_EVENTS = {
 
 @patch
 def _events_for_tags_and_deletes() -> None:
-    """ministack sends no event for tags, and gives every event the fields of an upload's."""
+    """Sends events for tag changes, which ministack omits, and gives deletes S3's own fields."""
 
     def announce(operation: str, event_name: str) -> None:
         @wrap(s3, operation)

@@ -91,7 +91,7 @@ class DynamoDB:
         return {"Table": {"CreationDateTime": datetime.fromtimestamp(self.made_at[TableName], UTC)}}
 
     def query(self, TableName: str, KeyConditionExpression: str, **more: Any) -> Reply:
-        if "IndexName" in more:  # a sparse one, which gives no attribute that is large
+        if "IndexName" in more:  # The index is sparse, and holds no large attribute.
             names, values = (more.get(f"ExpressionAttribute{x}", {}) for x in ("Names", "Values"))
             wanted, table = _condition(KeyConditionExpression), self.tables[TableName]
             held = [k for k, x in table.items() if "reason" in x and wanted(x, names, values)]
@@ -142,7 +142,7 @@ def _segment(key: str, segments: int) -> int:
 
 
 def _size(item: Item) -> int:
-    """Roughly: what is not text counts as a few bytes."""
+    """Estimates an item's size. A value that is not text counts as a few bytes."""
     return sum(len(name) + len(value.get("S", "").encode()) + 3 for name, value in item.items())
 
 
@@ -171,7 +171,7 @@ def _name(word: str) -> str:
 
 @functools.cache
 def _condition(text: str) -> Condition:
-    """AND, OR and NOT bind as they do in Python, so only the terms need translating."""
+    """Compiles a condition. AND, OR and NOT bind as in Python, so only the terms are translated."""
 
     def translate(term: re.Match[str]) -> str:
         if term["other"]:

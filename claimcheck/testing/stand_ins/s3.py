@@ -39,7 +39,7 @@ class Stored:
 
 
 class S3:
-    """Version ids are v1, v2 and so on, with zeros after the v to make up `id_length`."""
+    """S3 in memory. Version ids are v1, v2 and so on, padded with zeros to `id_length`."""
 
     def __init__(self, clock: Callable[[], float], page: int = 1000, id_length: int = 0) -> None:
         self._id_length = id_length
@@ -219,7 +219,10 @@ class S3:
     def _from(
         self, bucket: str, prefix: str, first_key: str = "", before: int = 0
     ) -> Iterator[Stored]:
-        """Of `first_key` itself, it gives only the versions whose numbers are below `before`."""
+        """Yields versions in listing order.
+
+        Those of `first_key` must be numbered below `before`.
+        """
         keys = self._keys[bucket]
         for index in range(bisect.bisect_left(keys, max(prefix, first_key)), len(keys)):
             if not keys[index].startswith(prefix):
@@ -307,7 +310,10 @@ class S3:
         is_head: bool = False,
         ChecksumMode: str = "",
     ) -> Stored:
-        """A reply to HEAD has no body, so its error is the bare status."""
+        """Finds a version, or raises S3's error.
+
+        For HEAD, which has no body, that is the status.
+        """
         newest = next(iter(self._history.get((Bucket, Key), [])), None)
         stored = self.buckets[Bucket].get((Key, VersionId)) if VersionId else newest
         if stored and not stored.is_marker:
@@ -325,7 +331,7 @@ class S3:
 
 
 def _lists(**lists: list[Reply]) -> Reply:
-    """S3 leaves an empty list out."""
+    """Builds a listing's reply. As in S3, an empty list is left out."""
     return {"IsTruncated": False} | {name: entries for name, entries in lists.items() if entries}
 
 

@@ -64,7 +64,7 @@ class SQS:
         only: str | None = None,
         **asked: Any,
     ) -> Reply:
-        """SQS may give any visible message, and `only` says which. Otherwise it is the oldest."""
+        """Receives the oldest visible messages, or the one that `only` names: SQS may give any."""
         now, queue = self._clock(), self.queues[QueueUrl]
         candidates = [queue[only]] if only else queue.values()
         taken: Entries = []
