@@ -11,6 +11,9 @@ export DEMO_CLAIM := $(value CLAIM)
 
 .PHONY: demo quick test test-all simulator dynalite lint deploy simulate chaos bench
 
+# Many container images forbid Python to keep bytecode. Each process would then compile it again.
+demo quick: export PYTHONDONTWRITEBYTECODE :=
+
 demo: .venv/.app
 	@.venv/bin/claimcheck demo $${DEMO_CLAIM:+--claim "$$DEMO_CLAIM"}
 
@@ -52,13 +55,15 @@ bench: .venv/.dev
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=/path/to/it")'
 	$(PYTHON) -m venv .venv
 
+# The demo imports a small part of what is installed, so Python compiles that part as it goes.
 .venv/.app: requirements.txt pyproject.toml | .venv/bin/pip
-	@echo "Installing into .venv. The first time takes a minute or two."
-	.venv/bin/pip install --quiet -r requirements.txt
+	@echo "Installing into .venv. The first time takes a little while."
+	.venv/bin/python tools/install.py -r requirements.txt
 	@touch $@
 
+# The tests start hundreds of processes, so here all the bytecode is compiled in advance.
 .venv/.dev: requirements-dev.txt .venv/.app
-	.venv/bin/pip install --quiet -r requirements-dev.txt
+	.venv/bin/python tools/install.py --compile-bytecode -r requirements-dev.txt
 	@touch $@
 
 node_modules: package.json
