@@ -58,12 +58,18 @@ def host(tmp_path_factory, listed_site):
     context = {"kms": "own", "site": listed_site.origin}
     (app / "cdk.json").write_text(json.dumps({"app": "python3 infra.py", "context": context}))
     (app / "readme.txt").write_text(block("README.md", "In your stack"))
-    (app / "secret.txt").write_text(block("docs/consumers.md", "In your stack, with a table"))
+    (app / "secret.txt").write_text(
+        block("docs/recipes/use-a-secret-and-a-table.md", "In your stack, with a table")
+    )
     write_block("README.md", "functions/read/handler.py", app)
-    write_block("docs/consumers.md", "functions/record/handler.py", app)
-    (app / "intake.txt").write_text(block("docs/messages.md", "In your stack"))
+    write_block("docs/recipes/use-a-secret-and-a-table.md", "functions/record/handler.py", app)
+    (app / "intake.txt").write_text(
+        block("docs/recipes/take-existing-messages.md", "In your stack")
+    )
     (app / "deleting.txt").write_text(block("docs/security.md", "In your stack"))
-    (app / "deaths.txt").write_text(block("docs/consumers.md", "In your stack, with a consumer"))
+    (app / "deaths.txt").write_text(
+        block("docs/recipes/tell-another-system.md", "In your stack, with a consumer")
+    )
     for name in ("step", "prices"):
         (folder := app / "functions" / name).mkdir()
         shutil.copy(ROOT / "tests" / "support" / f"{name}_handler.py", folder / "handler.py")

@@ -13,7 +13,7 @@ class Site(BaseHTTPRequestHandler):
     """The user's own server: the page, and the form that a test has given it."""
 
     def do_GET(self):
-        self.reply(200, "text/html", block("docs/uploading.md", "upload.html"))
+        self.reply(200, "text/html", block("docs/recipes/upload-from-a-browser.md", "upload.html"))
 
     def do_POST(self):
         if self.path == "/upload-form" and self.server.form:

@@ -48,7 +48,7 @@ def app(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mirror")
     settings = {"app": "python3 infra.py", "context": {"index": str(folder / "existing.db")}}
     write(folder, {"infra.py": APP, "cdk.json": json.dumps(settings)})
-    write_block("docs/mirror.md", "functions/index/handler.py", folder)
+    write_block("docs/recipes/search-index.md", "functions/index/handler.py", folder)
     write(folder, {"functions/index/aws-services.txt": "s3"})  # unpacks faster
     return folder
 

@@ -1,4 +1,4 @@
-"""The programs of docs/uploading.md and docs/messages.md, as they are written."""
+"""The programs of the recipes for uploads and messages, as they are written."""
 
 import json
 import subprocess
@@ -41,7 +41,10 @@ def billing(host, tmp_path):
 
 @pytest.mark.parametrize(
     "program",
-    [block("docs/uploading.md", "upload.py"), block("docs/uploading.md", "outbox.py")],
+    [
+        block("docs/recipes/upload-from-python.md", "upload.py"),
+        block("docs/recipes/upload-through-an-outbox.md", "outbox.py"),
+    ],
     ids=["upload", "outbox"],
 )
 def test_an_upload_and_an_outbox_under_their_grants(billing, program):
@@ -50,13 +53,13 @@ def test_an_upload_and_an_outbox_under_their_grants(billing, program):
 
 def test_a_check_through_a_queue(billing):
     url = billing.sqs.create_queue(QueueName="own")["QueueUrl"]
-    program = block("docs/messages.md", "broker.py")
+    program = block("docs/recipes/use-your-own-broker.md", "broker.py")
     assert billing.run(program, QUEUE_URL=url).strip() == "item,amount"
 
 
 def test_awss_own_client_sends_to_an_intake(billing):
     url = billing.config("legacy").queue_url
-    program = block("docs/messages.md", "sender.py")
+    program = block("docs/recipes/take-existing-messages.md", "sender.py")
     assert billing.total(billing.run(program, QUEUE_URL=url).strip()) == 6.5
     for key in ("absent", "elsewhere"):
         where = {"s3BucketName": "offloaded" if key == "absent" else billing.bucket, "s3Key": key}
@@ -67,7 +70,9 @@ def test_awss_own_client_sends_to_an_intake(billing):
 
 
 def test_a_form(billing):
-    form = json.loads(billing.run(block("docs/uploading.md", "form.py"), user="relay"))
+    form = json.loads(
+        billing.run(block("docs/recipes/upload-from-a-browser.md", "form.py"), user="relay")
+    )
     assert billing.http().post(form["url"], form["fields"], files={"file": INVOICE}).ok
     assert billing.total("claims/may.csv") == 6.5
 

@@ -77,7 +77,7 @@ def test_uploading_and_sharing_with_the_command(billing):
     Path("scans").mkdir()
     for name in ("april.csv", "scans/1.txt"):
         Path(name).write_text(name)
-    for line in commands(block("docs/uploading.md", "claimcheck upload march.csv")):
+    for line in commands(block("docs/reference/uploads.md", "claimcheck upload march.csv")):
         billing.cli(*line)
     assert sorted(versions(billing)) == [
         *("claims/7f3a.zip", "claims/april.csv", "claims/march.csv", "claims/march.csv")
@@ -86,7 +86,7 @@ def test_uploading_and_sharing_with_the_command(billing):
     sender = billing.s3.head_object(Bucket="payloads", Key="claims/march.csv")["Metadata"]["sender"]
     assert str(make_header(decode_header(sender))) == "Zoë"
 
-    lines = commands(block("docs/uploading.md", "claimcheck upload-url"))
+    lines = commands(block("docs/reference/uploads.md", "claimcheck upload-url"))
     curl, url = (billing.cli(*line).out.strip() for line in lines)
     program, *words = shlex.split(curl)
     fields = dict(each.split("=", 1) for each in words if "=" in each)
@@ -95,17 +95,19 @@ def test_uploading_and_sharing_with_the_command(billing):
 
 
 def test_uploading_and_sharing_from_python(billing, capsys):
-    exec(block("docs/uploading.md", "from claimcheck.producer"), names := {})
+    exec(block("docs/recipes/upload-from-python.md", "from claimcheck.producer"), names := {})
     key, _, *rest = capsys.readouterr().out.split()
     assert (key, rest) == ("claims/march.csv", ["22", hashlib.sha256(MARCH).hexdigest(), "True"])
     assert labels(billing, key) == {"claim-type": "invoice", "team": "billing"}
-    exec(block("docs/uploading.md", "form = "), names)
+    exec(block("docs/recipes/upload-from-python.md", "form = "), names)
     assert_valet_keys(billing, names["form"].fields, names["url"])
 
 
 def test_a_handler_runs_on_standard_input(tmp_path):
-    write_block("docs/consumers.md", "functions/word_count/handler.py", tmp_path)
-    assert '"words": 3' in in_a_shell(block("docs/workers.md", 'echo "one two three"'))
+    write_block("docs/tutorial.md", "functions/word_count/handler.py", tmp_path)
+    assert '"words": 3' in in_a_shell(
+        block("docs/recipes/edit-a-handler-live.md", 'echo "one two three"')
+    )
 
 
 @pytest.mark.slow
@@ -122,7 +124,7 @@ def test_check_in_writes_the_two_bodies(rig):
     store = Store("my-bucket", prefix="payloads/")
     rig.s3.create_bucket(Bucket="my-bucket")
     rig.s3.put_bucket_versioning(Bucket="my-bucket", VersioningConfiguration={"Status": "Enabled"})
-    for shown in map(json.loads, block("docs/messages.md", '{"claimId"').splitlines()):
+    for shown in map(json.loads, block("docs/reference/messages.md", '{"claimId"').splitlines()):
         payload = bytes(shown["payload"]["size"])
         body = json.loads(store.check_in(payload, type="auto", id=shown["claimId"]).body)
         assert body == filled(shown, body)
@@ -134,7 +136,9 @@ def test_a_consumer_announces_the_event(rig):
     rig.deliver(chain.handlers["read"], rig.put(b"123456789"))
     (event,) = chain.events
     del event["time"]  # which EventBridge adds
-    assert event == filled(json.loads(block("docs/consumers.md", '{"source"')), event)
+    assert event == filled(
+        json.loads(block("docs/recipes/tell-another-system.md", '{"source"')), event
+    )
 
 
 def test_a_later_step_is_given_the_earlier_claims(rig):

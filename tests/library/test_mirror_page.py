@@ -1,4 +1,4 @@
-"""The programs of docs/mirror.md, as they are written there."""
+"""The programs of docs/recipes/search-index.md, as they are written there."""
 
 import sqlite3
 import subprocess
@@ -27,7 +27,7 @@ def index(tmp_path, monkeypatch):
 
 @pytest.fixture
 def handler(index):
-    exec(block("docs/mirror.md", "functions/index/handler.py"), program := {})
+    exec(block("docs/recipes/search-index.md", "functions/index/handler.py"), program := {})
     return program["handler"]
 
 
@@ -76,7 +76,7 @@ def test_the_backfill_indexes_what_was_there_before(handler, index):
     stage.upload(b"withdrawn", key="b.txt")
     marker = stage.delete("b.txt")
     stage.add_consumer("index", handler, versions="mirror")
-    (words,) = commands(block("docs/mirror.md", "claimcheck reconcile"))
+    (words,) = commands(block("docs/recipes/search-index.md", "claimcheck reconcile"))
     command(stage, *words)
     assert index() == [("a.txt", "newer")]
     stage.delete("b.txt", marker)
@@ -93,17 +93,17 @@ def test_a_replay_rebuilds_an_index_that_was_lost(stage, index, tmp_path):
 
 
 def test_the_pages_commands_add_a_file_and_remove_it(tmp_path, index):
-    write_block("docs/mirror.md", "functions/index/handler.py", tmp_path)
+    write_block("docs/recipes/search-index.md", "functions/index/handler.py", tmp_path)
     (tmp_path / "notes.txt").write_text("one two")
-    adding, removing = commands(block("docs/mirror.md", "claimcheck run"))
+    adding, removing = commands(block("docs/recipes/search-index.md", "claimcheck run"))
     assert shell(*adding, cwd=tmp_path).json == {"words": 2}
     assert index() == [("claims/notes.txt", "one two")]
     assert (shell(*removing, cwd=tmp_path).code, index()) == (0, [])
 
 
 def test_the_pages_test_passes(tmp_path):
-    write_block("docs/mirror.md", "functions/index/handler.py", tmp_path)
-    write_block("docs/mirror.md", "test_index.py", tmp_path)
+    write_block("docs/recipes/search-index.md", "functions/index/handler.py", tmp_path)
+    write_block("docs/recipes/search-index.md", "test_index.py", tmp_path)
     (tmp_path / "functions" / "__init__.py").touch()  # or the worked case's package would win
     ran = subprocess.run(
         [sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True
@@ -116,7 +116,7 @@ def test_the_stack_sends_deletes_to_a_worker_and_expires_no_current_version(tmp_
     from aws_cdk import App, Stack, assertions
 
     stack = Stack(App(outdir=str(tmp_path), context={"aws:cdk:bundling-stacks": []}), "Docs")
-    exec(block("docs/mirror.md", "In your stack"), {"self": stack})
+    exec(block("docs/recipes/search-index.md", "In your stack"), {"self": stack})
     template = assertions.Template.from_stack(stack)
     assert "Object Deleted" in str(template.find_resources("AWS::Events::Rule"))
     buckets = template.find_resources("AWS::S3::Bucket")

@@ -1,4 +1,4 @@
-"""The programs of docs/python.md, as they are written there."""
+"""The programs of the recipes for a status API and a stage in memory, as they are written."""
 
 import base64
 import json
@@ -24,7 +24,7 @@ def ask(rig):
     ]:
         name = each["Name"].replace("app/test", "billing/prod")
         ssm.put_parameter(Name=name, Value=each["Value"], Type="String")
-    exec(block("docs/python.md", "api.py"), api := {})
+    exec(block("docs/recipes/serve-a-status-api.md", "api.py"), api := {})
 
     def ask(method, path):
         reply = api["handler"]({"requestContext": {"http": {"method": method, "path": path}}}, None)
@@ -92,12 +92,15 @@ def test_the_stack_signs_callers_in_and_grants_only_the_prefix(tmp_path):
         "Api",
         runtime=aws_lambda.Runtime.PYTHON_3_13,
         handler="index.handler",
-        code=aws_lambda.Code.from_inline(block("docs/python.md", "api.py")),
+        code=aws_lambda.Code.from_inline(block("docs/recipes/serve-a-status-api.md", "api.py")),
     )
     caller = aws_iam.Role(stack, "Caller", assumed_by=aws_iam.AccountRootPrincipal())
     claims = ClaimCheck(stack, "Claims", name="billing", stage="prod", types=["invoice"])
     claims.add_consumer("read", worker=True)
-    exec(block("docs/python.md", "In your stack"), {"claims": claims, "api": api, "caller": caller})
+    exec(
+        block("docs/recipes/serve-a-status-api.md", "In your stack"),
+        {"claims": claims, "api": api, "caller": caller},
+    )
     template = assertions.Template.from_stack(stack)
     template.has_resource_properties("AWS::Lambda::Url", {"AuthType": "AWS_IAM"})
     resources = template.to_json()["Resources"]
@@ -111,7 +114,7 @@ def test_the_stack_signs_callers_in_and_grants_only_the_prefix(tmp_path):
 
 def test_the_readmes_handler_passes_the_test_in_memory(tmp_path):
     write_block("README.md", "functions/read/handler.py", tmp_path)
-    write_block("docs/python.md", "test_read.py", tmp_path)
+    write_block("docs/recipes/test-a-stage.md", "test_read.py", tmp_path)
     (tmp_path / "functions" / "__init__.py").touch()
     script = "import test_read; test_read.test_a_bad_amount_dies()"
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

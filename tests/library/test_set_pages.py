@@ -1,4 +1,4 @@
-"""The programs of docs/nightly-drop.md and docs/knowledge-base.md, as they are written there."""
+"""The programs of the recipes for a nightly drop and a knowledge base, as they are written."""
 
 import sqlite3
 import subprocess
@@ -21,13 +21,13 @@ GOOD = b"shop,cents\nYork,250\nHull,100\n"
 @pytest.fixture
 def app(tmp_path, monkeypatch):
     """A folder with both pages' handlers and tests."""
-    write_block("docs/nightly-drop.md", "functions/validate/handler.py", tmp_path)
-    write_block("docs/nightly-drop.md", "functions/load/handler.py", tmp_path)
-    write_block("docs/nightly-drop.md", "test_load.py", tmp_path)
-    write_block("docs/knowledge-base.md", "functions/split/handler.py", tmp_path)
-    write_block("docs/knowledge-base.md", "functions/embed/handler.py", tmp_path)
-    write_block("docs/knowledge-base.md", "functions/publish/handler.py", tmp_path)
-    write_block("docs/knowledge-base.md", "test_knowledge_base.py", tmp_path)
+    write_block("docs/recipes/nightly-drop.md", "functions/validate/handler.py", tmp_path)
+    write_block("docs/recipes/nightly-drop.md", "functions/load/handler.py", tmp_path)
+    write_block("docs/recipes/nightly-drop.md", "test_load.py", tmp_path)
+    write_block("docs/recipes/knowledge-base.md", "functions/split/handler.py", tmp_path)
+    write_block("docs/recipes/knowledge-base.md", "functions/embed/handler.py", tmp_path)
+    write_block("docs/recipes/knowledge-base.md", "functions/publish/handler.py", tmp_path)
+    write_block("docs/recipes/knowledge-base.md", "test_knowledge_base.py", tmp_path)
     for name in ("functions/__init__.py", "service.py"):
         (tmp_path / name).touch()
     monkeypatch.chdir(tmp_path)
@@ -52,7 +52,7 @@ def in_memory(app, stack):
 
 @pytest.fixture
 def sales(app):
-    return in_memory(app, block("docs/nightly-drop.md", "In your stack"))
+    return in_memory(app, block("docs/recipes/nightly-drop.md", "In your stack"))
 
 
 def drop(stage, **files):
@@ -64,7 +64,9 @@ def drop(stage, **files):
 
 @pytest.mark.parametrize("bad", [b"shop,cents\nYork,lots\n", b"a,b\n1,2\n", b"\xff\xfe\n"])
 def test_a_bad_file_blocks_the_load_until_it_is_corrected(sales, app, bad):
-    status, listing, get, replay = commands(block("docs/nightly-drop.md", "claimcheck status"))
+    status, listing, get, replay = commands(
+        block("docs/recipes/nightly-drop.md", "claimcheck status")
+    )
     assert drop(sales, a=GOOD, b=bad, _SUCCESS=b"").state == "waiting"
     assert "1 of 2 done, 1 dead" in command(sales, *status).out
     assert f"{FOLDER}b.csv" in command(sales, *listing).out
@@ -98,7 +100,7 @@ def service(monkeypatch):
 
 @pytest.fixture
 def docs(app, service):
-    return in_memory(app, block("docs/knowledge-base.md", "In your stack"))
+    return in_memory(app, block("docs/recipes/knowledge-base.md", "In your stack"))
 
 
 def write(stage, *paragraphs):
@@ -118,7 +120,7 @@ def test_an_edit_sends_only_what_changed_and_a_delete_removes_everything(docs, s
 
 
 def test_a_redrive_runs_the_dead_part_and_a_replay_runs_all(docs, service):
-    status, redrive, replay = commands(block("docs/knowledge-base.md", "claimcheck status"))
+    status, redrive, replay = commands(block("docs/recipes/knowledge-base.md", "claimcheck status"))
     service.refused.add("bad")
     write(docs, "one", "bad")
     assert "1 of 2 done, 1 dead" in command(docs, *status).out
@@ -142,8 +144,8 @@ def test_the_construct_takes_both_stacks(app):
     (app / "cdk.json").write_text("{}")
     root = App(outdir=str(app / "cdk.out"), context={"aws:cdk:bundling-stacks": []})
     sales, docs = Stack(root, "Sales"), Stack(root, "Docs")
-    exec(block("docs/nightly-drop.md", "In your stack"), {"self": sales})
-    exec(block("docs/knowledge-base.md", "In your stack"), {"self": docs})
+    exec(block("docs/recipes/nightly-drop.md", "In your stack"), {"self": sales})
+    exec(block("docs/recipes/knowledge-base.md", "In your stack"), {"self": docs})
     for stack, consumers in ((sales, 2), (docs, 3)):
         template = assertions.Template.from_stack(stack)
         template.resource_count_is("AWS::Lambda::EventSourceMapping", consumers)

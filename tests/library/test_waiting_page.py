@@ -1,4 +1,4 @@
-"""The programs of docs/waiting.md, as they are written there."""
+"""The programs of the recipes for rates, polling and callbacks, as they are written."""
 
 import re
 import sys
@@ -62,7 +62,7 @@ def test_retry_after_is_honoured(stage, start, monkeypatch, header, seconds):
     replies = [refusal, urllib3.HTTPResponse(b'{"pages": 2}', status=200)]
     monkeypatch.setattr(urllib3, "request", mock.Mock(side_effect=replies))
     monkeypatch.setenv("URL", "http://127.0.0.1/")
-    start(block("docs/waiting.md", "retry_after.py"))
+    start(block("docs/recipes/keep-to-a-rate.md", "retry_after.py"))
     due = datetime.fromisoformat(stage.status("claims/march/a.csv")[0].deferred_until)
     assert seconds - 30 < (due - stage.now).total_seconds() <= seconds
     stage.settle()
@@ -73,7 +73,7 @@ def test_retry_after_is_honoured(stage, start, monkeypatch, header, seconds):
 def test_a_job_is_started_once_and_polled_until_it_ends(stage, start, service, end, state):
     service.start.return_value = "job 1"
     service.look.side_effect = [*[("running", None)] * 20, end]
-    start(block("docs/waiting.md", "poll.py"))
+    start(block("docs/recipes/poll-a-job.md", "poll.py"))
     stage.settle()
     assert standing(stage) == (state, 1, end[1])
     textract = boto3.client("textract").meta.service_model.shape_for("ClientRequestToken").metadata
@@ -84,7 +84,7 @@ def test_a_job_is_started_once_and_polled_until_it_ends(stage, start, service, e
 
 
 def test_a_callback_is_asked_for_once_and_may_come_twice(stage, start, service):
-    program = start(block("docs/waiting.md", "callback.py"))
+    program = start(block("docs/recipes/take-a-callback.md", "callback.py"))
     stage.settle(seconds=2 * DAY)
     assert (standing(stage), service.ask.call_count) == (("deferred", 0, None), 1)
     for approved in (False, True):

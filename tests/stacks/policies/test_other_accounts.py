@@ -190,7 +190,10 @@ def test_a_role_in_another_accounts_stack_gets_its_side_too(allows, tmp_path):
 
 def test_the_manuals_partner_can_upload(allows, tmp_path):
     host = start(tmp_path)
-    exec(block("docs/uploading.md", "In your stack, for a partner"), {"claims": host.claims})
+    exec(
+        block("docs/recipes/let-a-partner-upload.md", "In your stack, for a partner"),
+        {"claims": host.claims},
+    )
     account = host.deploy(acme=f"arn:aws:iam::{THEIRS}:role/uploader")
     ready = holding(account, "acme", published_for(account, "acme"))
     assert allows(ready, "acme", Call("s3:PutObject", "{payloads}/claims/acme/march.csv"))
