@@ -66,7 +66,7 @@ def host(tmp_path_factory, listed_site):
     (app / "intake.txt").write_text(
         block("docs/recipes/take-existing-messages.md", "In your stack")
     )
-    (app / "deleting.txt").write_text(block("docs/security.md", "In your stack"))
+    (app / "deleting.txt").write_text(block("docs/reference/retention.md", "In your stack"))
     (app / "deaths.txt").write_text(
         block("docs/recipes/tell-another-system.md", "In your stack, with a consumer")
     )

@@ -48,7 +48,10 @@ class RuntimeApi(BaseHTTPRequestHandler):
 
 
 def test_the_images_entry_point_processes_a_claim(emulator, tmp_path):
-    lines = dict(x.split(" ", 1) for x in block("docs/workers.md", "ocr/Dockerfile").splitlines())
+    lines = dict(
+        x.split(" ", 1)
+        for x in block("docs/recipes/run-from-an-image.md", "ocr/Dockerfile").splitlines()
+    )
     python, *arguments = json.loads(lines["ENTRYPOINT"]) + json.loads(lines["CMD"])
     assert python == "python"
     (tmp_path / "handler.py").write_text(HANDLER)

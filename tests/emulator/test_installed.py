@@ -130,7 +130,7 @@ def test_init_names_its_source_and_overwrites_nothing(elsewhere):
 
 
 # The README's block ends by stopping its emulator. This holds that line back until standard input
-# closes, so that the next page's steps can use the same deploy.
+# closes, so that the tutorial's steps can use the same deploy.
 HOLD_LOCAL_DOWN = """
 claimcheck() {
   if [ "$*" = "local down" ]; then echo held; cat >/dev/null; fi
@@ -163,7 +163,7 @@ def test_a_new_app_from_the_readme_to_local_down(installed, elsewhere):
             assert (up.code, "retention_days is 'soon'" in up.err) == (1, True)
             assert Emulator.find(emulator.folder)
 
-            add_the_guides_consumer(app, source, emulator, elsewhere)
+            follow_the_tutorial(app, source, emulator, elsewhere)
             readme.communicate()
         left = emulator.folder.exists(), processes_using(emulator.folder)
         assert (readme.returncode, *left) == (0, False, [])
@@ -174,28 +174,56 @@ def test_a_new_app_from_the_readme_to_local_down(installed, elsewhere):
     assert "local up" in shell("local", "env", **elsewhere).err
 
 
-def add_the_guides_consumer(app, source, emulator, elsewhere):
-    """It is backfilled alone."""
-    stage = Stage(emulator, "billing")
-    (first,) = [each.name for each in stage.deployment.consumers]
-    for number in range(49):
-        stage.put(f"claims/early-{number}.txt", b"one two three", "receipt")
-    eventually(lambda: len(stage.outcomes(first)) == 50)
-    line = block("docs/consumers.md", "app.py")
-    (app / "app.py").write_text(source.replace("app.synth()", f"{line}app.synth()"))
-    write_block("docs/consumers.md", "functions/word_count/handler.py", app)
-    write_block("docs/consumers.md", "test_word_count.py", app)
-    subprocess.run([sys.executable, "-m", "pytest", "test_word_count.py"], check=True, **elsewhere)
-    deploy_and_send = block("docs/consumers.md", "claimcheck local up")
-    subprocess.run(["sh", "-c", deploy_and_send], check=True, **elsewhere)
+def follow_the_tutorial(app, source, emulator, elsewhere):
+    """The tutorial deploys after each edit. To save time, one deploy here takes all three edits."""
+    readme = [line.strip() for line in block("README.md", "claimcheck new").splitlines()]
+    assert set(block("docs/tutorial.md", "claimcheck new").splitlines()) <= set(readme)
+
+    def typed(lines):
+        script = f'eval "$(claimcheck local env)"\n{lines}'
+        return subprocess.run(["sh", "-c", script], stdout=subprocess.PIPE, text=True, **elsewhere)
 
     stage = Stage(emulator, "billing")
+    for number in range(48):
+        stage.put(f"claims/early-{number}.txt", b"one two three", "receipt")
+    failed = typed(block("docs/tutorial.md", "Send an empty invoice")).stdout
+    assert re.search(r"count +dead", failed), failed
+    (letter,) = stage.cli("dlq", "list", "--json", expect=None).items
+    assert (letter["reason"], letter["detail"]) == ("rejected", "the file is empty")
+
+    lines = block("docs/tutorial.md", "app.py") + block("docs/tutorial.md", "In app.py, the second")
+    (app / "app.py").write_text(source.replace("app.synth()", f"{lines}app.synth()"))
+    write_block("docs/tutorial.md", "functions/word_count/handler.py", app)
+    write_block("docs/tutorial.md", "functions/count/handler.py", app)
+    write_block("docs/tutorial.md", "functions/price/handler.py", app)
+    write_block("docs/tutorial.md", "test_word_count.py", app)
+    subprocess.run([sys.executable, "-m", "pytest", "test_word_count.py"], check=True, **elsewhere)
+    deploy = block("docs/tutorial.md", "Start the emulator")
+    subprocess.run(["sh", "-ec", deploy], check=True, **elsewhere)
+
+    stage = Stage(emulator, "billing")
+    assert typed(block("docs/tutorial.md", "Send a receipt\n")).returncode == 0
     assert stage.settled("notes", "word-count")[0].result == {"words": 3}
-    behind = stage.cli("reconcile", "--older-than=0", "--json", expect=1).items
-    assert Counter(each["consumer"] for each in behind) == {"word-count": 50}
-    (backfill,) = commands(block("docs/consumers.md", "claimcheck reconcile"))
+    assert typed(block("docs/tutorial.md", "Redrive the letter")).returncode == 0
+    eventually(lambda: stage.settled("empty", "count")[0].result == {"lines": 0, "bytes": 0})
+    assert typed(block("docs/tutorial.md", "Send a receipt through")).returncode == 0
+    assert stage.settled("lunch", "price")[0].result == {"cents": 8}
+    backfill_the_new_consumer(stage)
+
+
+def backfill_the_new_consumer(stage):
+    """The 50 earlier files go to it and its step, and not again to the first consumer."""
+
+    def behind():
+        found = stage.cli("reconcile", "--older-than=0", "--json", expect=None).items
+        return Counter(each["consumer"] for each in found)
+
+    eventually(lambda: not behind()["count"])
+    assert behind()["word-count"] == 50
+    (backfill,) = commands(block("docs/recipes/reprocess.md", "claimcheck reconcile"))
     stage.cli(*backfill)
-    eventually(lambda: not stage.cli("reconcile", "--older-than=0", "--json", expect=None).items)
-    assert stage.settled("early-7", "word-count")[0].result == {"words": 3}
-    eventually(lambda: len(stage.outcomes(first)) == 51)
-    assert len(stage.s3.list_object_versions(Bucket=stage.bucket)["Versions"]) == 51
+    eventually(lambda: not behind())
+    assert stage.settled("early-7", "price")[0].result == {"cents": 6}
+    # 52 files, of which the empty one had two outcomes.
+    eventually(lambda: len(stage.outcomes("count")) == 53)
+    assert len(stage.s3.list_object_versions(Bucket=stage.bucket)["Versions"]) == 52

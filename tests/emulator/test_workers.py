@@ -196,7 +196,7 @@ def test_dev_reloads_on_an_edit_and_shows_an_exceptions_text(staged):
 def test_the_manuals_edit_loop(staged):
     stage = staged(consumer="read", lease_seconds=60)
     write_block("README.md", "functions/read/handler.py", stage.folder)
-    start, replay = commands(block("docs/workers.md", "claimcheck dev"))
+    start, replay = commands(block("docs/recipes/edit-a-handler-live.md", "claimcheck dev"))
     check, dev = stage.put("item,amount\nbolts,2.5\n", id="march"), stage.start(*start)
     eventually(lambda: 'claims/march: done {"total":2.5}' in dev.said())
     handler = stage.folder / "functions/read/handler.py"

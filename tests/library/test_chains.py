@@ -49,6 +49,7 @@ def test_a_replay_flows_down_the_chain_and_repeats_run_nothing(rig, diamond):
     assert commits == diamond.runs == {"a": 2, "b": 1, "c": 2, "d": 2}
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("before", [[], ["extract"]])
 @pytest.mark.parametrize("scan_is_new", [False, True])
 def test_a_finished_step_does_not_run_again_when_it_gains_an_upstream(before, scan_is_new):
@@ -252,9 +253,10 @@ def test_the_testing_helper_takes_upstreams():
         run(handler, b"other", upstream=upstream)
 
 
+@pytest.mark.slow
 def test_the_manuals_step_passes_its_test(tmp_path):
-    write_block("docs/consumers.md", "functions/total/handler.py", tmp_path)
-    write_block("docs/consumers.md", "test_total.py", tmp_path)
+    write_block("docs/recipes/chain-consumers.md", "functions/total/handler.py", tmp_path)
+    write_block("docs/recipes/chain-consumers.md", "test_total.py", tmp_path)
     script = "import test_total; test_total.test_it_adds_up()"
     (tmp_path / "functions" / "__init__.py").touch()
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

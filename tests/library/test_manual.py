@@ -15,8 +15,15 @@ PAGES = [
     *sorted(path.relative_to(ROOT).as_posix() for path in (ROOT / "docs").rglob("*.md")),
 ]
 CANNOT_RUN = {
+    ("README.md", "flowchart"): "it is a diagram",
+    ("docs/explanations/life-of-a-claim.md", "flowchart"): "it is a diagram",
+    ("docs/explanations/life-of-a-claim.md", "stateDiagram"): "it is a diagram",
+    ("docs/explanations/order.md", "sequenceDiagram"): "it is a diagram",
     ("README.md", "python3 -m venv"): "it downloads packages, and tests reach only loopback",
-    ("docs/runbook.md", "filter key"): "the emulator's Logs Insights ignores such a filter",
+    (
+        "docs/recipes/answer-an-alarm.md",
+        "filter key",
+    ): "the emulator's Logs Insights ignores such a filter",
     ("docs/protocol.md", "stateDiagram"): "it is a diagram, which a test holds to the machine",
 }
 TARGETS = re.findall(r"^([a-z]+):", (ROOT / "Makefile").read_text(), re.M)
@@ -41,6 +48,7 @@ def only_make(text):
     return all(re.match(rf"make ({'|'.join(TARGETS)})( |$)", line) for line in text.splitlines())
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("page", PAGES)
 def test_every_block_is_run_by_a_test_or_listed_with_a_reason(page, taken):
     covered = {find(page, start) for where, start in taken | set(CANNOT_RUN) if where == page}

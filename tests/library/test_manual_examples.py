@@ -103,6 +103,7 @@ def test_uploading_and_sharing_from_python(billing, capsys):
     assert_valet_keys(billing, names["form"].fields, names["url"])
 
 
+@pytest.mark.slow
 def test_a_handler_runs_on_standard_input(tmp_path):
     write_block("docs/tutorial.md", "functions/word_count/handler.py", tmp_path)
     assert '"words": 3' in in_a_shell(
@@ -158,7 +159,7 @@ def test_a_dry_redrive_and_a_discard(rig):
     chain.use("archive")
     rig.configure(max_attempts=1)
     rig.deliver(raising(OSError()), event)
-    redrive, discard = commands(block("docs/runbook.md", "claimcheck dlq redrive"))
+    redrive, discard = commands(block("docs/recipes/answer-an-alarm.md", "claimcheck dlq redrive"))
     assert "claims/7f3a.zip" in rig.cli(*redrive).out
     rig.cli(*discard, stdin="y\n")
     states = {
@@ -170,7 +171,9 @@ def test_a_dry_redrive_and_a_discard(rig):
 
 def test_erasing_after_a_dry_run(rig):
     Chain(rig, read=[]).upload(key="claims/7f3a.zip")
-    look, (*erase, redirect, _) = commands(block("docs/security.md", "claimcheck erase"))
+    look, (*erase, redirect, _) = commands(
+        block("docs/recipes/erase-a-claim.md", "claimcheck erase")
+    )
     assert "claims/7f3a.zip" in rig.cli(*look).out
     assert (versions(rig), redirect) == (["claims/7f3a.zip"], ">")
     receipt = rig.cli(*erase).json

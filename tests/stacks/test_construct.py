@@ -220,7 +220,7 @@ def test_a_full_stack_names_the_way_out(host):
 
 @pytest.mark.scale
 def test_a_stack_holds_as_many_consumers_as_the_manual_says(host):
-    manual = (ROOT / "docs/construct.md").read_text()
+    manual = (ROOT / "docs/reference/construct.md").read_text()
     (count,) = re.findall(r"500 resources hold about (\d+) consumers", manual)
     claims = host.add()
     for number in range(int(count)):
@@ -391,9 +391,12 @@ def test_a_chain_that_cannot_work_is_refused(host, options, says):
 
 def test_the_manuals_chain_synthesizes(host, tmp_path, monkeypatch):
     write(app := tmp_path / "app", {"cdk.json": "{}", "functions/extract/handler.py": HANDLER})
-    write_block("docs/consumers.md", "functions/total/handler.py", app)
+    write_block("docs/recipes/chain-consumers.md", "functions/total/handler.py", app)
     monkeypatch.chdir(app)
-    exec(block("docs/consumers.md", "In your stack, for a chain"), {"claims": host.add()})
+    exec(
+        block("docs/recipes/chain-consumers.md", "In your stack, for a chain"),
+        {"claims": host.add()},
+    )
     (template,) = host.synth()
     pattern = template["ClaimsTotalRule"]["EventPattern"]
     assert (pattern["detail-type"], pattern["detail"]["consumer"]) == (["Claim Done"], ["extract"])
@@ -417,7 +420,7 @@ def test_the_manuals_fargate_service_synthesizes(host):
         "vpc": cdk.aws_ec2.Vpc(stack, "Vpc"),
         "image": cdk.aws_ecs.ContainerImage.from_registry("ours"),
     }
-    exec(block("docs/workers.md", "In your stack"), names)
+    exec(block("docs/recipes/run-a-long-job.md", "In your stack"), names)
     names["render"].on_done("Done")  # after the grant, which must follow
     for finding in ("VPC7", "ECS2", "ECS4"):  # the host's own choices
         cdk.Validations.of(stack).acknowledge(
