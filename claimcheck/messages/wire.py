@@ -1,4 +1,4 @@
-"""Reading a message's body, in any of the forms that docs/messages.md lists.
+"""Reading a message's body, in any of the forms that docs/reference/messages.md lists.
 
 Anyone may have written it, so every field is checked. No error quotes a payload.
 """
