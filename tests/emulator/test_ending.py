@@ -31,7 +31,7 @@ def test_the_sweep_command_deletes_through_the_state_machine(ending):
 
     ending.put("claims/next.csv", type="invoice")
     ending.settled("next.csv", "a")
-    (as_written,) = commands(block("docs/runbook.md", "claimcheck sweep"))
+    (as_written,) = commands(block("docs/explanations/the-sweep.md", "claimcheck sweep"))
     assert ending.cli(*as_written).out == "Deleted 1 payload.\nNothing is unfinished.\n"
     assert stored(ending, ending.bucket, "claims/next") == []
 

@@ -119,16 +119,16 @@ def test_the_runbook_answers_three_questions_as_written(rig, write, capsys):
     write(*capsys.readouterr().out.splitlines())
     rig.deliver(consumer(lambda claim: 1), rig.put(key="claims/fine.zip"))
     rig.put(key="claims/lost.zip")
-    failed = ask(block("docs/runbook.md", "What failed in the last hour?"))
+    failed = ask(block("docs/recipes/answer-an-alarm.md", "What failed in the last hour?"))
     assert "claims/7f3a.zip" in failed
     assert "no photos" in failed
     assert "fine.zip" not in failed
     assert "lost.zip" not in failed
-    assert "lost.zip" not in ask(block("docs/runbook.md", "What is stuck?"))
+    assert "lost.zip" not in ask(block("docs/recipes/answer-an-alarm.md", "What is stuck?"))
     with mock.patch("time.time", return_value=time.time() + 1000):
-        stuck = ask(block("docs/runbook.md", "What is stuck?"), expect=1)
+        stuck = ask(block("docs/recipes/answer-an-alarm.md", "What is stuck?"), expect=1)
     assert "claims/lost.zip" in stuck
     assert "fine.zip" not in stuck
-    log = ask(block("docs/runbook.md", "What does this claim's log say?"))
+    log = ask(block("docs/recipes/answer-an-alarm.md", "What does this claim's log say?"))
     assert "looking at the photos" in log
     assert "outcome=dead" in log

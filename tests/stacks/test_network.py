@@ -106,7 +106,7 @@ def test_the_manuals_example_synthesizes(host):
     from claimcheck.cdk import ClaimCheck
 
     names = {"self": host.stack, "ClaimCheck": partial(ClaimCheck, local=True)}
-    exec(block("docs/construct.md", "In your stack"), names)
+    exec(block("docs/reference/construct.md", "In your stack"), names)
     assert set(endpoints(*host.synth())) == {"s3", "dynamodb", "sqs", "ssm", "secretsmanager"}
 
 

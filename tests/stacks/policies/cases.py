@@ -1,4 +1,4 @@
-"""What each row of "Who can do what" in docs/security.md allows and denies."""
+"""What each row of "Who can do what" in docs/reference/security.md allows and denies."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""The table in docs/security.md, put to an IAM simulator with the synthesized policies."""
+"""The table in docs/reference/security.md, put to an IAM simulator with the real policies."""
 
 import re
 from dataclasses import replace
@@ -33,7 +33,7 @@ def expected(account, who):
 
 
 def test_each_row_of_the_table_has_cases():
-    section = (ROOT / "docs/security.md").read_text().split("## Who can do what")[1]
+    section = (ROOT / "docs/reference/security.md").read_text().split("## Who can do what")[1]
     _, *rows = re.findall(r"^\| *([^|:]*\w)", section.split("\n## ")[0], re.MULTILINE)
     assert sorted(rows) == sorted(ROWS)
     assert all(rights.can and rights.cannot for rights in RIGHTS.values())
