@@ -48,7 +48,7 @@ def walk(what: str, seconds_a_key: float) -> Row:
 
     s3 = SimpleNamespace(list_object_versions=list_object_versions)
     stage = cast(Any, SimpleNamespace(client=lambda _: s3, bucket="b", listed_prefixes=[""]))
-    progress = rounds.Progress(Scope(0, 0), {}, SWEEP_RANGES, SWEEP_SECONDS - RESERVE_SECONDS)
+    progress = rounds.SweepState(Scope(0, 0), {}, SWEEP_RANGES, SWEEP_SECONDS - RESERVE_SECONDS)
     tasks = rounds._begin_with(stage, progress, Kind.BUCKET)
     seconds, count, events, largest = 0.0, 0, 0, 0
     while tasks:

@@ -242,7 +242,7 @@ _CHAINS = {
     "step-judges-type": Mutant(
         "retagged-while-a-step-waits",
         ATTEMPT,
-        "(config.mirrors and config.after)",
+        "(config.follows_content and config.after)",
         "config.after",
     ),
     # An upstream's commit during a wait starts a new run. Otherwise a result about old inputs would
@@ -1302,7 +1302,7 @@ _PARTS = {
     ),
     # A mirror removes a part that is no longer named. Otherwise it would stay in the store.
     "mirror-removes-a-part": Mutant(
-        "parts-in-a-mirror", LEAD, "(part and self.config.mirrors and", "(False and"
+        "parts-in-a-mirror", LEAD, "(part and self.config.follows_content and", "(False and"
     ),
     # A mirror's replay makes unchanged parts due. Otherwise it would run nothing.
     "replay-reaches-the-parts": Mutant(

@@ -88,7 +88,7 @@ class Consumer(Pipeline):
         self._intake_ledgers: list[str] = []  # their ARNs
         self._allow_reading(stage.bucket, options.prefix)
         coverage = self._cover(upstreams)
-        if options.versions != "unordered":
+        if self.config.reads_coverage_date:
             parameter = f"{parameter_arns(self, stage.settings)[0]}/coverage/{options.name}"
             self._statements.append(allow("ssm:GetParameter", parameter))
         self._statements.append(allow("sqs:SendMessage", self.queue.queue_arn))

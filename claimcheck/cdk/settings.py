@@ -122,6 +122,8 @@ class SettingKeywords(TypedDict, total=False):
 
 @dataclass(frozen=True, kw_only=True)
 class StageSettings:
+    """A stage's settings, which `ClaimCheck` takes as keywords. Making one checks them."""
+
     name: str = "claimcheck"
     stage: str = "dev"
     # Bundle for this machine and its Python, rather than for Lambda. `local up` asks for that.
@@ -326,6 +328,8 @@ class OptionKeywords(LimitKeywords, total=False):
 
 @dataclass(frozen=True)
 class ConsumerOptions:
+    """A consumer's options, which `add_consumer` takes as keywords."""
+
     name: str
     _: KW_ONLY
     types: Sequence[str] | None = None

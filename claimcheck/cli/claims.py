@@ -215,7 +215,7 @@ def replay(
     choice = Choice(since, until, prefix, outdated, obsolete)
     checks = replayed(deployment, replaying, claims or [], version_id, choice)
     verb = "Would send" if dry_run else "Sent"
-    is_mirror = deployed.config.mirrors
+    is_mirror = deployed.config.follows_content
     for check in checks:
         count += 1
         what = check.key if is_mirror else f"{check.key}, version {check.version_id},"

@@ -202,7 +202,7 @@ class DeployedTrial(Trial):
             after_parts=any(each.get("parts") for each in deployed.config.after.values()),
         )
         s3 = deployment.client("s3")
-        if deployed.config.mirrors:
+        if deployed.config.follows_content:
             check, self._row = _as_mirrored(deployment, deployed, claim, version_id)
         else:
             check = stored_check(deployment, claim, version_id)
@@ -240,14 +240,14 @@ class DeployedTrial(Trial):
         return locate(self._config.name, code, self._handler)
 
     def _is_mirror(self, name: str) -> bool:
-        return self._config.mirrors
+        return self._config.follows_content
 
     def _claim(self, name: str) -> tuple[Claim, dict[str, Path]]:
         row = self._row
         scope = row.idempotency_scope(self._config, self.payload.check)
         claim, outputs = self.payload.claim(self._scratch, scope, row.run.number)
         claim.note, claim.answer = row.note, row.unseen_answer
-        if self._config.mirrors:
+        if self._config.follows_content:
             claim._row = self.payload.check.for_consumer(self._config)
         for each, committed in self._upstreams.items():
             claim.upstream[each] = self.payload.upstream(claim, *committed)

@@ -382,7 +382,7 @@ def replayed(
     if is_bulk:
         return replay.chosen(replace(choice, prefix=deployment.within_prefix(choice.prefix)))
     named = (_named(deployment, each, version_id) for each in claims)
-    if replay.consumer.config.mirrors:
+    if replay.consumer.config.follows_content:
         if version_id not in (None, CURRENT):
             raise UsageError("a mirror runs on what a key holds now, so it takes no --version-id")
         keys = {

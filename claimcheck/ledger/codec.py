@@ -409,7 +409,7 @@ _TYPES: dict[str, tuple[type, ...]] = {
 
 def small_attributes(config: ConsumerConfig) -> list[str]:
     """What someone reads, and IAM lets them read, of that ledger's rows without their results."""
-    return _ALL_SMALL if config.mirrors or config.each_output_of else SMALL
+    return _ALL_SMALL if config.follows_content or config.each_output_of else SMALL
 
 
 def swap(before: Row, after: Row) -> Update | None:
@@ -495,13 +495,13 @@ def loose_ends(config: ConsumerConfig, now: float, written_since: float | None =
     if long_ago := usual_life_began(config, now):
         terms.append("(#updated_at < :long_ago AND #expires_at > :soon)")
         operands |= {"long_ago": long_ago, "soon": now + _SOON_SECONDS}
-    if config.mirrors:
+    if config.follows_content:
         terms += [f"attribute_exists(#{name})" for name in _LOOSE_IN_A_MIRROR]
     elif config.versions == "latest":  # after that long, the rotation alone finds a rollback
         has_a_reason = "(attribute_exists(#reason) OR attribute_exists(#quiet_reason))"
         is_stored = "attribute_not_exists(#sealed_until) AND #updated_at > :of_late"
         terms.append(f"(#state = :skipped AND {has_a_reason} AND {is_stored})")
-        operands |= {"of_late": now - 60 * 86_400}
+        operands |= {"of_late": now - _PASSED_OVER_SECONDS}
     if written_since is not None:
         terms.append("#updated_at >= :written_since")
         operands |= {"written_since": written_since}
@@ -509,6 +509,7 @@ def loose_ends(config: ConsumerConfig, now: float, written_since: float | None =
 
 
 _SOON_SECONDS = 2 * 86_400  # a row that expires by then has been given its usual life already
+_PASSED_OVER_SECONDS = 60 * 86_400
 _LOOSE_IN_A_MIRROR = ("erasure", "gathering", "in_doubt", "repaired_at")
 
 
@@ -522,7 +523,7 @@ def is_a_loose_end(row: Row, config: ConsumerConfig, now: float) -> bool:
     """Whether it is unfinished or erased, or has outlived its usual life."""
     if not row.final or isinstance(row.phase, Erased):
         return True
-    if config.mirrors:
+    if config.follows_content:
         return any(name in (row.item or {}) for name in _LOOSE_IN_A_MIRROR)
     is_old = (row.updated_at or 0) < (usual_life_began(config, now) or 0)
     return is_old and (row.expires_at or 0) > now + _SOON_SECONDS

@@ -256,7 +256,7 @@ class Move(Note):
 class Doubt(Note):
     """A mirror's handler has run, and then found that this lease was no longer its own."""
 
-    token: str
+    token: str | None  # None for a file, when the lease was one of its parts'
     name: str | None = None  # of a part, whose row may have forgotten it
 
 

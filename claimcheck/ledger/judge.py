@@ -36,6 +36,11 @@ STALLED_SECONDS = 2 * 3600  # longer than the default attempts, so that one bad 
 Obstacles = Mapping[str, State]  # the consumers at the root of why a step cannot run
 
 
+def always_covered() -> float:
+    """A `covered_since` for a row whose work is owed whenever it is asked about."""
+    return 0
+
+
 @dataclass(frozen=True)
 class View:
     """All that the judge knows of one version with one consumer.
@@ -67,7 +72,9 @@ class View:
             return True
         uploaded = self.check.time if self.stored else None
         # `since` only keeps a key from being taken on. A rollback or a delete must still be seen.
-        if self.config.mirrors and (self.row.on_record or not (self.content or NOTHING).version_id):
+        if self.config.follows_content and (
+            self.row.on_record or not (self.content or NOTHING).version_id
+        ):
             uploaded = None
         return bool(self.config.intake) or self.config.covers(self.check.key, uploaded)
 
@@ -82,7 +89,7 @@ class View:
     @property
     def content(self) -> Content | None:
         """What a mirror's next run would be on, if that is known."""
-        return self._chain.content(self.config.name) if self.config.mirrors else None
+        return self._chain.content(self.config.name) if self.config.follows_content else None
 
     @property
     def is_gathering(self) -> bool:
@@ -303,8 +310,8 @@ class _Chain:
         config = view.config
         # Becoming current again restarts nothing for a version that is no longer covered.
         self._check = view.check
-        self._current = not config.mirrors and view.current and view.covered
-        self._mirrors, self._held = config.mirrors, view.held
+        self._current = not config.follows_content and view.current and view.covered
+        self._mirrors, self._held = config.follows_content, view.held
         self._rows = {config.name: view.row, **view.ancestors}
         self._after = {config.name: tuple(config.after)}
         self._after |= {name: each.after for name, each in config.ancestors.items()}
@@ -642,7 +649,7 @@ def is_reported(view: View, need: Need, obsolete: Obsolete | None) -> bool:
         case Held(Hold.MEMBERS):  # it has its own deadline, for as long as it keeps looking
             return needs_a_check(view, need)
         case Held(Hold.WAIT):
-            return view.row.is_throttled or is_far_back_in_line(view)
+            return view.row.is_throttled or is_far_back_in_line(view.row, view.config, view.now)
     return is_open(view, need)
 
 
@@ -663,10 +670,10 @@ def is_outdated(view: View) -> bool:
     return bool(wanted) and stands and row.code_version != wanted and not is_deletion
 
 
-def is_far_back_in_line(view: View) -> bool:
+def is_far_back_in_line(row: Row, config: ConsumerConfig, now: float) -> bool:
     """A rate's waits do not count toward `max_wait_days`, so a longer line is reported instead."""
-    longest = view.now + view.config.max_wait_days * 86_400
-    return isinstance(view.row.phase, Deferred) and view.row.turn_under(view.config) > longest
+    longest = now + config.max_wait_days * 86_400
+    return isinstance(row.phase, Deferred) and row.turn_under(config) > longest
 
 
 def needs_a_check(view: View, need: Need) -> bool:
@@ -682,7 +689,9 @@ def needs_a_check(view: View, need: Need) -> bool:
 
 
 def holds_its_payload(view: View, need: Need, obsolete: Obsolete | None) -> bool:
-    if view.config.mirrors:  # it needs only the current version, which is never deleted under it
+    if (
+        view.config.follows_content
+    ):  # it needs only the current version, which is never deleted under it
         return False
     match need:
         case Blocked():  # a step that has nothing under way leaves that to its upstream

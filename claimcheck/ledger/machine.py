@@ -415,7 +415,9 @@ def _restart(row: Row, event: events.Restart, config: ConsumerConfig, now: float
         row = replace(row, gathering=None)
     if event.cause == Cause.REPLAY:
         run = replace(run, replayed=config.gathers_a_folder)
-        row = replace(row, replays=row.replays + bool(config.mirrors and config.each_output_of))
+        row = replace(
+            row, replays=row.replays + bool(config.follows_content and config.each_output_of)
+        )
     content = event.content or row.content
     return replace(_fenced(row, Pending()), run=run, reopened_at=now, content=content)
 
@@ -536,7 +538,7 @@ def _erase(row: Row, event: events.Erase, config: ConsumerConfig, now: float) ->
         return _forgotten(replace(_fenced(row, Done()), run=Run(row.run.number), content=NOTHING))
     if config.folder:
         return _erase_from_a_folder(row, event)
-    if config.mirrors:
+    if config.follows_content:
         return _erase_from_a_mirror(row, event, now)
     later_uploads = (x for x in row.place.followers if x.version_id not in event.together_with)
     return replace(
@@ -635,7 +637,8 @@ def _move(row: Row, event: events.Move, config: ConsumerConfig, now: float) -> R
 @_rule(events.Doubt)
 def _doubt(row: Row, event: events.Doubt, config: ConsumerConfig, now: float) -> Row:
     """The doubt is part of the run, so it outlasts that run's commit. A new run ends it."""
-    if row.is_leased_to(event.token) or row.recorded_by == event.token:  # nobody has run since
+    # While the row still knows that lease, nobody else has run.
+    if event.token and (row.is_leased_to(event.token) or row.recorded_by == event.token):
         return row
     row = replace(_on_record(row), name=event.name or row.name, expires_at=None)
     return _with_run(row, in_doubt=True)

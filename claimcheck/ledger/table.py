@@ -134,7 +134,7 @@ class Ledger:
     def rows(self, identities: Sequence[Identity]) -> dict[Identity, Row]:
         """A row for each identity, even where the table has no item. In a mirror, that is one row
         for each of their keys."""
-        if self._config.mirrors:
+        if self._config.follows_content:
             identities = [(k, x if x.startswith(BELOW_A_FILE) else CURRENT) for k, x in identities]
         found = {identity: Row(*identity) for identity in identities}
         # A consumer of folders has no row for a file.
@@ -199,6 +199,7 @@ class Ledger:
         return next((codec.plain_values(x).get(codec.BOOKMARK_TEXT) for x in found), None)
 
     def set_bookmark(self, text: str) -> None:
+        # `update` takes a condition, and the last bookmark to be written may stand.
         always = Condition("attribute_exists(#key) OR attribute_not_exists(#key)")
         self.update(codec.BOOKMARK, Update(always, {codec.BOOKMARK_TEXT: text}), blind=True)
 

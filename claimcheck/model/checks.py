@@ -74,7 +74,7 @@ class Check:
     @classmethod
     def read(cls, body: str, config: ConsumerConfig) -> Self:
         """Parses a body into the check that it means to this consumer."""
-        if not config.mirrors:
+        if not config.follows_content:
             return cls.parse(body, config.bucket)
         check = cls._parse_for_a_mirror(body, config.bucket)
         if config.gathers_a_folder and (folder := config.folder_of(check.key)):
@@ -118,7 +118,9 @@ class Check:
 
     def for_consumer(self, config: ConsumerConfig) -> Self:
         """Returns the check for this version's row with that consumer. A mirror's is the key's."""
-        return replace(self, version_id=CURRENT, size=0, etag="") if config.mirrors else self
+        return (
+            replace(self, version_id=CURRENT, size=0, etag="") if config.follows_content else self
+        )
 
     @property
     def is_of_a_part(self) -> bool:

@@ -98,13 +98,13 @@ class ConsumerConfig:
         return service_name(self.app, self.stage, self.name)
 
     @property
-    def mirrors(self) -> bool:
+    def follows_content(self) -> bool:
         """Whether a row follows what its key or its folder holds now, and is not a version's."""
         return self.versions == "mirror" or bool(self.folder)
 
     @property
     def unit(self) -> Unit:
-        return Unit.FOLDER if self.folder else Unit.KEY if self.mirrors else Unit.VERSION
+        return Unit.FOLDER if self.folder else Unit.KEY if self.follows_content else Unit.VERSION
 
     @property
     def gathers_a_folder(self) -> bool:
@@ -135,9 +135,14 @@ class ConsumerConfig:
         return folder_of(self.folder or "", key) or None
 
     @property
+    def reads_coverage_date(self) -> bool:
+        """Whether a delivery may have to tell what is owed from what came before the coverage."""
+        return self.follows_content or self.keeps_order
+
+    @property
     def keeps_order(self) -> bool:
         """Whether a key's versions take turns."""
-        return self.versions in ("ordered", "latest") and not self.mirrors
+        return self.versions in ("ordered", "latest") and not self.follows_content
 
     def covers(self, key: str, uploaded: datetime | None = None) -> bool:
         """Whether a version is this consumer's concern. Folder markers never are.
@@ -202,7 +207,7 @@ class _PartConfig(ConsumerConfig):
     """The config of a part. Its row follows its entry in the plan, as a mirror's follows a key."""
 
     @property
-    def mirrors(self) -> bool:
+    def follows_content(self) -> bool:
         return True
 
 

@@ -92,7 +92,7 @@ def remedy(
 
     target = naming(check) if check else f"--reason {reason}"
     steps = _REMEDIES.get(reason, "{redrive}")
-    if config.mirrors:
+    if config.follows_content:
         steps = _REMEDIES_IN_A_MIRROR.get(reason, steps)
     if config.folder and reason == Reason.TOO_LARGE:
         steps = (

@@ -134,7 +134,7 @@ def _view(
     deployment: Deployment, consumer: DeployedConsumer, check: Check, rows: Rows, **facts: bool
 ) -> View:
     """Returns the view of a letter's version. For a mirror, that is what the key holds now."""
-    if not consumer.config.mirrors:
+    if not consumer.config.follows_content:
         return view_of(consumer, check, rows, **facts)
     return view_of_key(deployment, consumer, check.key, newest_version(deployment, check.key), rows)
 
@@ -414,7 +414,9 @@ def _named_rows(
 
 def _corrections(deployment: Deployment, key: str, newest_first: list[str]) -> set[str]:
     """Returns the versions that are newer than an unfinished or discarded one of any consumer."""
-    ledgers = (x.ledger for x in deployment.consumers if not (x.config.intake or x.config.mirrors))
+    ledgers = (
+        x.ledger for x in deployment.consumers if not (x.config.intake or x.config.follows_content)
+    )
     rows = (row for each in ledgers for row in each.rows_for_key(key) if row.exists)
     finished, place = (State.DONE, State.SKIPPED, State.ERASED), dict(zip(newest_first, count()))
     places = (place.get(x.version_id, len(place)) for x in rows if x.state not in finished)

@@ -89,10 +89,10 @@ def _find_output(
         if not (
             outputs
             or live
-            or (consumer.config.mirrors and consumer.ledger.row(Row(key, CURRENT)).exists)
+            or (consumer.config.follows_content and consumer.ledger.row(Row(key, CURRENT)).exists)
         ):
             continue
-        if consumer.config.mirrors:
+        if consumer.config.follows_content:
             row = _mirrored(deployment, consumer, key, live, version_id)
             chosen = row.commit_folder
         else:
@@ -113,7 +113,7 @@ def _find_output(
             named = {
                 k: stored[prefix + k, v] for k, v in committed.items() if (prefix + k, v) in stored
             }
-        if not named and consumer.config.mirrors:
+        if not named and consumer.config.follows_content:
             raise ClaimCheckError(f"{consumer.name} has committed no output for {key}")
         if not named:
             others = ", ".join(each for each in outputs if each != chosen)

@@ -187,7 +187,7 @@ class Erasure:
             for each in deployment.consumers
             if each.config.covers(self.key) or any(x.consumer == each.name for x in self.found)
             # A mirror may hold a later upload by now.
-            if not (only_leftovers and each.config.mirrors)
+            if not (only_leftovers and each.config.follows_content)
         ]
         self._erased: dict[tuple[str, str], Row] = {}  # by consumer and version
         self.deleted: list[Trace] = []
@@ -196,7 +196,7 @@ class Erasure:
     def _erased_from_mirrors(self) -> set[str]:
         """The versions, and the folders of outputs, that a mirror's row shows as erased."""
         deployment, erased = self._deployment, set[str]()
-        for consumer in (each for each in deployment.consumers if each.config.mirrors):
+        for consumer in (each for each in deployment.consumers if each.config.follows_content):
             row = consumer.ledger.row(Row(self.key, CURRENT))
             if not row.erasure:
                 continue
@@ -264,7 +264,7 @@ class Erasure:
                 unlisted(self._deployment, row.identity),
                 self._deployment.consumer(name),
             )
-            if consumer.config.mirrors:  # the mirror's handler does the rest
+            if consumer.config.follows_content:  # the mirror's handler does the rest
                 # Mark the check as redriven, because the mirror's deletion may have died already,
                 # and that letter was deleted with the others.
                 mark = {REDRIVEN: {"DataType": "String", "StringValue": "true"}}
@@ -336,7 +336,9 @@ class Erasure:
                 unreached = stranded.get((consumer.name, version_id))
                 outputs = json.dumps(unreached) if unreached else None
                 # A mirror's runs so far wrote under this name, and none will again.
-                self._versions |= {row.generation, CURRENT} if consumer.config.mirrors else set()
+                self._versions |= (
+                    {row.generation, CURRENT} if consumer.config.follows_content else set()
+                )
                 erasing = events.Erase(int(time.time()), outputs, everything, contents)
                 row = consumer.ledger.apply(row, erasing).row
                 self._erased[consumer.name, version_id] = row
@@ -347,10 +349,7 @@ class Erasure:
                     ]
             # Parts are erased after the files' rows, so that no part can start once they have been
             # read.
-            if consumer.config.each_output_of:
-                versions = self._rows_of(consumer)
-                spare = consumer.config.mirrors  # a mirror's handler has yet to remove each part
-                until = max(until, erase_parts(consumer, self.key, versions, spare_parts=spare))
+            until = max(until, self._erase_parts(consumer))
         return until
 
     def _rows_of(self, consumer: DeployedConsumer) -> list[str]:
@@ -358,13 +357,13 @@ class Erasure:
 
         An intake has one row for the message, and a mirror has one row for the key.
         """
-        if consumer.config.intake or consumer.config.mirrors:
+        if consumer.config.intake or consumer.config.follows_content:
             return [NO_VERSION if consumer.config.intake else CURRENT]
         return sorted(x for x in self._versions if x != NO_VERSION and not x.startswith(CURRENT))
 
     def _contents(self) -> tuple[Content, ...]:
         """Returns the contents of the versions that are being erased. Only a mirror needs them."""
-        if not any(each.config.mirrors for each in self._consumers):
+        if not any(each.config.follows_content for each in self._consumers):
             return ()
         listed = versions_of(self._s3, self._deployment.bucket, self.key)
         return tuple(Content.of(x.check) for x in listed if x.check.version_id in self._versions)
@@ -374,9 +373,17 @@ class Erasure:
             self._notify(f"Waiting {seconds:.0f} s for the lease of a running handler to end.")
             time.sleep(seconds)
             # A file's row that had its lease may have written a page of its plan meanwhile.
-            for consumer in (each for each in self._consumers if each.config.each_output_of):
-                spare = consumer.config.mirrors
-                erase_parts(consumer, self.key, self._rows_of(consumer), spare_parts=spare)
+            for consumer in self._consumers:
+                self._erase_parts(consumer)
+
+    def _erase_parts(self, consumer: DeployedConsumer) -> float:
+        """Returns until when a part may be running. A mirror's handler has yet to remove each."""
+        if not consumer.config.each_output_of:
+            return 0
+        versions = self._rows_of(consumer)
+        return erase_parts(
+            consumer, self.key, versions, spare_parts=consumer.config.follows_content
+        )
 
     def _letters(self, *, delete: bool) -> list[Trace]:
         with ThreadPoolExecutor(8) as pool:

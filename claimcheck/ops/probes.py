@@ -91,7 +91,7 @@ class Probes:
         """Gives up on those versions for one consumer, and deletes their letters."""
         deployment, consumer = self._deployment, self._deployment.consumer(name)
         identities = [(each.key, each.version_id) for each in found if each.consumer == name]
-        if consumer.config.mirrors:
+        if consumer.config.follows_content:
             identities = list(dict.fromkeys((key, CURRENT) for key, _ in identities))
         with dlq.select(deployment, consumer, dlq.Selection(), self._notify) as selected:
             lettered = [x for x in selected.groups if x.check and x.check.identity in identities]

@@ -71,7 +71,7 @@ class Replay:
         for check in checks:
             self.window.make_room()
             has_changed = resend.newest_of(deployment, check.key) != as_named[check.key]
-            if has_changed and not consumer.config.mirrors:
+            if has_changed and not consumer.config.follows_content:
                 self._notify(f"Left {check.key} alone: it has since been overwritten or deleted.")
                 continue
             resend.replay(deployment, consumer, [check], self._notify)

@@ -181,7 +181,7 @@ def retag(deployment: Deployment, check: Check, type: str, notify: Notify) -> li
         return True
 
     def reopens(consumer: DeployedConsumer) -> bool:
-        if not consumer.config.mirrors:
+        if not consumer.config.follows_content:
             return takes_it(consumer) and _restart(deployment, consumer, [check], Cause.TAG, notify)
         # S3's event would tell a mirror too, but until then `wait` would find it settled.
         is_news = declared_types(before) != {wanted} or not consumer.ledger.row(check).final
@@ -226,7 +226,7 @@ def _restart(
     def restarts(check: Check) -> bool:
         _, deleted = newest_of(deployment, check.key)
         row = consumer.ledger.row(check)  # read again, now that its letter has been collected
-        is_obsolete = deleted and not consumer.config.mirrors
+        is_obsolete = deleted and not consumer.config.follows_content
         restart = events.Restart(cause, row, even_if_deleted=is_obsolete)
         return not consumer.ledger.apply(row, restart).refused
 

@@ -182,7 +182,7 @@ class Smoke:
     def _deleted_from_mirrors(self) -> Iterator[Point]:
         """Checks that each mirror ran the test claims' deletion, which alone clears its store."""
         point = "a delete reaches every mirror"
-        mirrors = [each for each in self._deployment.configs.values() if each.mirrors]
+        mirrors = [each for each in self._deployment.configs.values() if each.follows_content]
         keys = [key for key in self._probes.removed if any(x.covers(key) for x in mirrors)]
         if not keys:
             return
@@ -276,7 +276,11 @@ class Smoke:
 
         Later steps would not run, and to a mirror a purged version is a deleted key.
         """
-        first = (x for x in self._deployment.consumers if not (x.config.after or x.config.mirrors))
+        first = (
+            x
+            for x in self._deployment.consumers
+            if not (x.config.after or x.config.follows_content)
+        )
         return [each for each in first if each.config.covers(check.key, check.time)]
 
     def _purged(self, check: Check) -> Point:

@@ -214,7 +214,7 @@ class Attempt:
         """None if the handler is to be called."""
         config, content = self.setup.config, self.row.content
         # A mirror's step follows its upstreams, which turn a type that they drop into a deletion.
-        if config.types is None or config.folder or (config.mirrors and config.after):
+        if config.types is None or config.folder or (config.follows_content and config.after):
             return None
         if content and content.deleted:
             was_never_taken = content.version_id and not self.row.mirrored

@@ -264,9 +264,10 @@ class Claim:
 
     @property
     def idempotency_key(self) -> str:
-        """The same on every run of this version by this consumer. Pass it to what you call.
+        """A key for an effect that must happen once, such as a payment.
 
-        In a mirror, it is the same on every attempt of one run.
+        It is the same on every run of this version by this consumer, so do not use it to set a
+        value that a replay should set again. A mirror and a folder get a new one for each run.
         """
         identity = json.dumps(
             [self.bucket, *(self._row or self._source.check).identity, *self._scope]

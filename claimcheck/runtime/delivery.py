@@ -140,7 +140,7 @@ class Delivery:
             self._ledger = Ledger(self._setup.clients.dynamodb, self._config, self._clock)
             return self._deliver_with(PartLooks(*given), check)
         # An erasure has to reach a mirror even for a key that it no longer covers.
-        if config.mirrors and (config.covers(check.key) or check.news == News.REQUEST):
+        if config.follows_content and (config.covers(check.key) or check.news == News.REQUEST):
             looks = FolderLooks if config.gathers_a_folder else KeyLooks
             return self._deliver_with(looks(*given), check)
         # The second is a check from when the consumer was a mirror.
@@ -284,7 +284,7 @@ class Delivery:
                 return moved
             view = view.with_row(moved, self._clock())
         match need := judge.need(view):
-            case Runnable(restart=cause) if self._config.mirrors:
+            case Runnable(restart=cause) if self._config.follows_content:
                 restart = None
                 if cause:  # in the lease's own write, which saves a call
                     restart = events.Restart(cause, view.row, view.inputs, content=view.content)
@@ -351,7 +351,7 @@ class Delivery:
 
     def _redrive(self, view: View) -> Row | Outcome:
         """`dlq redrive` chooses what it sends. The console cannot, so we leave what is obsolete."""
-        if not (self._envelope.was_chosen or self._config.intake or self._config.mirrors):
+        if not (self._envelope.was_chosen or self._config.intake or self._config.follows_content):
             neighbours = self._leaving.order.neighbours
             own = neighbours.with_key_facts(view)
             newer = neighbours.newer() if view.config.keeps_order and not own.deleted else ()
@@ -438,9 +438,8 @@ class Delivery:
         if isinstance(left.phase, Deferred):
             # Its hops count on from the last wait's, so that any check left from that one is spare.
             return self._relay(left, left.held_until(self._config), outcome, after_hop=row.run.hop)
-        if (
-            self._looks and self._looks.uses_reminders
-        ):  # or each change of a failing key would leave a check behind
+        # A mirror retries by reminder, or each change of a failing key would leave a check behind.
+        if self._looks and self._looks.uses_reminders:
             self._time.call(lambda: self._reminders.come_back(left, outcome.retry_after or 0))
             return replace(outcome, retry_after=None)
         return outcome
@@ -585,7 +584,7 @@ class Delivery:
     def _time_first_commit(self, leased: View) -> None:
         """Not for a check that a command made, which may be for an upload of months ago. Only
         S3's own has a sequencer. Ordering makes checks too, and its wait is part of the time."""
-        if self._config.mirrors:  # each change that S3 tells of is new work
+        if self._config.follows_content:  # each change that S3 tells of is new work
             if self._check and self._check.sequencer and not self._config.folder:
                 waited = self._clock() - self._check.time.timestamp()
                 self._timing["upload_to_commit"] = max(0.0, round(waited, 3))

@@ -133,7 +133,7 @@ class Lead:
                 is_done = isinstance(part.phase, Done)
                 kept = plan.kept_done + is_done, plan.kept_skipped + (not is_done)
                 plan = replace(plan, kept_done=kept[0], kept_skipped=kept[1])
-            elif entry or (part and self.config.mirrors and not part.is_forgotten):
+            elif entry or (part and self.config.follows_content and not part.is_forgotten):
                 entries.append(entry or Entry(id))
             plan = replace(plan, planned_to=id)
             if len(entries) >= _THREADS * 10 * PAGE_ENTRIES and not len(entries) % PAGE_ENTRIES:
@@ -152,7 +152,7 @@ class Lead:
         ids = sorted((id, name) for name in named if (id := parts.part_id(name)) > after)
         # Anywhere but in a mirror, each of the file's runs is new work for every part.
         common: object = self.row.run.number
-        if self.config.mirrors and ids:
+        if self.config.follows_content and ids:
             common = self.labels(), plan.code_version, self.row.replays
 
         def entry(id: str, name: str) -> Entry:

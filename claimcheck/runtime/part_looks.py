@@ -66,7 +66,15 @@ class PartLooks(KeyLooks):
         if not (plan and plan.id == self._slot[0] and self._slot[1] in self._entries):
             return None
         now, config = self._clock(), self._file_config
-        view = View(config, self._file_check, file, self._ancestors, now, float, has_check=True)
+        view = View(
+            config,
+            self._file_check,
+            file,
+            self._ancestors,
+            now,
+            judge.always_covered,
+            has_check=True,
+        )
         # A leased file is due to the judge whatever its upstreams have done since.
         is_blocked = not (judge.is_ready(view) or file.is_being_erased)
         has_stopped = file.ended or isinstance(file.phase, Dying) or judge.restart_cause(view)
@@ -87,7 +95,14 @@ class PartLooks(KeyLooks):
             return Outcome(Ending.DUPLICATE)
         held = parts.content_of(self._file, plan, index, entry)
         return View(
-            self._config, self._check, row, {}, self._clock(), float, has_check=True, held=held
+            self._config,
+            self._check,
+            row,
+            {},
+            self._clock(),
+            judge.always_covered,
+            has_check=True,
+            held=held,
         )
 
     def _stop(self, row: Row) -> Outcome:
@@ -120,7 +135,9 @@ class PartLooks(KeyLooks):
         config, file, s3 = self._file_config, self._file, self._setup.clients.s3
         entry, upstream = self._entries[self._slot[1]], str(config.each_output_of)
         made_by = self._ancestors[upstream]
-        content = View(config, self._file_check, file, self._ancestors, 0, float).content
+        content = View(
+            config, self._file_check, file, self._ancestors, 0, judge.always_covered
+        ).content
         whole: Payload | Withdrawn = Payload(s3, self._file_check)
         read_tags = partial(Payload.read_tags, Payload(s3, self._file_check))
         if content and content.deleted:
@@ -138,7 +155,7 @@ class PartLooks(KeyLooks):
         def furnish(claim: Claim) -> None:
             claim._as_a_part(str(leased.row.name), whole, cache(read_tags))
             claim._row = self._check
-            if not config.mirrors:  # as for a version, a replay keeps the key
+            if not config.follows_content:  # as for a version, a replay keeps the key
                 claim._scope = [config.service, file.stamp or ""]
             reader = Upstreams(config, self._setup.clients, claim, self._out_of_time)
             claim.upstream[upstream] = reader.of(config.after[upstream], made_by)
@@ -149,15 +166,15 @@ class PartLooks(KeyLooks):
         """Anywhere but in a mirror, a late handler only repeats the effect of its own part."""
         entry = self._entries.get(self._slot[1])
         name = (entry and entry.name) or (self._leased or row).name
-        if not (self._file_config.mirrors and name):
+        if not (self._file_config.follows_content and name):
             return row
         if (row := self._ledger.apply(row, events.Doubt(token, name)).row).run.in_doubt:
             self._doubt_the_file()  # whose cursor may have passed this part
         return row
 
     def _doubt_the_file(self) -> None:
-        if self._file_config.mirrors:
-            self._file = self._file_ledger.apply(self._file, events.Doubt("a part")).row
+        if self._file_config.follows_content:
+            self._file = self._file_ledger.apply(self._file, events.Doubt(None)).row
             self._send(self._file_check)
 
     def tell(self, row: Row) -> None:

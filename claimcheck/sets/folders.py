@@ -134,9 +134,19 @@ class Folder:
         for listed, check in zip(checks, own, strict=True):
             ancestors = {name: rows[check.identity] for name, rows in above.items()}
             view = View(
-                config, check, Row(*check.identity), ancestors, self._now, float, current=True
+                config,
+                check,
+                Row(*check.identity),
+                ancestors,
+                self._now,
+                judge.always_covered,
+                current=True,
             )
-            yield replace(view, held=Content.of(listed)) if is_listed and config.mirrors else view
+            yield (
+                replace(view, held=Content.of(listed))
+                if is_listed and config.follows_content
+                else view
+            )
 
     def _add(self, count: _Count, check: Check, view: View, *, keep_done: bool) -> None:
         member, uploaded = judge.as_a_member(view, check.key), int(check.time.timestamp())

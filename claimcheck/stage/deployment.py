@@ -232,7 +232,7 @@ class Deployment:
         found = _parsed(read(Name=f"{self._path}/consumers/{consumer.name}")["Parameter"])
         require_known(found, _NOT_SETTINGS)
         config, since = self._config_of(found), consumer.covered_since
-        if config.versions != "unordered":
+        if config.reads_coverage_date:
             dated = read(Name=config.coverage_parameter)["Parameter"]
             since = dated["LastModifiedDate"].timestamp()
         own = {"function": found["function"], "environment": found.get("environment", {})}

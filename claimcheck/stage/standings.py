@@ -87,6 +87,10 @@ class Standing:
         return goes_on and judge.is_stalled(self.row, self.view.now)
 
     @property
+    def is_far_back(self) -> bool:
+        return judge.is_far_back_in_line(self.row, self.view.config, self.view.now)
+
+    @property
     def outdated(self) -> bool:
         return judge.is_outdated(self.view)
 
@@ -101,9 +105,8 @@ class Standing:
         sources = [*self.position.because_of, *([] if self.row.updated_at else view.config.after)]
         rows = [self.row, *(view.ancestors[name] for name in sources)]
         changed_at = max(row.updated_at or 0 for row in rows)
-        if view.held and (
-            view.lack or judge.restart_cause(view)
-        ):  # a mirror's row is older than its new work
+        # A mirror's row is older than its new work.
+        if view.held and (view.lack or judge.restart_cause(view)):
             return max(changed_at, self.check.time.timestamp())
         return changed_at or self.check.time.timestamp()
 
@@ -151,7 +154,7 @@ def of_key(
     The newest comes first. Rows outlast their versions, and `gone` names such versions.
     """
     config, own = consumer.config, rows.get(consumer.name, {})
-    if config.mirrors:
+    if config.follows_content:
         return _in_a_mirror(deployment, consumer, listed, rows, gone)
 
     def has_row(identity: Identity) -> bool:
@@ -299,7 +302,7 @@ def afresh(
     stored = [each.check.identity for each in listed]
     gone = [each for each in even_if_gone if each not in stored]
     # A mirror's row may be all that is left of the key.
-    if any(each.config.mirrors for each in consumers):
+    if any(each.config.follows_content for each in consumers):
         gone = [*gone, (key, CURRENT)]
     rows = {x.name: x.ledger.rows([*stored, *gone]) for x in deployment.with_upstreams(consumers)}
     found = [each for x in consumers for each in of_key(deployment, x, listed, rows, gone)]
@@ -342,7 +345,7 @@ def all_standings(
 
     A list may be empty. No key is split between two pages.
     """
-    mirrors = [each for each in consumers if each.config.mirrors]
+    mirrors = [each for each in consumers if each.config.follows_content]
     # The keys go in a private file, since there may be millions.
     with closing(sqlite3.connect("")) as listed_keys:
         listed_keys.execute("CREATE TABLE keys (consumer, key, PRIMARY KEY (consumer, key))")
@@ -354,7 +357,7 @@ def all_standings(
                 found = [x for own in of_page(deployment, consumer, keys, rows, after) for x in own]
                 found = with_their_tags(deployment, found)
                 yield [each for each in found if is_old_enough(each, older_than)]
-                if consumer.config.mirrors:
+                if consumer.config.follows_content:
                     names = ([consumer.name, each.check.key] for each in found)
                     listed_keys.executemany("INSERT OR IGNORE INTO keys VALUES (?, ?)", names)
             after = checks[-1].key

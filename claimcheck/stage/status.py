@@ -28,6 +28,8 @@ from claimcheck.stage.standings import Standing, of_key, unlisted
 
 @dataclass(frozen=True)
 class Status:
+    """Where one version, mirrored key or folder stands with one consumer."""
+
     key: str
     version_id: str
     latest: bool
@@ -95,7 +97,7 @@ class StatusReader:
         found: dict[Identity, list[Standing]] = {identity: [] for identity in [*checks, *gone]}
         newest, is_mirrored = next(iter(found), None), False
         for consumer in consumers:
-            is_whole = consumer.config.mirrors
+            is_whole = consumer.config.follows_content
             for each in of_key(deployment, consumer, listed, rows, whole if is_whole else gone):
                 place = (each.view.config.unit == Unit.KEY and newest) or each.check.identity
                 found.setdefault(place, []).append(each)

@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
+from botocore.exceptions import BotoCoreError, ClientError
+
 from claimcheck.ledger import events
 from claimcheck.ledger.content import digest_of
 from claimcheck.ledger.judge import Finished, NotOurs
@@ -33,6 +35,13 @@ class Listed:
     version: Version
     standings: list[Standing] = field(default_factory=list)
     held: bool = False
+
+
+class NotDeleted(Exception):
+    """A call failed while this version was being deleted. Its key's newer versions then stay."""
+
+    def __init__(self, check: Check) -> None:
+        self.check = check
 
 
 class Retention:
@@ -67,11 +76,14 @@ class Retention:
             )
             # Deleting early must not make an older version current.
             due = self._is_out_of_date(each.version) or (not older_stays and self._is_done(each))
-            if due and not (each.held or needed) and _seal(each.standings):
-                yield from self._delete(each, newest=each is newest_first[0])
-            else:
-                # A refused seal means that someone has just reopened it.
-                older_stays, older_is_held = True, older_is_held or each.held or due
+            try:
+                if due and not (each.held or needed) and _seal(each.standings):
+                    yield from self._delete(each, newest=each is newest_first[0])
+                    continue
+            except (BotoCoreError, ClientError) as error:
+                raise NotDeleted(each.version.check) from error
+            # A refused seal means that someone has just reopened it.
+            older_stays, older_is_held = True, older_is_held or each.held or due
 
     def _delete(self, sealed: Listed, *, newest: bool) -> Iterator[Check]:
         check, expiring = sealed.version.check, []

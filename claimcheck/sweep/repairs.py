@@ -37,7 +37,7 @@ class Repairs:
             return True
         if not each.open or each.state == State.DEAD:  # which its letter speaks for
             return False
-        return each.stalled or judge.is_far_back_in_line(each.view) or not self._can_wait(each)
+        return each.stalled or each.is_far_back or not self._can_wait(each)
 
     def _can_wait(self, each: Standing) -> bool:
         need = each.need
@@ -53,7 +53,7 @@ class Repairs:
                 continue
             if row.is_unreadable:
                 self.report("row cannot be read", consumer.name, row)
-            elif judge.is_far_back_in_line(view):
+            elif each.is_far_back:
                 self.report("version is far back in its rate's line", consumer.name, row)
             elif self._can_wait(each):
                 self.report("stalled version", consumer.name, row)
@@ -91,7 +91,12 @@ class Repairs:
         been owed. It is kept and put on record, but only `reconcile --fix` sends it."""
         consumer = each.consumer
         unowed = isinstance(each.need, NotOurs) and each.reported
-        if not unowed or each.row.exists or each.row_may_have_expired or consumer.config.mirrors:
+        if (
+            not unowed
+            or each.row.exists
+            or each.row_may_have_expired
+            or consumer.config.follows_content
+        ):
             return False
         unchanged = consumer.coverage_changes == 0 and not self.deployment.storage.existing_bucket
         return unchanged and each.check.time.timestamp() > self._made_at(consumer.name)

@@ -1,5 +1,6 @@
 """What a sweep does next. Step Functions runs a round's tasks, and brings back what is left."""
 
+import json
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +20,7 @@ from claimcheck.stage.standings import DEFAULT_AGE_SECONDS
 from claimcheck.sweep.letters import tend_letters
 from claimcheck.sweep.ranges import cut_up
 from claimcheck.sweep.repairs import Repairs
-from claimcheck.sweep.scan import Scan
+from claimcheck.sweep.scan import LedgerScan
 from claimcheck.sweep.scope import DAY, ROTATION_DAYS, Bookmark, Scope, coverage_of
 from claimcheck.sweep.tasks import Findings, Kind, Task
 from claimcheck.sweep.walk import Walk
@@ -29,6 +30,7 @@ _FIRST_SECONDS = 2  # a bucket that is walked in this time is not cut up
 _SHORTEST_SECONDS = 15
 _TASKS_A_RANGE = 3  # in a round, so that a range that ends early finds another piece to do
 _SEGMENT_BYTES = 500 * 10**6
+_MOST_STATE_BYTES = 150_000  # of the 256 KB that Step Functions carries
 _MOST_SHARES = 7
 _MOST_SEGMENTS = 16  # which read about half of a table's default quota, and leave it the rest
 _ROWS_ROTATION_DAYS = 360  # a row whose version someone else has deleted only has to expire
@@ -36,7 +38,7 @@ Json = dict[str, Any]
 
 
 @dataclass
-class Progress:
+class SweepState:
     """All that one round hands to the next, besides the tasks that it ran."""
 
     scope: Scope
@@ -78,7 +80,10 @@ def next_round(deployment: Deployment, event: Json) -> Json:
 def run_task(
     deployment: Deployment, logger: Logger, event: Json, seconds_left: float = math.inf
 ) -> Json:
-    """It does at least one page, and then goes on for its time. `seconds_left` is a hard limit."""
+    """Does at least one page of a task, and then goes on for its time.
+
+    No deletion begins after `seconds_left`.
+    """
     scope, task, found = Scope(**event["shared"]["scope"]), Task(**event["task"]), Findings()
     began = time.monotonic()
     repairs = Repairs(deployment, logger, scope, found)
@@ -89,7 +94,7 @@ def run_task(
         page = _finish
     else:
         page = (
-            Scan(deployment, repairs).page
+            LedgerScan(deployment, repairs).page
             if task.kind == Kind.LEDGER
             else partial(_letters, repairs)
         )
@@ -121,7 +126,7 @@ def _letters(repairs: Repairs, task: Task) -> None:
         repairs.report("dead version has no letter", task.name, row)
 
 
-def _begun(deployment: Deployment, options: Json) -> Progress:
+def _begun(deployment: Deployment, options: Json) -> SweepState:
     consumers, everything = deployment.consumers, bool(options.get("everything"))
     scope = Scope(
         round(time.time(), 3),
@@ -143,14 +148,14 @@ def _begun(deployment: Deployment, options: Json) -> Progress:
             marked=marked.marked,
         )
     ranges = max(1, min(SWEEP_RANGES, options.get("ranges", SWEEP_RANGES)))
-    return Progress(scope, coverage, ranges, options.get("time_limit", SWEEP_SECONDS))
+    return SweepState(scope, coverage, ranges, options.get("time_limit", SWEEP_SECONDS))
 
 
-def _resumed(event: Json) -> Progress:
+def _resumed(event: Json) -> SweepState:
     own = event["progress"]
     waiting = [Task(**each) for each in own["waiting"]]
     parts = {"scope": Scope(**own["scope"]), "found": Findings(**own["found"]), "waiting": waiting}
-    return Progress(**own | parts)
+    return SweepState(**own | parts)
 
 
 def _held_back(deployment: Deployment) -> Iterator[str]:
@@ -172,7 +177,7 @@ def _kind_after(kind: str) -> Kind | None:
     return next(iter(kinds[kinds.index(Kind(kind)) + 1 :] if kind else kinds), None)
 
 
-def _begin_with(deployment: Deployment, progress: Progress, kind: Kind) -> list[Task]:
+def _begin_with(deployment: Deployment, progress: SweepState, kind: Kind) -> list[Task]:
     progress.kind, progress.seconds = kind, SWEEP_SECONDS
     if kind == Kind.LEDGER:
         return [task for each in deployment.consumers for task in _scans(each, progress.scope)]
@@ -186,15 +191,21 @@ def _begin_with(deployment: Deployment, progress: Progress, kind: Kind) -> list[
 
 
 def _scans(consumer: DeployedConsumer, scope: Scope) -> Iterator[Task]:
-    """Where rows do not expire by themselves, a share of them is also checked for a key that has
-    gone, which the bucket cannot show. Each takes a listing."""
+    """Yields the tasks that scan one ledger.
+
+    Where rows do not expire by themselves, a share of them is also checked for a key that has gone,
+    which the bucket cannot show. Each such row takes a listing.
+    """
     config, size = consumer.config, consumer.ledger.size()
     segments = max(1, min(_MOST_SEGMENTS, math.ceil(size / _SEGMENT_BYTES)))
-    days = ROTATION_DAYS if config.mirrors else _ROWS_ROTATION_DAYS
-    rotates = config.mirrors or (config.keeps_rows and config.ledger_ttl_days and not config.intake)
+    days = ROTATION_DAYS if config.follows_content else _ROWS_ROTATION_DAYS
+    rotates = config.follows_content or (
+        config.keeps_rows and config.ledger_ttl_days and not config.intake
+    )
     shares = scope.shares(days) if rotates else set()
-    # Each share is a task, and the state must stay small. The slower rotation can wait a year.
-    shares = shares if config.mirrors else shares & {int(scope.began // DAY) % days}
+    # Each share is a task, and the state must stay small. So only a mirror makes up for days with
+    # no sweep. Any other consumer's missed share waits for its next turn.
+    shares = shares if config.follows_content else shares & {int(scope.began // DAY) % days}
     takes_all = bool(rotates and (scope.everything or len(shares) > _MOST_SHARES))
     for segment in range(segments):
         yield Task(Kind.LEDGER, consumer.name, segment=segment, segments=segments)
@@ -210,7 +221,7 @@ def _scans(consumer: DeployedConsumer, scope: Scope) -> Iterator[Task]:
             )
 
 
-def _carried_on(deployment: Deployment, progress: Progress, left: Sequence[Task]) -> list[Task]:
+def _carried_on(deployment: Deployment, progress: SweepState, left: Sequence[Task]) -> list[Task]:
     tasks = [*left, *progress.waiting]
     if progress.kind != Kind.BUCKET or not tasks:
         return tasks
@@ -222,10 +233,13 @@ def _carried_on(deployment: Deployment, progress: Progress, left: Sequence[Task]
     if len(tasks) == progress.ranges or (is_busy and len(tasks) > 2 * progress.ranges):
         return tasks
     asking = partial(first_key, deployment.client("s3"), deployment.bucket)
-    return cut_up(tasks, _TASKS_A_RANGE * progress.ranges, asking)
+    # Each range comes back with a key of its own, and all of them have to fit into the state.
+    each_takes = 3 * max(len(json.dumps(task.after)) for task in tasks) + 400
+    wanted = min(_TASKS_A_RANGE * progress.ranges, _MOST_STATE_BYTES // each_takes)
+    return cut_up(tasks, wanted, asking)
 
 
-def _leave_bookmarks(deployment: Deployment, progress: Progress) -> None:
+def _leave_bookmarks(deployment: Deployment, progress: SweepState) -> None:
     """A sweep that left more to time than the daily one does may not stand in for it."""
     if progress.scope.older_than > DEFAULT_AGE_SECONDS:
         return

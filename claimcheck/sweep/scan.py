@@ -18,7 +18,7 @@ from claimcheck.ledger.row import Row
 from claimcheck.model.checks import Check, Identity, upload_rank
 from claimcheck.model.names import output_prefix, payload_of, version_and_name
 from claimcheck.model.states import State
-from claimcheck.s3.versions import Version, current_of, stored_among, versions
+from claimcheck.s3.versions import Version, current_of, history, stored_among, versions
 from claimcheck.stage.deployment import DeployedConsumer, Deployment
 from claimcheck.stage.queues import send_checks
 from claimcheck.stage.standings import (
@@ -35,13 +35,14 @@ from claimcheck.sweep.repairs import Repairs
 from claimcheck.sweep.tasks import Task
 
 _THREADS = 16
-_MOST_ROWS_OF_A_KEY = 200
+_MANY_ROWS = 200  # of one key, on one page
 
 
-class Scan:
+class LedgerScan:
     def __init__(self, deployment: Deployment, repairs: Repairs) -> None:
         self._deployment, self._repairs, self._scope = deployment, repairs, repairs.scope
         self._s3 = deployment.client("s3")
+        self._large_key: tuple[str, float, set[str]] = "", 0, set()
 
     def page(self, task: Task) -> None:
         deployment, consumer = self._deployment, self._deployment.consumer(task.name)
@@ -85,7 +86,7 @@ class Scan:
             if consumer.ledger.is_a_loose_end(row) and not _waits_in_peace(consumer, row, now)
         ]
         found = [x for x in self._alone(consumer, [row.identity for row in loose]) if x.row.exists]
-        if consumer.config.mirrors:
+        if consumer.config.follows_content:
             self._mirrored(consumer, [each.row for each in found], are_loose=True)
         else:
             self._versions(consumer, found)
@@ -108,7 +109,7 @@ class Scan:
             return
         found = self._alone(listener, [row.identity for row in rows])
         wanting = [each.row for each in found if each.open and not isinstance(each.need, Held)]
-        if config.mirrors:
+        if config.follows_content:
             self._mirrored(listener, wanting, are_loose=True)
             return
         for row in wanting:
@@ -129,16 +130,29 @@ class Scan:
     def _find_what_has_gone(self, consumer: DeployedConsumer, scanned: Sequence[Row]) -> None:
         """Among rows that would otherwise be kept for ever. Loose ends have a scan of their own."""
         rows = [x for x in scanned if x.exists and not consumer.ledger.is_a_loose_end(x)]
-        if consumer.config.mirrors:
+        if consumer.config.follows_content:
             self._mirrored(consumer, rows, are_loose=False)
             return
-        # A key with very many rows would be listed again for each page of them.
         counts = Counter(row.key for row in rows)
-        rows = [row for row in rows if counts[row.key] <= _MOST_ROWS_OF_A_KEY]
-        stored = self._stored(rows)
-        gone = [row.identity for row in rows if row.identity not in stored]
+        large = {key for key, count in counts.items() if count > _MANY_ROWS}
+        stored = self._stored([row for row in rows if row.key not in large])
+        gone = [
+            row.identity
+            for row in rows
+            if not (self._is_in_a_large_key(row) if row.key in large else row.identity in stored)
+        ]
         for row in (each for each in consumer.ledger.rows(gone).values() if each.final):
             self._let_go(consumer, row)
+
+    def _is_in_a_large_key(self, row: Row) -> bool:
+        """A large key's rows go on for many pages, so the ids of its versions are listed once."""
+        key, listed_at, ids = self._large_key
+        if key != row.key:
+            listed_at, listed = time.time(), history(self._s3, self._deployment.bucket, row.key)
+            ids = {each.check.version_id for each in listed}
+            self._large_key = row.key, listed_at, ids
+        # A row that was written since may be for a version that the listing came too soon for.
+        return row.version_id in ids or (row.updated_at or 0) > listed_at - judge.MAX_SKEW_SECONDS
 
     # The rows of versions.
 
@@ -284,6 +298,6 @@ def _waits_in_peace(consumer: DeployedConsumer, row: Row, now: float) -> bool:
     config = consumer.config
     if row.gathering and row.reminder.due_at > now:  # a folder that is looking by itself
         return True
-    is_far_back = row.turn_under(config) > now + config.max_wait_days * 86_400
+    is_far_back = judge.is_far_back_in_line(row, config, now)
     is_troubled = judge.is_stalled(row, now) or is_far_back or row.expires_at or row.erasure
     return not row.ended and row.held_until(config) > now and not is_troubled

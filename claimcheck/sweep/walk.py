@@ -7,8 +7,6 @@ from datetime import UTC, datetime
 from itertools import chain, groupby
 from typing import Any
 
-from botocore.exceptions import BotoCoreError, ClientError
-
 from claimcheck.ledger import judge
 from claimcheck.ledger.table import Rows
 from claimcheck.model.checks import CURRENT, Check
@@ -23,7 +21,7 @@ from claimcheck.stage.standings import (
     read_lineage,
     with_their_tags,
 )
-from claimcheck.sweep.deletion import Listed, Retention
+from claimcheck.sweep.deletion import Listed, NotDeleted, Retention
 from claimcheck.sweep.repairs import Repairs
 from claimcheck.sweep.scope import DAY, Scope
 from claimcheck.sweep.tasks import Task
@@ -73,7 +71,7 @@ class Walk:
 
     def page(self, task: Task) -> None:
         deployment, carried = self._deployment, task.inside or {}
-        newer = [_restored(deployment.bucket, carried["key"], x) for x in carried.get("newer", [])]
+        newer = [_from_json(deployment.bucket, carried["key"], x) for x in carried.get("newer", [])]
         below = newer[-1] if newer else None
         found = stretch(deployment.client("s3"), deployment.bucket, task.name, task.after, below)
         is_ours = [x for x in found.versions if task.until is None or x.check.key <= task.until]
@@ -86,7 +84,7 @@ class Walk:
             in_sight = _OLDER_IN_SIGHT + (0 if key.newer else int(self._scope.began // DAY) % 2)
             key.own, key.older = key.own[:-in_sight], key.own[-in_sight:]
             self._look_at(keys, task.after)
-            task.inside = {"key": key.name, "newer": list(map(_stored, _to_carry(key)))}
+            task.inside = {"key": key.name, "newer": list(map(_to_json, _to_carry(key)))}
             return
         self._look_at(keys, task.after)
         task.after, task.inside = found.last_key or task.after, None
@@ -128,7 +126,9 @@ class Walk:
     def _judged(self, versions: list[Version], rows: Rows) -> list[Listed]:
         """A mirror has no say in what is deleted, since it needs no version but the current."""
         found = {each.check: Listed(each) for each in versions}
-        for consumer in (each for each in self._deployment.consumers if not each.config.mirrors):
+        for consumer in (
+            each for each in self._deployment.consumers if not each.config.follows_content
+        ):
             for each in of_key(self._deployment, consumer, versions, rows):
                 found[each.check].standings.append(each)
                 found[each.check].held |= each.holds or self._repairs.predates_upgrade(each)
@@ -162,12 +162,15 @@ class Walk:
                 names.append(name)
         identities = [(name, CURRENT) for name in names]
         rows = read_lineage(consumer, identities)
-        return [
-            x for each in identities for x in of_key(self._deployment, consumer, [], rows, [each])
-        ]
+        # Each takes a listing and its members' rows, and a page may begin a thousand folders.
+        with ThreadPoolExecutor(_THREADS) as pool:
+            found = pool.map(
+                lambda x: of_key(self._deployment, consumer, [], rows, [x]), identities
+            )
+            return [each for own in found for each in own]
 
     def _delete(self, retention: Retention, keys: Sequence[_Key]) -> None:
-        def delete(key: _Key) -> tuple[int, Exception | None]:
+        def delete(key: _Key) -> tuple[int, NotDeleted | None]:
             # The next piece is listed from the last of this one, so that stays until tomorrow.
             candidates = key.acted_on[:-1] if key.older else key.acted_on
             deleting = retention.delete_due(key.listed, candidates, has_more=bool(key.older))
@@ -177,19 +180,17 @@ class Walk:
                 while not self._out_of_time() and (check := next(deleting, None)):
                     logger.info("payload deleted", key=check.key, version_id=check.version_id)
                     deleted += 1
-            except (BotoCoreError, ClientError) as error:
+            except NotDeleted as error:
                 return deleted, error
             return deleted, None
 
         repairs, logger = self._repairs, self._repairs.logger
         with ThreadPoolExecutor(_THREADS) as pool:
-            for key, (deleted, error) in zip(keys, pool.map(delete, keys), strict=True):
+            for deleted, error in pool.map(delete, keys):
                 repairs.found.deleted += deleted
                 if error:
-                    kept = key.own[max(-len(key.own), -1 - deleted)].check
-                    repairs.left_behind(
-                        "payload could not be deleted", kept, detail=describe(error)
-                    )
+                    detail = describe(error.__cause__ or error)
+                    repairs.left_behind("payload could not be deleted", error.check, detail=detail)
 
 
 def _to_carry(key: _Key) -> list[Version]:
@@ -208,13 +209,13 @@ def _to_carry(key: _Key) -> list[Version]:
     return [each.version for each in seen if each.version in kept]
 
 
-def _stored(version: Version) -> list[Any]:
+def _to_json(version: Version) -> list[Any]:
     check, replaced_at = version.check, version.replaced_at
     times = check.time.timestamp(), replaced_at and replaced_at.timestamp()
     return [check.version_id, check.size, check.etag, *times]
 
 
-def _restored(bucket: str, key: str, stored: Sequence[Any]) -> Version:
+def _from_json(bucket: str, key: str, stored: Sequence[Any]) -> Version:
     version_id, size, etag, uploaded, replaced_at = stored
     check = Check(bucket, key, version_id, size, datetime.fromtimestamp(uploaded, UTC), etag=etag)
     return Version(check, replaced_at and datetime.fromtimestamp(replaced_at, UTC))

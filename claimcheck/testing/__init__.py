@@ -39,6 +39,8 @@ _BUCKET = "test-bucket"
 
 @dataclass(frozen=True)
 class Handled:
+    """What a handler returned and wrote, or what a test says that an upstream did."""
+
     result: Any  # as the ledger would give it back
     outputs: dict[str, bytes] = field(default_factory=dict)  # by name
     parts: "Mapping[str, Handled] | None" = None  # by name, of an upstream with `each_output_of`

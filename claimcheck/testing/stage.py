@@ -1,5 +1,6 @@
 """A whole stage in memory: the real loop, ledger and sweep, on stand-ins and a clock that jumps."""
 
+import functools
 import heapq
 import itertools
 import json
@@ -232,7 +233,7 @@ class Stage(client.Stage):
         """Sends an S3 event to each queue whose consumer's rule would match it."""
         detail, is_upload = event["detail"], event["detail-type"] == "Object Created"
         for config in [each.config for each in self._setups.values()] * self._event_copies:
-            hears_it = (is_upload or config.mirrors) and not config.after
+            hears_it = (is_upload or config.follows_content) and not config.after
             is_under = detail["object"]["key"].startswith(config.prefix)
             if hears_it and is_under and detail["bucket"]["name"] == _BUCKET:
                 message = self._sqs.send_message(config.queue_url, json.dumps(event))["MessageId"]
@@ -391,6 +392,13 @@ def _about(consumer: str) -> Iterator[None]:
         raise SettingsError(f"consumer {consumer!r}: {error}") from None
 
 
+@functools.lru_cache(maxsize=1)
+def _our_modules(loaded: tuple[str, ...]) -> list[str]:
+    """Names the library's other modules. Every call on a stage needs them, and thousands of modules
+    may be loaded, so the search is repeated only when an import has changed `loaded`."""
+    return [x for x in loaded if x.startswith("claimcheck.") and x != __name__]
+
+
 class _Clock:
     """Stands in for the module `time`, in the library's modules alone."""
 
@@ -408,9 +416,9 @@ class _Clock:
     @contextmanager
     def in_charge(self) -> Iterator[None]:
         with ExitStack() as patches:
-            for name, module in list(sys.modules.items()):
-                ours = name.startswith("claimcheck.") and name != __name__
-                if ours and vars(module).get("time") is time:
+            for name in _our_modules(tuple(sys.modules)):
+                module = sys.modules.get(name)
+                if module and vars(module).get("time") is time:
                     patches.callback(setattr, module, "time", time)
                     vars(module)["time"] = self
             yield

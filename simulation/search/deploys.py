@@ -71,7 +71,7 @@ class Deploys:
             if upstreams := [*config.after, *config.gathers]:
                 yield {"detail-type": [CLAIM_DONE], "detail": {"consumer": upstreams}}
             if not config.after:
-                only_uploads = {} if config.mirrors else {"detail-type": ["Object Created"]}
+                only_uploads = {} if config.follows_content else {"detail-type": ["Object Created"]}
                 yield {"source": ["aws.s3"]} | only_uploads
 
         return [(each, name) for name, config in self.configs.items() for each in patterns(config)]

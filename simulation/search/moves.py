@@ -163,7 +163,7 @@ class Moves:
     def _take(self, state: State, check: Queued) -> State:
         setup = self.setups[check.url]
         config, visibility = setup.config, visibility_of(setup.config)
-        only_row = "message" if config.intake else CURRENT if config.mirrors else None
+        only_row = "message" if config.intake else CURRENT if config.follows_content else None
         version = (
             version_in(check.body) if PART in check.body else only_row or version_in(check.body)
         )

@@ -27,7 +27,7 @@ class SetOperators(MirrorOperators):
 
     def _replay(self, consumer: str, key: str) -> None:
         chosen = self._deployment.consumer(consumer)
-        if not chosen.config.mirrors:
+        if not chosen.config.follows_content:
             super()._replay(consumer, key)
             return
         check = mirrored_key(self._deployment, chosen, self._uri(key))
