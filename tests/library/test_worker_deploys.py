@@ -138,7 +138,7 @@ def test_a_failed_read_stops_nothing_and_reads_are_spaced(worker, monkeypatch):
 
 @pytest.mark.parametrize("enabled", [True, False])
 def test_pausing_and_resuming_wait_for_a_poller_that_is_changing(deployment, monkeypatch, enabled):
-    monkeypatch.setattr(deployments, "time", mock.Mock())
+    monkeypatch.setattr("claimcheck.stage.queues.time", mock.Mock())
     polled = replace(deployment.consumers[0], poller="uuid")
     stage, busy = mock.Mock(), aws_error("ResourceInUseException")
     update = stage.client().update_event_source_mapping
