@@ -21,7 +21,7 @@ quick: .venv/.dev
 	.venv/bin/python -m pytest -n 2 --dist=worksteal -m "not slow and not scale" tests/library tests/assessment tests/released
 
 test: .venv/.dev simulator
-	.venv/bin/python -m pytest -n 4 --dist=loadgroup -m "not scale"
+	.venv/bin/python -m pytest -n 3 --dist=loadgroup -m "not scale"
 
 test-all: .venv/.dev simulator dynalite
 	.venv/bin/python -m pytest -n 4 --dist=loadgroup

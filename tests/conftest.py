@@ -5,6 +5,7 @@ import botocore.session
 import pytest
 
 from tests.support.isolation import isolate
+from tests.support.tiers import mark_tiers
 
 isolate()
 # Otherwise every new session parses megabytes of service models again.
@@ -15,7 +16,8 @@ gc.set_threshold(50_000)
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a costly fixture go to one worker."""
+    mark_tiers(items)
+    # Tests that share a costly fixture go to one worker.
     for item in items:
         for fixture in {"stage", "host", "synth", "installed"} & set(item.fixturenames):
             item.add_marker(pytest.mark.xdist_group(fixture))

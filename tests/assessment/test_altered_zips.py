@@ -30,6 +30,7 @@ AS_TEXT = {
 in_every_way = pytest.mark.parametrize("alter", AS_TEXT.values(), ids=AS_TEXT)
 
 
+@pytest.mark.variations
 @in_every_way
 @pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
 @pytest.mark.parametrize("notes", [0, 1, 9, 200])

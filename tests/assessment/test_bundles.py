@@ -42,6 +42,7 @@ def test_a_clean_claim():
 CLUTTER = ["__MACOSX/._0.jpg", "__MACOSX/x/claim.json", "._claim.json", "Thumbs.db", ".DS_Store"]
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(
     "files",
     [
@@ -164,6 +165,7 @@ def hidden(name):
     return entry
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(
     "extra",
     [
@@ -217,6 +219,7 @@ def test_local_headers_with_the_other_slash(assess, directory, local):
     )
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(
     ("name", "content", "format"),
     [
@@ -257,6 +260,7 @@ def test_another_archive_format_is_named(assess, format, wrap):
         assess(wrap(zipped()))
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("form_name", ["claim.json", "claim.json.txt"])
 @pytest.mark.parametrize("name", ["docs/claim.txt", "claim"])
 @pytest.mark.parametrize("content", [b"notes", b"notes " * 190_000, b"{\\rtf" * 230_000], ids=len)

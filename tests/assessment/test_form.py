@@ -15,6 +15,7 @@ def with_form(assess):
     return lambda content: assess(clean_files() | {"claim.json": content})
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(
     "content",
     [
@@ -41,6 +42,7 @@ def test_a_date_with_a_low_day_is_not_swapped(with_form, day):
     assert with_form(form(lossDate=day))["form"]["loss_date"] == "2025-03-04"
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(
     ("content", "code", "says"),
     [
@@ -92,6 +94,7 @@ def test_capture_time_against_the_loss_date(with_form, loss, code, verdict):
     assert (set(codes(document)), document["verdict"]) == ({code} - {None}, verdict)
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(
     "day",
     [
@@ -116,6 +119,7 @@ def test_dates_in_other_languages_and_from_programs(with_form, day):
     assert (document["form"]["loss_date"], document["findings"]) == ("2025-03-14", [])
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(
     "day",
     [
@@ -138,6 +142,7 @@ def test_a_month_that_differs_between_languages_is_ambiguous(with_form):
     assert "2024-10-14 or 2024-11-14" in finding["message"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("day", "imported"), [("14 March 2025", False), ("14 mars 2025", True)])
 def test_dateparser_is_imported_only_for_other_languages(day, imported):
     script = (

@@ -59,6 +59,7 @@ def test_a_valid_answer_is_recorded(assess, bedrock, damage, parts):
     assert (document["model_id"], document["verdict"]) == ("vendor.model-v1", "ready_for_adjuster")
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(
     ("report", "stop"),
     [
@@ -77,6 +78,7 @@ def test_a_missing_or_invalid_answer_is_never_no_damage(assess, bedrock, report,
     assert codes(document) == ["model_no_answer"]
 
 
+@pytest.mark.slow
 def test_it_is_sent_small_jpegs_with_no_exif(assess, bedrock):
     exif = Image.Exif()
     exif.get_ifd(ExifTags.IFD.GPSInfo)[ExifTags.GPS.GPSLatitude] = (51.0, 28.0, 40.12)
@@ -87,6 +89,7 @@ def test_it_is_sent_small_jpegs_with_no_exif(assess, bedrock):
     assert sent[3].size == (1024, 768)
 
 
+@pytest.mark.slow
 def test_more_than_twenty_photos_go_in_several_messages(assess, bedrock):
     answer(bedrock, {"damage": "none_visible", "parts": []})
     answer(bedrock, {"damage": "found", "parts": [DENT]})
@@ -136,6 +139,7 @@ def test_a_model_that_cannot_be_used_is_a_dead_letter_that_says_so(assess, bedro
         assess()
 
 
+@pytest.mark.slow
 def test_with_no_model_the_assessment_does_not_import_botocore(monkeypatch, tmp_path):
     monkeypatch.delenv("MODEL_ID", raising=False)
     script = (

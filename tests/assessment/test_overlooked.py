@@ -24,6 +24,7 @@ def claim(content):
     return zipped(clean_files() | {"claim.json": form(lossDate="2025-03-14"), "3.jpg": content})
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(
     ("tags", "found"),
     [
@@ -70,6 +71,7 @@ def test_a_date_in_a_png_chunk(assess, chunk):
     assert codes(assess(claim(content))) == ["photo_before_loss"]
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(
     ("tags", "step", "card"),
     [
@@ -118,6 +120,7 @@ def test_a_photo_is_kept_whatever_byte_ends_its_name(assess, raw):
     assert (document["usable_photos"], document["findings"]) == (len(files) - 1, [])
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("turn", Image.Transpose)
 def test_a_turned_or_mirrored_copy_is_a_duplicate(assess, turn):
     files = clean_files() | {"3.jpg": saved(SCENE), "4.jpg": saved(SCENE.transpose(turn))}

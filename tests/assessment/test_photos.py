@@ -30,6 +30,7 @@ def fourth(assess):
     return added
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(
     ("format", "mode", "options"),
     [
@@ -185,6 +186,7 @@ WHOLE = {
 }
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("junk", [b"", bytes(5000), b"\xff" * 5000, b"<html>" * 99], ids=len)
 @pytest.mark.parametrize("kind", WHOLE)
 def test_a_file_without_its_end_marker_is_the_same_photo(fourth, kind, junk):
@@ -193,6 +195,7 @@ def test_a_file_without_its_end_marker_is_the_same_photo(fourth, kind, junk):
     assert (found, entry) == ([], fourth(whole)[1])
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("share", [0.1, 0.5, 0.75, 0.9])
 @pytest.mark.parametrize("kind", WHOLE)
 def test_part_of_a_file_is_unreadable(fourth, kind, share):
@@ -218,6 +221,7 @@ JUNK = {
 }
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("kind", JUNK)
 def test_junk_never_reaches_pillow(assess, monkeypatch, kind):
     opened = []
@@ -267,6 +271,7 @@ def timing(assess):
     return of
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(
     ("text", "clock"),
     [
@@ -316,6 +321,7 @@ TAGGED = {
 }
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
 @pytest.mark.parametrize("kind", TAGGED)
 def test_the_date_is_found_whatever_the_other_tags_hold(timing, kind, format):
@@ -323,6 +329,7 @@ def test_the_date_is_found_whatever_the_other_tags_hold(timing, kind, format):
     assert timing(content) == BEFORE_LOSS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "xmp",
     [

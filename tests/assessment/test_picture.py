@@ -30,6 +30,7 @@ def judged(assess):
     return of
 
 
+@pytest.mark.variations
 @in_every_margin
 def test_a_good_photo_is_usable_in_any_margin(judged, frame):
     found, entry = judged(saved(frame(SCENE)))
@@ -38,25 +39,30 @@ def test_a_good_photo_is_usable_in_any_margin(judged, frame):
     assert entry["brightness"] == pytest.approx(judged(saved(SCENE))[1]["brightness"], abs=2)
 
 
+@pytest.mark.variations
 @in_every_margin
 def test_a_margin_makes_no_bad_photo_good(judged, frame):
     found, _ = judged(saved(frame(BLURRED)), saved(frame(DARK)))
     assert found == ["photo_blurred", "photo_too_dark"]
 
 
+@pytest.mark.variations
 @in_every_margin
+@pytest.mark.slow
 def test_a_margin_neither_hides_a_copy_nor_makes_one(judged, frame):
     framed = saved(frame(SCENE))
     assert judged(framed, saved(SCENE))[0] == ["photo_duplicate"]
     assert judged(framed, saved(frame(draw_photo(8))))[0] == []
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("format", ["PNG", "WEBP", "HEIF"])
 def test_a_screenshot_in_any_format(judged, format):
     found, entry = judged(saved(screenshot(SCENE), format, **QUICKLY))
     assert (found, entry["picture_height"]) == ([], 878)
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("colour", ["black", "white"])
 @pytest.mark.parametrize(("height", "found"), [(480, []), (470, ["photo_low_resolution"])])
 def test_margins_do_not_count_towards_size(judged, colour, height, found):
@@ -80,6 +86,7 @@ NIGHTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", NIGHTS)
 def test_a_night_shot_with_one_lit_patch_is_too_dark(judged, kind):
     shape, box, noise, glow = NIGHTS[kind]
@@ -112,6 +119,7 @@ def cut_out(image, shape="ellipse", box=(100, 50, 700, 550), hidden=None):
     return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["PNG", "WEBP", "HEIF"])
 def test_hidden_pixels_make_no_bad_photo_good(judged, format):
     photos = [
@@ -124,6 +132,7 @@ def test_hidden_pixels_make_no_bad_photo_good(judged, format):
     assert found == ["photo_blurred", "photo_too_dark", "photo_low_resolution", "photo_blank"]
 
 
+@pytest.mark.slow
 def test_hidden_pixels_change_nothing_and_are_shown_to_nobody(judged):
     behind = (Image.new("RGB", SCENE.size), draw_photo(8))
     files = [saved(cut_out(SCENE, hidden=each), "PNG") for each in behind]
@@ -134,11 +143,14 @@ def test_hidden_pixels_change_nothing_and_are_shown_to_nobody(judged):
     assert first.preview == second.preview
 
 
+@pytest.mark.slow
 def test_cut_outs_of_one_shape_are_not_duplicates(judged):
     assert judged(*(saved(cut_out(draw_photo(n)), "PNG") for n in (7, 8)))[0] == []
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(("mode", "key"), [("P", 0), ("L", 0), ("RGB", (0, 0, 0))])
+@pytest.mark.slow
 def test_a_pngs_transparent_colour_is_hidden(judged, mode, key):
     lit = night(SCENE.resize((1600, 1200)), "ellipse", (500, 350, 1100, 850), noise=0, glow=0)
     assert judged(saved(lit.convert(mode), "PNG", **QUICKLY))[0] == ["photo_too_dark"]
@@ -154,11 +166,14 @@ PANELS = {
 }
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("panel", PANELS.values(), ids=PANELS)
+@pytest.mark.slow
 def test_close_ups_with_different_scratches_are_not_duplicates(judged, panel):
     assert judged(*(saved(paint(seed, **panel)) for seed in range(4)))[0] == []
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.parametrize("panel", PANELS.values(), ids=PANELS)
 def test_copies_of_a_close_up_are_duplicates(judged, panel, seed):

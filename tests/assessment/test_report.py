@@ -154,6 +154,7 @@ def test_photos_from_before_the_loss(report):
     assert "6 days earlier" in page.cards[0]
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(
     ("damage", "parts", "said"),
     [
@@ -190,6 +191,7 @@ def test_a_hundred_photos(report):
     assert (len(page.cards), len(page.pictures), page.size < 3 * 10**6) == (100, 100, True)
 
 
+@pytest.mark.slow
 def test_among_namesakes_the_picture_that_is_small_inside_its_margins_gets_the_note(report):
     small = saved(centred(draw_photo(8).resize((600, 450)), (800, 1400), "black"))
     payload = zipped(clean_files() | {"a.jpg": small, "b.jpg": photo(7)})

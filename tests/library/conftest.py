@@ -1,11 +1,29 @@
+import functools
 from datetime import timedelta
 
 import pytest
 
 from claimcheck import consumer
+from claimcheck.cdk import validation
+from claimcheck.model.globs import find_key
+from claimcheck.ops import probes
 from claimcheck.stage.deployment import Deployment, new_session
 from tests.support.fast_moto import on_moto, on_stand_ins
 from tests.support.rig import Rig
+
+
+@pytest.fixture(scope="session", autouse=True)
+def remembered_keys():
+    """Hundreds of tests add consumers with the same globs, and each would search for a key anew."""
+    search = functools.cache(find_key)
+
+    def remembered(prefix, match, ignore):
+        return search(prefix, tuple(map(tuple, match)), tuple(ignore))
+
+    with pytest.MonkeyPatch.context() as patch:
+        for module in (validation, probes):
+            patch.setattr(module, "find_key", remembered)
+        yield
 
 
 @pytest.fixture

@@ -50,6 +50,7 @@ def test_a_dead_step_whose_upstream_has_committed_again_is_pending_everywhere():
     assert pay.effects == ["1"]
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("versions", MODES)
 @pytest.mark.parametrize("fault", [Later(600), TimeoutError()], ids=["deferred", "retrying"])
 def test_discarding_by_reason_spares_a_step_that_its_upstreams_replay_has_revived(versions, fault):

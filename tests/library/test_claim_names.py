@@ -44,6 +44,7 @@ def test_an_expired_claim_is_found_in_the_other_form(rig, deployment, reader):
     assert keys(rig, NFC) == {f"claims/{NFD}.zip"}
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(
     "given", ["UP.ZIP", "d1/", "d.v2/", "./dir/up.zip", "march.csv", "dir/a.tar.gz", "dir/bare"]
 )
@@ -99,6 +100,7 @@ def asked(monkeypatch):
     return listings
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("folder", [NFC, NFD])
 @pytest.mark.parametrize(("stored", "typed"), [("a", "a"), (NFC, NFC), (NFD, NFC), (NFC, NFD)])
 @pytest.mark.parametrize("expired", [False, True])

@@ -122,6 +122,7 @@ def test_info_shows_a_consumers_prefix(rig, monkeypatch, types, takes):
     assert rig.cli("info", "--json").json["consumers"]["reader"]["prefix"] == "claims/web/"
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(
     ("token", "left", "seconds", "warning"),
     [

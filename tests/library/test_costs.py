@@ -11,7 +11,7 @@ from tests.support.scenes import KEY, MODES
 
 COSTS = ("calls", "rows_read", "versions_listed")
 FEW, MANY = 30, 300
-# The default is the one case that is quick enough for every run.
+# The default is the one case that is quick enough for `make test`.
 everywhere = pytest.mark.parametrize(
     ("versions", "step"),
     [
@@ -19,7 +19,7 @@ everywhere = pytest.mark.parametrize(
             mode,
             step,
             id=f"{mode}-{'step' if step else 'alone'}",
-            marks=[pytest.mark.slow] if step or mode != "ordered" else [],
+            marks=[pytest.mark.scale] if step or mode != "ordered" else [],
         )
         for step in (False, True)
         for mode in MODES
@@ -85,6 +85,7 @@ ORDERS = {
 }
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("order", ORDERS)
 def test_a_burst(versions, step, order):
@@ -98,6 +99,7 @@ def test_a_burst(versions, step, order):
     assert_grows_at_most(12, cost)
 
 
+@pytest.mark.slow
 @everywhere
 def test_a_backlog_behind_a_retrying_version(versions, step):
     def cost(count):
@@ -108,6 +110,7 @@ def test_a_backlog_behind_a_retrying_version(versions, step):
     assert_grows_at_most(12, cost)
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("burst", [False, True], ids=["one by one", "burst"])
 @pytest.mark.parametrize(
@@ -125,6 +128,7 @@ def test_a_handler_that_skips_or_rejects_every_version(versions, step, burst, fa
     assert_grows_at_most(12, cost)
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("backlog", [1, 110])
 def test_new_versions_cost_no_more_after_a_long_history(versions, step, backlog):
@@ -141,6 +145,7 @@ def test_new_versions_cost_no_more_after_a_long_history(versions, step, backlog)
     assert_grows_at_most(1.5, cost)
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize(("action", "ending"), [("discard", "discarded"), ("redrive", "done")])
 def test_settling_a_keys_dead_versions_in_bulk(versions, step, action, ending):
@@ -159,6 +164,7 @@ def test_settling_a_keys_dead_versions_in_bulk(versions, step, action, ending):
     assert_grows_at_most(12, cost)
 
 
+@pytest.mark.slow
 @everywhere
 def test_a_bulk_replay(versions, step):
     def cost(count):
@@ -194,6 +200,7 @@ def test_a_first_delivery_makes_four_or_five_calls(loader, versions, calls):
     assert (stage.usage["calls"], stage.usage["rows_read"]) == (calls, 0)
 
 
+@pytest.mark.slow
 def test_a_backlog_that_an_earlier_release_queued():
     """That release only marked the row ahead as followed."""
 

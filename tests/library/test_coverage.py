@@ -171,6 +171,7 @@ def set_versioning(rig, status):
     rig.s3.put_bucket_versioning(Bucket="payloads", VersioningConfiguration={"Status": status})
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("versions", ["ordered", "latest", "unordered"])
 @pytest.mark.parametrize("named", [True, False], ids=["null", "no version-id"])
 def test_with_versioning_suspended_each_upload_runs_once(rig, loader, versions, named):

@@ -95,6 +95,7 @@ def in_a_worker(rig, body, monkeypatch):
 EVERYWHERE = pytest.mark.parametrize("handle", [in_lambda, in_the_command, in_a_test, in_a_worker])
 
 
+@pytest.mark.variations
 @EVERYWHERE
 @pytest.mark.parametrize("above", [[], [LOG], [METRICS], [LOG, METRICS]], ids=" ".join)
 def test_decorators_above_consumer_run(rig, write, monkeypatch, capfd, handle, above):

@@ -162,6 +162,7 @@ def test_a_sweep_that_loses_a_race_leaves_another_sweeps_seal(rig, chain):
     assert first.row(rig.check(event)).sealed_until > time.time()
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("page", [1, 2, 1000])
 @pytest.mark.usefixtures("chain")
 def test_versions_go_oldest_first_however_the_listing_is_paged(rig, page):

@@ -60,6 +60,7 @@ def line(stage, name="load"):
     return found
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("event", ["once", "twice"])
 @pytest.mark.parametrize("versions", ["ordered", "latest", "unordered", "mirror"])
 def test_it_runs_once_on_the_files_that_are_done(event, versions):
@@ -107,6 +108,7 @@ def test_files_that_trail_their_marker_by_a_few_seconds_are_waited_for():
     assert load.loads == [list("abcde")]
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("mend", ["replace", "delete", "redrive"])
 def test_a_dead_file_blocks_it_and_is_named(mend):
     stage, load = drop()
@@ -132,6 +134,7 @@ def test_a_dead_file_blocks_it_and_is_named(mend):
     assert load.loads == [{"replace": ["1", "2"], "delete": ["1"], "redrive": ["1", "bad"]}[mend]]
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("missing", ["_SUCCESS", "b.csv"])
 def test_an_incomplete_folder_dies_naming_what_is_missing_and_that_revives_it(missing):
     stage, load = drop(max_wait_days=0.25)
@@ -178,6 +181,7 @@ def test_a_folder_whose_files_were_all_withdrawn_makes_no_letter():
     assert (line(stage).state, stage.letters()) == ("skipped", [])
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("then", ["marker", "replay", "nothing"])
 @pytest.mark.parametrize("marker_is_removed", [False, True])
 def test_a_rewritten_folder_needs_a_new_marker(then, marker_is_removed):
@@ -219,6 +223,7 @@ def test_another_manifest_and_an_upstreams_replay_each_run_it_again():
     assert len(load.loads) == len({claim.idempotency_key for claim in load.claims}) == 3
 
 
+@pytest.mark.slow
 def test_a_stray_file_that_is_taken_away_again_leaves_it_done():
     stage, load = drop()
     put(stage, True, a="1")
@@ -248,6 +253,7 @@ def test_a_wait_goes_on_after_a_stray_file_has_come_and_gone():
     assert load.loads == [["1"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("days", [31, 52])
 def test_it_never_runs_on_a_set_that_retention_has_thinned(days):
     stage, load = drop(max_wait_days=30)
@@ -263,6 +269,7 @@ def test_it_never_runs_on_a_set_that_retention_has_thinned(days):
     assert (len(load.loads), line(stage).reason) == (1, "payload_missing")
 
 
+@pytest.mark.slow
 def test_a_thinned_folder_stays_dead_after_the_sweep_has_deleted_the_evidence():
     stage, load = drop(max_wait_days=40)
     put(stage, a="1")
@@ -282,6 +289,7 @@ def test_the_sweep_finds_a_folder_whose_events_were_all_lost():
     assert load.loads == [["1"]]
 
 
+@pytest.mark.slow
 def test_the_sweep_restarts_a_wait_whose_reminder_was_lost():
     stage, _ = drop(max_wait_days=3)
     put(stage, a="1")
@@ -344,6 +352,7 @@ def test_only_a_look_that_keeps_running_out_of_time_is_refused(monkeypatch, slow
     assert len(load.loads) == (0 if reasons else 1)
 
 
+@pytest.mark.scale
 @pytest.mark.parametrize("order", [1, 7])
 def test_its_cost_follows_its_size_even_if_files_end_a_minute_apart(order):
     def cost(count):
@@ -360,6 +369,7 @@ def test_its_cost_follows_its_size_even_if_files_end_a_minute_apart(order):
     assert all(large[what] <= 15 * small[what] for what in small)
 
 
+@pytest.mark.slow
 def test_a_large_folder_is_counted_before_its_rows_are_read(monkeypatch):
     monkeypatch.setattr("claimcheck.sets.folders.MAX_MEMBERS", 60)
     monkeypatch.setattr("claimcheck.sets.folders._COUNTED_FROM", 10)
@@ -403,6 +413,7 @@ def test_removing_a_stray_file_after_its_letter_loads_nothing_twice():
     assert (load.loads, line(stage).state) == ([["1"]], "dead")
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("how", ["discard", "erase"])
 def test_a_removal_does_not_load_a_folder_that_was_given_up(how):
     stage, load = drop(max_wait_days=0.25)
@@ -414,6 +425,7 @@ def test_a_removal_does_not_load_a_folder_that_was_given_up(how):
     assert (load.loads, line(stage).state) == ([], "discarded")
 
 
+@pytest.mark.slow
 def test_a_new_marker_does_not_hide_that_an_old_file_has_expired():
     stage, load = drop(settings={"retention_days": 60})
     put(stage, True, a="1")

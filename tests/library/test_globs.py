@@ -20,6 +20,7 @@ def is_covered(key, match, ignore):
     return key[-1:] not in ("", "/") and all(map(fits, match)) and not fits(ignore)
 
 
+@pytest.mark.slow
 def test_a_key_that_is_found_fits_and_none_is_missed():
     rng, found = random.Random(1), []
 

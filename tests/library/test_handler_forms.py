@@ -53,6 +53,7 @@ def test_async_handlers_share_a_loop_and_its_tasks_even_inside_a_running_loop():
     assert all(each.cancel() for each in tasks)  # they were still running
 
 
+@pytest.mark.slow
 def test_a_leftover_task_cannot_write_and_its_failure_is_not_quoted(caplog):
     go = asyncio.Event()
 
@@ -180,6 +181,7 @@ def test_a_delivery_removes_a_killed_handlers_file_and_not_a_living_ones(tmp):
     assert not list(tmp.iterdir())
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("died_first", [False, True])
 def test_a_workers_watcher_removes_the_file_when_its_supervisor_has_gone(tmp, died_first):
     lifeline, life = os.pipe()

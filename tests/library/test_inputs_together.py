@@ -50,6 +50,7 @@ def billing(versions="ordered"):
     return stage, invoiced, faults
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("versions", MODES)
 @pytest.mark.parametrize("delays", [[], [TimeoutError()] * 3, [Later(HOUR)]], ids=len)
 def test_a_join_waits_for_the_longer_branch_after_a_replay(versions, delays):
@@ -73,6 +74,7 @@ def test_a_join_keeps_its_last_result_while_a_far_ancestor_is_dead():
     assert invoiced == [[1, 1], [2, 2]]
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("ending", [Skip("exempt"), Reject("no rate")], ids=["skip", "discard"])
 def test_a_join_stays_done_on_its_old_inputs_when_a_far_ancestor_gives_up(ending):
     stage, invoiced, faults = billing()
@@ -119,6 +121,7 @@ def payables(versions="ordered"):
     return stage, extract, pay
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("versions", MODES)
 @pytest.mark.parametrize("seconds_between", [0, HOUR])
 def test_a_step_that_awaits_approval_is_not_paid_once_its_type_is_corrected(
@@ -188,6 +191,7 @@ def test_a_step_that_held_back_goes_on_with_its_answer_when_the_correction_is_sk
     assert pay.paid == ["1000"]
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(("days", "within"), [(0, HOUR), (3, HOUR), (20, 2 * DAY)])
 def test_a_step_that_held_back_goes_on_when_the_correction_is_discarded(days, within):
     stage, _, pay, correction = approved_during_a_correction("dead")
@@ -206,6 +210,7 @@ def test_under_latest_a_step_does_not_hold_back_for_a_newer_file_of_another_type
     assert pay.paid == ["1000"]
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("versions", MODES)
 @pytest.mark.parametrize("ending", ["done", "discarded", "dead", "deferred"])
 def test_with_versioning_suspended_an_approval_is_not_taken_for_the_bytes_that_replaced_it(

@@ -41,6 +41,7 @@ def test_ctrl_c_while_a_child_is_starting_ends_the_child(start, tmp_path, monkey
             child.kill()
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(("inherited", "stops"), [("SIG_DFL", True), ("SIG_IGN", False)])
 def test_a_hangup_stops_a_command_unless_it_runs_under_nohup(inherited, stops):
     code = f"""

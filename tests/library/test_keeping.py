@@ -395,6 +395,7 @@ def test_a_step_that_is_added_later_is_woken_for_a_version_from_before_it(rig, c
     assert rig.row(newer).state == "done"
 
 
+@pytest.mark.slow
 def test_a_dlq_that_is_too_large_for_one_pass_is_renewed_whole(rig, account, calendar, monkeypatch):
     for number in range(25):
         rig.deliver(raising(Reject("bad")), rig.put(key=f"claims/{number}"))

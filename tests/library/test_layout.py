@@ -45,12 +45,14 @@ def imports(folder):
     return found
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("folder", FOLDERS)
 def test_a_folder_imports_only_what_is_below_it(folder):
     ours = {x.split(".")[1] for x in imports(folder) if x.startswith("claimcheck.")}
     assert ours <= {folder, *BELOW[folder].split()}
 
 
+@pytest.mark.slow
 def test_only_the_constructs_import_the_cdk():
     assert [x for x in FOLDERS if any(m.startswith("aws_cdk") for m in imports(x))] == ["cdk"]
 

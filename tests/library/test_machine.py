@@ -109,6 +109,7 @@ def stored(row):
     return ledger, table.tables[CONFIG.table]
 
 
+@pytest.mark.slow
 def test_the_table_ends_where_the_machine_does_even_from_a_wrong_guess():
     for row, event, after in TRANSITIONS:
         ledger, items = stored(row)
@@ -118,6 +119,7 @@ def test_the_table_ends_where_the_machine_does_even_from_a_wrong_guess():
         assert items[row.identity]["novelty"] == {"S": "kept"}
 
 
+@pytest.mark.slow
 def test_a_row_that_was_read_without_its_results_keeps_or_loses_them_as_a_whole_one_would():
     for row, event, _ in TRANSITIONS:
         (ledger, whole), (other, partial) = stored(row), stored(row)

@@ -64,6 +64,7 @@ def stored_text(stage, name="index"):
     return json.dumps(list(stage._tables.tables[name].values()))
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("event", ["once", "twice", "never"])
 @pytest.mark.parametrize("existing", [False, True])
 def test_the_store_follows_overwrites_deletes_undeletes_and_rollbacks(event, existing):
@@ -146,6 +147,7 @@ def test_a_then_a_failed_b_then_a_runs_a_again():
     assert index.calls == ["A", "B", "A"]
 
 
+@pytest.mark.slow
 def test_a_key_that_is_written_often_during_one_run_costs_one_more():
     stage, index = mirrored()
 
@@ -178,6 +180,7 @@ def test_a_new_upload_revives_a_dead_key_and_a_spare_check_does_not(discarded):
     assert all(each.stale for each in stage.letters())
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("how", ["command", "console", "replay"])
 def test_a_deletion_that_died_can_be_sent_back(how):
     stage, index = mirrored()
@@ -222,6 +225,7 @@ def test_new_content_ends_a_wait_with_a_new_run():
     assert (index.store, line(stage).run) == ({KEY: "B"}, 2)
 
 
+@pytest.mark.slow
 def test_a_key_that_keeps_changing_keeps_its_turn_under_a_rate():
     stage, index = mirrored(rate_per_second=1)
     for number in range(20):
@@ -313,6 +317,7 @@ def test_only_a_command_starts_a_backfill_and_it_sees_a_later_undelete():
     assert index.store == {KEY: "old", "claims/twice": "newest", "claims/gone": "gone"}
 
 
+@pytest.mark.slow
 def test_500_quiet_days_call_no_handler_and_delete_nothing():
     stage, index = mirrored()
     put(stage, "A")
@@ -523,6 +528,7 @@ def test_an_erasure_reaches_a_key_that_is_no_longer_covered():
     assert (index.store, "secret" in stored_text(stage)) == ({}, False)
 
 
+@pytest.mark.slow
 def test_an_upstreams_row_outlasts_a_steps_deletion_and_is_made_again_if_it_has_gone():
     stage, index = chain()
     index.faults[None] = Reject("no")
@@ -572,6 +578,7 @@ def test_get_serves_no_output_that_was_made_from_other_content():
         stage.open(put(stage, "B"), consumer="extract")
 
 
+@pytest.mark.slow
 def test_a_failing_key_that_keeps_changing_leaves_no_checks_behind():
     stage, index = mirrored()
     for number in range(300):

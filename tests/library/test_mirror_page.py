@@ -92,6 +92,7 @@ def test_a_replay_rebuilds_an_index_that_was_lost(stage, index, tmp_path):
     assert (ran.code, index()) == (0, [("a.txt", "red apples")])
 
 
+@pytest.mark.slow
 def test_the_pages_commands_add_a_file_and_remove_it(tmp_path, index):
     write_block("docs/recipes/search-index.md", "functions/index/handler.py", tmp_path)
     (tmp_path / "notes.txt").write_text("one two")
@@ -101,6 +102,7 @@ def test_the_pages_commands_add_a_file_and_remove_it(tmp_path, index):
     assert (shell(*removing, cwd=tmp_path).code, index()) == (0, [])
 
 
+@pytest.mark.slow
 def test_the_pages_test_passes(tmp_path):
     write_block("docs/recipes/search-index.md", "functions/index/handler.py", tmp_path)
     write_block("docs/recipes/search-index.md", "test_index.py", tmp_path)

@@ -67,6 +67,7 @@ def test_a_row_stays_as_long_as_its_payload(days, existing, versions, keeps_rows
     assert (config.keeps_rows, config.ledger_ttl_days) == (keeps_rows, row_days)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("versions", ["ordered", "mirror"])
 def test_an_old_row_has_its_whole_time_once_the_sweep_has_deleted_its_version(versions):
     stage = testing.Stage(retention_days=None)

@@ -42,6 +42,7 @@ def signed_in(tmp_path, monkeypatch):
         monkeypatch.setenv(name, value)
 
 
+@pytest.mark.slow
 def test_with_no_emulator_the_eval_fails_and_the_shell_has_no_account(signed_in):
     look = shlex.join([sys.executable, "-c", LOOK])
     script = f'eval "$({shlex.join(CLAIMCHECK)} local env)"; echo $?; {look}'
@@ -54,6 +55,7 @@ def test_a_shell_on_the_emulator_still_bundles_for_lambda(tmp_path):
     assert "CLAIMCHECK_BUNDLE_FOR" not in client_variables(tmp_path, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "seen"), [([], "None https://127.0.0.1:1"), (["--aws"], "mine https://127.0.0.1:2")]
 )
@@ -74,6 +76,7 @@ def test_only_a_failure_that_may_come_of_that_names_the_flag():
     assert os.environ == before
 
 
+@pytest.mark.slow
 def test_whatever_a_handler_prints_is_text_on_standard_error():
     write(
         "functions/a",
@@ -131,6 +134,7 @@ def test_it_takes_a_file_or_a_claim(words):
     assert "--claim" in ran.err
 
 
+@pytest.mark.slow
 def test_any_exception_of_a_handler_is_a_failure_shown_as_text():
     write("functions/a", r"raise BaseException('\x1b[1m')")
     ran = run_apart("a", "in.txt")

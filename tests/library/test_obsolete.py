@@ -221,6 +221,7 @@ def test_a_bulk_replay_leaves_a_version_whose_successor_is_outside_its_period():
     assert pay.effects == ["1", "2", "1", "2"]
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(("existing", "effects"), [(False, ["1"]), (True, [])])
 def test_a_marker_at_the_end_of_retention_is_a_delete_only_in_an_existing_bucket(existing, effects):
     stage, pay, _ = after_an_outage("1", dead="1", stage=existing and on_an_existing_bucket())

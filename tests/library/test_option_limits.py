@@ -20,6 +20,7 @@ def chain(*steps):
     return stage
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(
     "steps",
     [
@@ -41,6 +42,7 @@ def test_a_consumer_that_no_key_can_reach_is_refused(steps):
         chain(*steps)
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(
     ("steps", "key"),
     [

@@ -126,6 +126,7 @@ def test_the_newest_runs_again_after_an_older_one_is_sent_back(rig, loader, over
     assert first.idempotency_key == second.idempotency_key
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("interruption", [OSError(), Later(600)], ids=["failure", "wait"])
 @pytest.mark.parametrize("end", ["tag", "tag and discard", "replay and discard"])
 def test_the_newest_runs_again_after_an_older_one_was_cut_short(rig, loader, interruption, end):
@@ -202,6 +203,7 @@ def test_a_letter_says_when_its_version_has_been_overtaken(rig, loader, overtake
         assert (out.count("Overtaken:"), f"Overtaken: {KEY}" in out) == (1, True)
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(
     "send", [["reconcile", "--older-than=0", "--fix"], ["replay", "--since=2d"]]
 )
@@ -362,6 +364,7 @@ def test_500_versions_drain_in_order_in_linear_calls_and_hold_up_no_other_key(ri
     assert whole < 50 * 500
 
 
+@pytest.mark.slow
 def test_spare_checks_of_finished_versions_do_not_follow_the_rest_down_the_key(rig, loader):
     def calls_to_drain(count):
         loader.loaded.clear()
@@ -421,6 +424,7 @@ def test_but_not_one_that_was_uploaded_after_that_steps_last_call():
     assert effects == ["old", "new"]
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("old", [b"rejected", b"redriven", b"approve"])
 @pytest.mark.parametrize("new", [b"read", b"approve"])
 def test_discarding_a_claim_spares_its_correction_with_every_consumer(old, new):

@@ -43,6 +43,7 @@ def test_hours_of_throttling_by_s3_spend_no_attempt(operation):
     assert [(x.state, x.attempts) for x in stage.status(key)] == [("done", 1)]
 
 
+@pytest.mark.slow
 def test_a_throttled_read_does_not_cost_a_handler_its_last_look():
     @consumer
     def handler(claim):

@@ -54,6 +54,7 @@ def test_the_newest_version_still_comes_first(stage):
     assert stage.wait(KEY)[0].state == "skipped"
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("days", [55, 70])
 @pytest.mark.parametrize("newer", [b"new skipped", b"new rejected", b"new"])
 def test_a_replaced_versions_output_is_never_served(stage, newer, days):
@@ -64,6 +65,7 @@ def test_a_replaced_versions_output_is_never_served(stage, newer, days):
         output(stage)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["read", "step"])
 def test_nor_is_it_after_a_sweep_was_cut_short(stage, name):
     def lose_the_reply(call, request):
@@ -81,6 +83,7 @@ def test_nor_is_it_after_a_sweep_was_cut_short(stage, name):
         stage.open(KEY, consumer=name)
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_a_draft_is_never_served(stage, ending):
     upload(stage, b"draft writes " + ending)
@@ -120,6 +123,7 @@ def test_a_draft_that_the_commit_left_out_is_never_served(stage):
         output(stage)
 
 
+@pytest.mark.slow
 def test_a_row_that_is_kept_for_its_outputs_does_not_pass_for_the_newest(stage):
     upload(stage, b"old writes skipped", b"new writes")
     outlive(stage, KEY, days=70)
@@ -136,6 +140,7 @@ def test_the_newest_row_is_shown_for_as_long_as_an_older_one_is(stage):
     assert [x.state for x in stage.status(KEY)] == ["skipped", "discarded"]
 
 
+@pytest.mark.slow
 def test_older_versions_that_a_step_never_saw_leave_no_rows(stage):
     step = consumer(lambda claim: claim.write_output("out.txt", "page"))
     stage.add_consumer("step", step, after=["read"], output=True)
@@ -144,6 +149,7 @@ def test_older_versions_that_a_step_never_saw_leave_no_rows(stage):
     assert [rows_in(stage, name) for name in stage._tables.tables] == [[], []]
 
 
+@pytest.mark.slow
 def test_a_replay_keeps_its_place_among_the_versions_of_one_second(stage):
     stage.upload(b"old writes", id="a.csv")
     stage.upload(b"new writes\nagain writes", id="a.csv")
@@ -153,6 +159,7 @@ def test_a_replay_keeps_its_place_among_the_versions_of_one_second(stage):
     assert output(stage) == b"again"
 
 
+@pytest.mark.slow
 def test_a_step_that_never_saw_the_newest_version_serves_no_older_output(stage):
     step = consumer(lambda claim: claim.write_output("out.txt", "page"))
     stage.add_consumer("step", step, after=["read"], output=True)
@@ -169,6 +176,7 @@ def test_a_held_version_does_not_become_the_latest(stage):
     assert stage.open(KEY).read() == b"new skipped"
 
 
+@pytest.mark.slow
 def test_a_step_stays_done_when_its_upstreams_row_expires_first(stage):
     failing = [True]
     stage.add_consumer("step", consumer(lambda x: failing and 1 / 0), after=["read"])
@@ -180,6 +188,7 @@ def test_a_step_stays_done_when_its_upstreams_row_expires_first(stage):
     assert [(x.state, x.settled) for x in stage.status(KEY)] == [("done", True)]
 
 
+@pytest.mark.slow
 def test_discarding_an_old_letter_does_not_hide_a_commit(stage):
     sent = stage.upload(b"good writes", id="a.csv", event="never")
     body = Check("payloads", KEY, sent.version_id, 11, stage.now).to_body()

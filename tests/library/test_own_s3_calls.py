@@ -62,6 +62,7 @@ def refusal(call, **request):
     return response["Error"]["Code"], response["ResponseMetadata"]["HTTPStatusCode"]
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(
     ("files", "ending"), [(["a.csv"], ("done", {"lines": 2})), ([], ("skipped", None))]
 )
@@ -162,6 +163,7 @@ def test_a_handler_may_do_only_what_its_role_could(memory, inside, s3):
     assert memory.open(KEY).read() == b"0123456789"
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("size", [1, 2, 1000])
 def test_listings_have_pages_and_folders(memory, inside, s3, size):
     for key in ("b+c d.csv", "b+c d.csv", "gone", "m/1", "m/2", "z"):
@@ -191,6 +193,7 @@ def test_listings_have_pages_and_folders(memory, inside, s3, size):
     assert inside(listed) == [10, 1, 1, 1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [10, 9 * 2**20])
 def test_other_buckets_and_services_are_the_users_own(moto, inside, size):
     session, payload = boto3.Session(), b"x" * size

@@ -82,6 +82,7 @@ def stored_text(stage):
     return json.dumps([list(table.values()) for table in stage._tables.tables.values()])
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("versions", ["ordered", "latest", "unordered", "mirror"])
 def test_each_part_runs_once_and_the_next_step_gets_them_all(versions):
     stage, embed = pipeline(versions)
@@ -112,6 +113,7 @@ def test_a_skipped_part_is_counted_and_left_out():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("versions", ["ordered", "mirror"])
 def test_dead_parts_make_one_letter_and_a_redrive_runs_only_those(versions):
     stage, embed = pipeline(versions)
@@ -135,6 +137,7 @@ def test_dead_parts_make_one_letter_and_a_redrive_runs_only_those(versions):
     assert len(embed.calls) == 302
 
 
+@pytest.mark.slow
 def test_a_part_that_waits_passes_its_lane_on_and_can_be_woken():
     stage, embed = pipeline(max_concurrency=2)
     embed.faults["wait"] = Later(5 * DAY)
@@ -149,6 +152,7 @@ def test_a_part_that_waits_passes_its_lane_on_and_can_be_woken():
     assert len(line(stage, "publish").result) == 23
 
 
+@pytest.mark.slow
 def test_a_small_file_does_not_wait_for_a_large_one():
     stage, _ = pipeline(rate_per_second=10)
     put(stage, numbered(400))
@@ -156,6 +160,7 @@ def test_a_small_file_does_not_wait_for_a_large_one():
     assert (line(stage, key="claims/small").state, line(stage).state) == ("done", "running")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", ["checks", "pages"])
 def test_the_files_row_makes_up_for_what_was_lost(lost):
     stage, embed = pipeline(rate_per_second=5)
@@ -168,6 +173,7 @@ def test_the_files_row_makes_up_for_what_was_lost(lost):
     assert (len(embed.calls), line(stage, "publish").result) == (100, 100)
 
 
+@pytest.mark.slow
 def test_a_part_takes_at_most_eight_calls():
     def calls(count):
         stage = Stage()
@@ -180,6 +186,7 @@ def test_a_part_takes_at_most_eight_calls():
     assert (calls(400) - calls(200)) / 200 <= 8
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("how", ["discard", "erase", "supersede"])
 def test_ending_the_file_stops_its_parts(how):
     stage, embed = pipeline("latest", rate_per_second=1)
@@ -194,6 +201,7 @@ def test_ending_the_file_stops_its_parts(how):
     assert 0 < before < 50
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("how", ["replay", "overwrite", "mirror"])
 def test_the_next_run_waits_out_a_parts_lease(how):
     stage, embed = pipeline("mirror" if how == "mirror" else "latest")
@@ -222,6 +230,7 @@ def test_versions_take_turns_with_all_their_parts():
     assert [text for _, text in embed.calls] == ["old"] * 10 + ["new"] * 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("versions", ["ordered", "mirror"])
 def test_an_erasure_leaves_nothing_of_any_part(versions):
     stage, embed = pipeline(versions)
@@ -235,6 +244,7 @@ def test_an_erasure_leaves_nothing_of_any_part(versions):
     assert line(stage, "publish").result == {"secret-name-1": ["NEW", "newnew"]}
 
 
+@pytest.mark.slow
 def test_a_mirror_runs_only_the_parts_that_changed():
     stage, embed = pipeline("mirror", code_version="1")
     put(stage, numbered(200))
@@ -262,6 +272,7 @@ def test_other_tags_or_code_run_every_part_of_a_mirror(change):
     assert (len(embed.calls), embed.claims[-1].tags) == (7, tags)
 
 
+@pytest.mark.slow
 def test_a_mirror_that_is_edited_in_mid_run_ends_equal_to_the_last_edit():
     stage, embed = pipeline("mirror", rate_per_second=5)
     put(stage, numbered(40), seconds=3)
@@ -317,6 +328,7 @@ def test_too_many_parts_are_refused_at_once(monkeypatch):
     assert (embed.calls, "at most 5 parts" in line(stage).detail) == ([], True)
 
 
+@pytest.mark.slow
 def test_planning_goes_on_across_deliveries(monkeypatch):
     stage, embed = pipeline("mirror")
     put(stage, numbered(70))
@@ -352,6 +364,7 @@ def test_a_commit_names_its_outputs_exactly_however_many_and_across_a_wait():
         stage.open(KEY, consumer="many", name="output-299")
 
 
+@pytest.mark.slow
 def test_no_row_of_a_large_file_is_kept_once_its_payload_has_gone():
     stage, embed = pipeline()
     embed.faults["t1"] = Reject("no")

@@ -38,6 +38,7 @@ def post(rig, form, body=b"amount\n2.5\n"):
     return rig.put(body, key=form["fields"]["key"], tags="claim-type=invoice")
 
 
+@pytest.mark.slow
 def test_each_form_is_for_a_new_id_under_the_prefix(ask):
     (code, form), (_, other) = ask("POST", "/"), ask("POST", "/")
     conditions = json.loads(base64.b64decode(form["fields"]["policy"]))["conditions"]
@@ -112,6 +113,7 @@ def test_the_stack_signs_callers_in_and_grants_only_the_prefix(tmp_path):
     assert "claims/*" not in granted
 
 
+@pytest.mark.slow
 def test_the_readmes_handler_passes_the_test_in_memory(tmp_path):
     write_block("README.md", "functions/read/handler.py", tmp_path)
     write_block("docs/recipes/test-a-stage.md", "test_read.py", tmp_path)

@@ -39,6 +39,7 @@ def backlog(hold="retrying", **options):
     return stage, load
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("hold", HOLDS)
 @pytest.mark.parametrize("change", CHANGES)
 def test_queued_versions_go_on_with_no_sweep_after_a_deploy(hold, change):
@@ -52,6 +53,7 @@ def test_queued_versions_go_on_with_no_sweep_after_a_deploy(hold, change):
         assert (states(stage, "load"), load.effects) == (["done"] * 3, ["1", "2", "3"])
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("change", CHANGES)
 def test_queued_versions_go_on_when_the_one_ahead_dies_after_a_deploy(change):
     stage, load = backlog(max_attempts=6)
@@ -95,6 +97,7 @@ def test_a_steps_queued_versions_go_on_when_it_loses_its_upstream():
     assert load.effects == ["1", "2", "3"]
 
 
+@pytest.mark.slow
 def test_a_queued_version_that_is_no_longer_covered_is_kept_and_reported_until_it_is_again():
     stage, load = backlog()
     second = statuses(stage, "load")[1].version_id

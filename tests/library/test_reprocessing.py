@@ -74,6 +74,7 @@ def test_asking_again_before_any_has_run_starts_no_second_run():
     assert (new.calls, {each.run for each in stage.list()}) == (["0", "1", "2"], {2})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", [None, 5])
 def test_an_interrupted_replay_resumes_and_runs_none_twice(rate):
     stage, new = made_by_old_code(100, rate_per_second=rate)
@@ -93,6 +94,7 @@ def test_an_interrupted_replay_resumes_and_runs_none_twice(rate):
     assert (Counter(Counter(new.calls).values()), outdated(stage)) == ({1: 100}, [])
 
 
+@pytest.mark.scale
 @pytest.mark.parametrize("concurrency", [10, 100])
 @pytest.mark.parametrize("slow", ["index", "step"])
 def test_a_live_upload_is_not_stuck_behind_a_replay(slow, concurrency):
@@ -121,6 +123,7 @@ def test_a_live_upload_is_not_stuck_behind_a_replay(slow, concurrency):
     assert (stage.now - began).total_seconds() < 30  # the rate is still used: 20 s at best
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("how", ["outdated", "since", "named", "reconcile"])
 def test_only_max_concurrency_claims_are_unfinished_at_a_time(how):
     stage, started, most = Stage(), set(), []
@@ -185,6 +188,7 @@ def test_a_backfill_that_is_waited_for_exits_with_1_if_any_died():
     assert [each.state for each in stage.status("a")] == ["dead"]
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("versions", MODES)
 def test_the_newest_version_has_the_last_effect(versions):
     stage = Stage()
@@ -196,6 +200,7 @@ def test_the_newest_version_has_the_last_effect(versions):
     assert new.calls == (["14"] if versions == "latest" else list(map(str, range(15))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("versions", ["ordered", "latest"])
 @pytest.mark.parametrize("change", ["overwrite", "delete", "erase"])
 def test_a_key_that_changes_while_the_window_is_full_is_judged_again(versions, change):
@@ -253,6 +258,7 @@ def test_code_that_lags_behind_its_setting_is_not_taken_for_new(rig, reader, mon
     assert rig.row(event).code_version == "old"
 
 
+@pytest.mark.slow
 def test_ten_times_the_claims_cost_about_ten_times_as_much():
     def cost(count):
         stage, _ = made_by_old_code(count)
@@ -303,6 +309,7 @@ def test_a_join_that_waits_for_a_dead_branch_is_trouble():
     assert command(stage, "replay", "--consumer=index", "--outdated", "--wait").code == 1
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("wait", [False, True])
 def test_in_a_backfill_a_step_under_latest_runs_only_the_newest(wait):
     stage = Stage()
@@ -320,7 +327,9 @@ def test_in_a_backfill_a_step_under_latest_runs_only_the_newest(wait):
     assert step.calls == ["14"]
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("change", ["delete", "erase", "overwrite"])
+@pytest.mark.slow
 def test_a_named_key_that_changes_while_the_window_is_full_is_left(change):
     stage, new = made_by_old_code(30)
     acts = {
@@ -333,6 +342,7 @@ def test_a_named_key_that_changes_while_the_window_is_full_is_left(change):
     assert (len(sent), "25" in new.calls) == (29, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [{"match": "*.csv"}, {"code_version": "3"}])
 def test_a_deploy_stops_a_replay_that_is_waiting(change):
     stage, _ = made_by_old_code(100, rate_per_second=2)
@@ -349,6 +359,7 @@ def test_a_lost_check_is_sent_again_within_minutes():
     assert (new.calls, (stage.now - began).total_seconds() < 300) == (["0"], True)
 
 
+@pytest.mark.scale
 def test_waiting_for_a_key_of_many_slow_versions_is_not_quadratic():
     @consumer
     def slow(claim):

@@ -182,6 +182,7 @@ def test_a_field_that_a_serializer_hides_is_not_stored_under_its_alias():
     assert stored(Discreet(apiKey="secret")) == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wrap",
     [list, lambda rows: dict(enumerate(rows)), lambda rows: [holding(Any)(Held=rows)]],
@@ -205,6 +206,7 @@ def test_a_huge_model_with_its_own_dump_is_refused_before_it_is_copied(wrap):
     assert sum(sizes) < 100_000
 
 
+@pytest.mark.slow
 def test_a_huge_model_whose_own_dump_is_small_is_dumped_whole():
     class Summary(BaseModel):
         rows: list[int]
@@ -255,6 +257,7 @@ def test_an_output_of_the_wrong_type_is_rejected_at_once(arguments, fault):
     assert "secret" not in status.detail
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(
     ("result", "most"),
     [
@@ -275,6 +278,7 @@ def test_a_huge_result_is_refused_before_it_is_copied_or_encoded(monkeypatch, re
     assert len(visits) <= most
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("item", [1, "", [], {}, {"": 1}], ids=repr)
 def test_a_result_of_exactly_the_limit_is_stored(item):
     size = len(json.dumps(item, separators=(",", ":"))) + 1

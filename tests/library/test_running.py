@@ -71,6 +71,7 @@ def run_apart(*arguments):
     return shell("run", *arguments, cwd=Path.cwd())
 
 
+@pytest.mark.slow
 def test_the_handler_sees_what_an_upload_would_give_and_its_prints_stay_out_of_the_json():
     seen = "[claim.open().read().decode(), claim.key, claim.type, claim.tags, claim.metadata]"
     write("functions/word_count", "print('hello')", f"return {seen}")
@@ -82,11 +83,13 @@ def test_the_handler_sees_what_an_upload_would_give_and_its_prints_stay_out_of_t
     assert (ran.code, ran.err) == (0, "hello\n")
 
 
+@pytest.mark.slow
 def test_it_loads_neither_botocore_nor_rich():
     write("functions/a", "return sorted({'botocore', 'rich', 'typer'} & set(sys.modules))")
     assert json.loads(run_apart("a", "in.txt").out) == ["typer"]
 
 
+@pytest.mark.slow
 def test_a_folder_is_zipped_as_for_an_upload_and_stdin_is_read():
     write("functions/a", "claim.copy_to_output('copy')")
     zipped = io.BytesIO()
@@ -100,6 +103,7 @@ def test_a_folder_is_zipped_as_for_an_upload_and_stdin_is_read():
     assert Path("out/copy").read_bytes() == b"\xff\0"
 
 
+@pytest.mark.slow
 def test_a_large_file_is_never_held_in_memory():
     write(
         "functions/a",
@@ -321,6 +325,7 @@ def test_a_handler_with_its_own_packages_fails_as_any_other():
         assert (ran.code, ran.json["outcome"], ran.json["error"]) == (1, outcome, error)
 
 
+@pytest.mark.slow
 def test_packages_that_cannot_be_installed_name_the_way_around():
     write("functions/a", "return 1")
     Path("functions/a/requirements.txt").write_text("--no-index\nmadeuprates")

@@ -63,6 +63,7 @@ def test_the_client_gives_them_as_its_own_types(with_a_dead_part):
     assert found.blocked_by == (Blocker(AWKWARD, "dead", "rejected", "too long"),)
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("state", [None, "dead"])
 def test_a_prefix_keeps_the_listing_to_that_part_of_the_bucket(state):
     stage, _ = folders.drop()

@@ -62,6 +62,7 @@ def drop(stage, **files):
     return stage.status(FOLDER)[0]
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("bad", [b"shop,cents\nYork,lots\n", b"a,b\n1,2\n", b"\xff\xfe\n"])
 def test_a_bad_file_blocks_the_load_until_it_is_corrected(sales, app, bad):
     status, listing, get, replay = commands(
@@ -132,6 +133,7 @@ def test_a_redrive_runs_the_dead_part_and_a_replay_runs_all(docs, service):
         assert sorted(service.sent) == expected
 
 
+@pytest.mark.slow
 def test_the_pages_tests_pass(app):
     ran = subprocess.run([sys.executable, "-m", "pytest", "-q"], capture_output=True, text=True)
     assert "2 passed" in ran.stdout, ran.stdout

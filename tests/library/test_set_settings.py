@@ -35,6 +35,7 @@ def config_of(stage, name):
     return stage._deployment.configs[name]
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(
     ("options", "says"),
     [
@@ -91,6 +92,7 @@ def test_a_folder_is_refused_where_the_stage_deletes_finished_payloads():
         testing.Stage(delete_after_done_hours=0).add_consumer("load", nothing, **DROPS)
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(
     ("given", "pattern", "prefix"),
     [
@@ -113,6 +115,7 @@ def test_parts_inherit_as_any_step_does(stage):
         assert (config.prefix, config.types, list(config.after)) == ("docs/", ["a"], ["split"])
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(
     ("options", "seconds"),
     [
@@ -130,6 +133,7 @@ def test_only_a_folders_first_consumer_gets_a_longer_timeout(stage, options, sec
     assert config_of(stage, "last").timeout_seconds == seconds
 
 
+@pytest.mark.slow
 def test_a_redeploy_reaches_the_steps_of_folders_and_parts(stage):
     stage.redeploy("load", folder="nightly/*")
     stage.redeploy("tell", max_attempts=3)

@@ -102,6 +102,7 @@ def test_a_stage_with_no_types_is_tested_with_untagged_claims(rig, consuming):
     assert [point["passed"] for point in rig.cli("smoke", "--json").items] == [True] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("deployed", "rounds", "said"),
     [("ordered", 99, "done"), ("ordered", 16, "pending"), ("unordered", 99, "out of order")],

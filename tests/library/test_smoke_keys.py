@@ -70,6 +70,7 @@ def site(monkeypatch):
     return Site(monkeypatch)
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(
     ("options", "first_key"),
     [
@@ -93,6 +94,7 @@ def test_a_lone_consumer_is_sent_keys_that_it_covers(site, options, first_key):
     site.assert_nothing_is_left()
 
 
+@pytest.mark.slow
 def test_every_consumer_and_step_is_reached(site):
     site.add("tenants", prefix="tenants/")
     site.add("sheets", after=["tenants"], match="*.csv")
@@ -103,6 +105,7 @@ def test_every_consumer_and_step_is_reached(site):
     site.assert_nothing_is_left()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"match": "prices/today.csv"}, {"since": "2999-01-01"}])
 def test_a_consumer_that_takes_no_marked_key_is_named_and_sent_nothing(site, options):
     site.add("fixed", **options)
@@ -113,6 +116,7 @@ def test_a_consumer_that_takes_no_marked_key_is_named_and_sent_nothing(site, opt
     assert (ran.code, "Not tested: fixed" in ran.out, list(site.seen)) == (0, True, ["other"])
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("error", [KeyError("x"), Later(3600), Reject("no"), None])
 def test_a_failure_leaves_no_probe_and_no_letter_to_come(site, tmp_path, error):
     site.add("first", error, prefix="tenants/")
@@ -123,6 +127,7 @@ def test_a_failure_leaves_no_probe_and_no_letter_to_come(site, tmp_path, error):
     site.assert_nothing_is_left()
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(("error", "code"), [(KeyboardInterrupt(), 130), (aws_error("Oops"), 1)])
 def test_an_interrupt_or_an_error_leaves_no_probe(site, monkeypatch, error, code):
     def wait(deployment, identities, seconds):
@@ -136,6 +141,7 @@ def test_an_interrupt_or_an_error_leaves_no_probe(site, monkeypatch, error, code
     site.assert_nothing_is_left()
 
 
+@pytest.mark.slow
 def test_a_probe_that_cannot_be_deleted_fails_the_test_and_is_named(site, monkeypatch):
     def refuse(**request):
         raise aws_error("AccessDenied")
@@ -154,6 +160,7 @@ def lasting(site, monkeypatch):
     return Site(monkeypatch, retention_days=None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rejects", [False, True])
 @pytest.mark.parametrize("alone", [False, True])
 def test_every_test_claim_leaves_a_mirrors_store_again(lasting, rejects, alone):
@@ -188,6 +195,7 @@ def test_a_mirror_that_cannot_take_a_delete_fails_smoke(lasting):
     assert "claim.deleted" in last["detail"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["drops/*/", "*/", "claims/"])
 def test_no_test_claim_is_put_in_a_folder(site, folder):
     site.add("validate", match="*.csv")
@@ -201,6 +209,7 @@ def test_no_test_claim_is_put_in_a_folder(site, folder):
     assert not site.stage._tables.tables["load"]
 
 
+@pytest.mark.slow
 def test_a_consumer_that_covers_only_a_folders_files_is_left_untested(site):
     site.add("other", prefix="claims/")
     site.add("validate", prefix="inbox/")
@@ -209,6 +218,7 @@ def test_a_consumer_that_covers_only_a_folders_files_is_left_untested(site):
     assert list(site.seen) == ["other"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [None, Reject("it is no chunk")])
 def test_parts_may_take_or_reject_a_made_up_payload(site, error):
     @consumer

@@ -28,6 +28,7 @@ def item_of(stage, upload, name="ask"):
     return stage._tables.tables[name][upload.key, upload.version_id]
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(("name", "value"), SPOILT)
 def test_a_row_that_cannot_be_read_is_kept_and_reported_and_the_sweep_goes_on(name, value):
     stage, handler = Stage(), recorder()
@@ -75,6 +76,7 @@ def waiting():
     return stage, handler, step, upload, token
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("value", JUNK)
 @pytest.mark.parametrize("name", codec.WAKER_WRITES[2:])
 def test_nothing_that_a_waker_may_set_starts_a_step_or_spoils_a_row(name, value):
@@ -110,6 +112,7 @@ def test_a_run_that_an_earlier_release_ended_takes_no_answer(ending):
     assert "answer" not in item_of(stage, upload)
 
 
+@pytest.mark.slow
 def test_a_hundred_large_rows_are_read_with_no_pause():
     stage = Stage()
     stage.add_consumer("ask", recorder())

@@ -96,6 +96,7 @@ def test_a_step_that_loses_its_upstream_hears_from_s3_instead(stage, loader):
     assert [(x.state, x.result) for x in found] == [("dead", None), ("done", [])]
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(
     ("name", "options", "says"),
     [

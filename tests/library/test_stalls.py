@@ -40,6 +40,7 @@ def failing(stage, fault, texts="a", **options):
     return handler
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("versions", MODES)
 @pytest.mark.parametrize("headers", [{}, {"retry-after": "10000"}])
 def test_a_three_hour_outage_is_reported_after_two_and_leaves_no_letter(stage, versions, headers):
@@ -58,6 +59,7 @@ def test_a_three_hour_outage_is_reported_after_two_and_leaves_no_letter(stage, v
     assert (stage.letters(), stage.sweep()) == ([], {})
 
 
+@pytest.mark.slow
 def test_a_six_day_later_raises_nothing(stage):
     failing(stage, Later(6 * DAY, note={"job": 7}))
     stage.upload(b"a", key=KEY)
@@ -86,6 +88,7 @@ def test_broken_versions_that_hold_up_a_good_one_are_a_stall(stage):
     assert states(stage, "ask") == [*["dead"] * 5, "done"]
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("fault", [ValueError(), unavailable()])
 @pytest.mark.parametrize("after", [[], ["first"]])
 def test_overwrites_do_not_hide_a_stall(stage, fault, after):
@@ -108,6 +111,7 @@ def test_a_death_of_long_ago_is_no_stall_for_the_next_upload(stage, versions):
     assert stage.stalls == []
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(
     ("between", "stalls"), [(None, False), (Skip("no"), False), (Reject("no"), True)]
 )
@@ -120,6 +124,7 @@ def test_a_commit_or_a_skip_clears_the_time_and_a_rejection_passes_it_on(stage, 
     assert bool(stage.stalls) == stalls
 
 
+@pytest.mark.slow
 def test_a_later_clears_the_time_for_good(stage):
     calls = []
 

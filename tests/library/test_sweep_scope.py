@@ -47,6 +47,7 @@ def settled(count=300, **options):
     return stage, handler
 
 
+@pytest.mark.slow
 def test_a_month_of_sweeps_looks_up_each_quiet_key_once():
     stage, _ = settled()
     seen = Counter()
@@ -56,6 +57,7 @@ def test_a_month_of_sweeps_looks_up_each_quiet_key_once():
     assert (len(seen), set(seen.values())) == (300, {1})
 
 
+@pytest.mark.slow
 def test_days_with_no_sweep_are_made_up_for():
     stage, _ = settled()
     stage.upload(b"lost", key=KEY, event="never")
@@ -65,6 +67,7 @@ def test_days_with_no_sweep_are_made_up_for():
     assert (found.repaired, len(first | daily(stage)[1])) == ({"a": 1}, 301)
 
 
+@pytest.mark.slow
 def test_a_slow_upload_that_is_dated_before_the_last_sweep_is_found():
     stage, handler = settled()
     s3, address = stage._s3, {"Bucket": "payloads", "Key": KEY}
@@ -99,6 +102,7 @@ def test_a_delete_is_looked_up_by_two_sweeps_and_an_upload_by_five():
     assert seen == {"claims/deleted": 2, "claims/uploaded": 5}
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("change", ["consumer", "coverage", "request"])
 def test_a_new_consumer_or_coverage_gets_a_full_pass(change):
     stage, _ = settled(60)
@@ -109,6 +113,7 @@ def test_a_new_consumer_or_coverage_gets_a_full_pass(change):
     assert len(daily(stage, everything=change == "request")[1]) == 60
 
 
+@pytest.mark.slow
 def test_an_alarm_for_a_version_with_no_row_stands_until_that_is_settled():
     stage, _ = settled(60)
     stage.add_consumer("b", recorder(), match="claims/7")
@@ -130,6 +135,7 @@ def test_a_sweep_that_leaves_more_to_time_does_not_stand_in_for_the_daily_one():
     assert daily(stage)[0].repaired == {"a": 1}
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("versions", ["ordered", "mirror"])
 @pytest.mark.parametrize("lost", ["a", "b"])
 def test_a_lost_check_of_an_old_versions_replay_is_sent_the_next_day(lost, versions):
@@ -277,6 +283,7 @@ def test_however_often_ranges_are_cut_each_key_is_in_exactly_one(spread):
     assert len(json.dumps([each.to_json() for each in tasks[:64]], ensure_ascii=False)) < 100_000
 
 
+@pytest.mark.slow
 def test_a_sweep_in_many_rounds_finds_every_gap_once():
     stage = Stage()
     stage.add_consumer("a", recorder(), versions="unordered")
@@ -306,6 +313,7 @@ def stored(stage):
     return [version for key, version in stage._s3.buckets["payloads"] if key == KEY]
 
 
+@pytest.mark.slow
 def test_a_key_with_many_versions_is_swept_in_pieces(monkeypatch):
     stage, handler, sent = big_key(200, monkeypatch)
     later(stage, 18)
@@ -319,6 +327,7 @@ def test_a_key_with_many_versions_is_swept_in_pieces(monkeypatch):
     assert stored(stage) == [sent[-1].version_id]
 
 
+@pytest.mark.slow
 def test_a_piece_that_begins_with_an_old_version_dates_it_by_its_successor(monkeypatch):
     stage, _, sent = big_key(40, monkeypatch, retention_days=None)
     later(stage, 100)
@@ -332,6 +341,7 @@ def test_a_piece_that_begins_with_an_old_version_dates_it_by_its_successor(monke
     )
 
 
+@pytest.mark.slow
 def test_what_a_large_keys_oldest_version_needs_is_not_deleted_before_it_is_seen(monkeypatch):
     stage, _, sent = big_key(100, monkeypatch)
     with stage._asking():

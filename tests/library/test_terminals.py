@@ -80,6 +80,7 @@ def test_an_argument_in_the_locales_own_encoding_keeps_its_meaning(output_of):
     assert rb"'claims/caf\xe9.csv'" in out
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("words", EVERY_COMMAND, ids=" ".join)
 def test_help_shows_a_switch_with_no_value_and_each_mark_once(words):
     shown = invoke(*words, "--help").out

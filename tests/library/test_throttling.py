@@ -130,6 +130,7 @@ def seconds_left(stage):
     return (datetime.fromisoformat(status.deferred_until) - stage.now).total_seconds()
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("kind", NOT_NOW)
 def test_three_hours_of_refusals_spend_no_attempt(kind):
     stage, handler = raising(NOT_NOW[kind]())
@@ -190,6 +191,7 @@ def test_a_retry_after_that_cannot_be_read_is_left_out(header):
     assert retry_after(from_requests(429, header)) == 0
 
 
+@pytest.mark.slow
 def test_the_first_throttle_after_a_long_poll_has_the_first_backoff():
     stage, handler = raising(from_urllib(429))
     stage.settle(seconds=HOUR)
@@ -210,6 +212,7 @@ def test_max_wait_days_takes_a_fraction():
     assert stage.letters()[0].detail.startswith("it waited for 0.25 days")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", ["ThrottlingException", "InternalServerError"])
 @pytest.mark.parametrize("rate", [1, 5])
 def test_a_claim_keeps_its_turn_when_its_rates_row_cannot_be_written(code, rate):

@@ -85,6 +85,7 @@ def test_a_sha256_that_is_no_digest_is_named_as_the_cause(rig, reader):
     assert "not a SHA-256" in rig.letters()[0]["detail"]
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("algorithm", DIGESTS)
 def test_s3s_full_object_checksums(rig, reader, algorithm):
     headers = {f"Checksum{algorithm}": b64(DIGESTS[algorithm](BODY))}
@@ -107,6 +108,7 @@ def test_a_multipart_upload_with_a_full_object_crc(rig, reader):
     assert "GetObjectAttributes" not in rig.calls
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("algorithm", DIGESTS)
 @pytest.mark.parametrize(
     "sizes",

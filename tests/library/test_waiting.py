@@ -58,6 +58,7 @@ def queued(stage, queue="ask/queue"):
     return list(stage._sqs.queues[queue].values())
 
 
+@pytest.mark.slow
 def test_six_days_of_waiting_spend_no_attempt_and_meet_no_alarms_condition(approval):
     stage = waiting_stage(approval)
     for _ in range(6 * 24):
@@ -76,6 +77,7 @@ def test_six_days_of_waiting_spend_no_attempt_and_meet_no_alarms_condition(appro
     assert approval.seen == [(None, None), *[("job 1", None)] * 6, ("job 1", {"approved": True})]
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("error", [Later(120), aws_error("ThrottlingException")])
 def test_a_three_hour_outage_leaves_no_letter(error):
     stage = Stage()
@@ -289,7 +291,9 @@ def test_each_tenant_has_a_rate_of_its_own():
     assert starts["suppliers/small/x"] - first < 3 < 19 < max(starts.values()) - first
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize("stall", [0.5, 0.9, 1.5, 3, HOUR])
+@pytest.mark.slow
 def test_a_stall_crowds_no_starts_together(stall):
     stage, starts = rated()
     for number in range(50):
@@ -301,6 +305,7 @@ def test_a_stall_crowds_no_starts_together(stall):
     assert max(starts.values()) - min(starts.values()) < stall + 12
 
 
+@pytest.mark.slow
 def test_an_overwritten_key_keeps_one_place_in_the_line():
     stage = Stage()
     stage.add_consumer("ask", consumer(lambda claim: 1), versions="latest", rate_per_second=0.002)
@@ -320,6 +325,7 @@ def backlog(claims, **options):
     return stage
 
 
+@pytest.mark.variations
 @pytest.mark.parametrize(
     "rate", [{"rate_per_second": 5}, {}, {"rate_per_second": 0.001, "rate_by": "claims/*/"}]
 )
@@ -394,6 +400,7 @@ def test_lowering_max_wait_days_reports_no_claim_that_is_waiting():
     assert stage.sweep() == {}
 
 
+@pytest.mark.slow
 def test_the_sweep_reports_a_line_that_is_longer_than_a_claim_may_wait():
     assert backlog(87, max_wait_days=1).sweep() == {}
     assert backlog(90, max_wait_days=1).sweep() == {"ask": 3}
@@ -643,6 +650,7 @@ def test_scattered_errors_do_not_add_up_over_a_long_poll():
     assert stage.wait(stage.upload(b"", id="a"), timeout=DAY)[0].state == "done"
 
 
+@pytest.mark.slow
 def test_the_spare_checks_of_a_short_poll_are_dropped():
     stage, tokens = Stage(), []
     stage.add_consumer("ask", consumer(lambda x: tokens.append(x.token) or raising(Later(5))))

@@ -76,6 +76,7 @@ def test_list_finds_each_claim_by_the_state_that_it_was_left_in(site):
     held.assert_each_is_listed(site)
 
 
+@pytest.mark.slow
 def test_each_claim_goes_on_as_it_would_have_without_the_upgrade(site):
     held.assert_each_goes_on(site)
     expected = held.by_name(STORED["calls_without_an_upgrade"], "new")
@@ -87,6 +88,7 @@ def test_versions_that_queued_with_no_row_are_woken_even_if_the_upgrade_changes_
     site.until("work", "work/line", ["done"] * 3)
 
 
+@pytest.mark.slow
 def test_the_sweep_brings_back_each_claim_whose_check_was_lost_in_the_upgrade(site):
     for name in held.CONSUMERS:
         site.stage._sqs.purge_queue(f"{name}/queue")
