@@ -5,6 +5,7 @@ import json
 import pytest
 
 from claimcheck import Later, Reject, consumer
+from claimcheck.ledger.codec import BOOKMARK
 from claimcheck.ops import smoke
 from claimcheck.stage.status import wait_for
 from claimcheck.testing import Stage
@@ -206,7 +207,7 @@ def test_no_test_claim_is_put_in_a_folder(site, folder):
     assert "Not tested: load, tell. A test claim is never put in a folder" in ran.out
     assert list(site.seen) == ["validate"]
     site.assert_nothing_is_left()
-    assert not site.stage._tables.tables["load"]
+    assert set(site.stage._tables.tables["load"]) <= {BOOKMARK}
 
 
 @pytest.mark.slow
