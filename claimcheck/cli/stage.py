@@ -203,6 +203,7 @@ def reconcile(
             name = x.consumer.ljust(max(map(len, depths)))
             when = f"uploaded {local(x.uploaded_at)}"
             when += f", updated {local(x.updated_at)}" if x.updated_at else ""
+            when += f", before {x.consumer} covered it" if x.backfill else ""
             say(f"{name}  {state:<13}  {x.version_id}  {x.key}  {when}")
     total = found.total
     if not as_json:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby, repeat
 
-from claimcheck.ledger.judge import Held
+from claimcheck.ledger.judge import Held, NotOurs
 from claimcheck.model.errors import UsageError
 from claimcheck.model.states import State
 from claimcheck.model.text import Notify, iso
@@ -36,6 +36,7 @@ class Unfinished:
     behind: bool  # an upstream has committed since this step last ran
     reason: str | None = None
     stalled: bool = False  # its key has been failing or throttled for two hours
+    backfill: bool = False  # it is from before the consumer covered it, so nothing was lost
 
 
 class Reconciliation:
@@ -140,4 +141,5 @@ def _unfinished(each: Standing, sent: bool) -> Unfinished:
         behind=each.position.behind,
         reason=each.row.reason if each.state == each.row.state else None,
         stalled=each.stalled,
+        backfill=isinstance(each.need, NotOurs),
     )

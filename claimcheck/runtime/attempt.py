@@ -174,7 +174,9 @@ class Attempt:
             )
         if wait := self._wait_for_rate():
             return wait
-        self.setup.telemetry.note("handler started", claim._file.check)
+        self.setup.telemetry.note(
+            "handler started", claim._row if claim.part and claim._row else check
+        )
         self._started = True
         result, integrity = run_handler(self.setup.handler, claim)
         listed, manifest = outputs.record()

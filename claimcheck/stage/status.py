@@ -160,7 +160,9 @@ class StatusReader:
 def _progress(each: Standing) -> tuple[Progress | None, tuple[Blocker, ...]]:
     if census := each.view.census:
         return census.progress, census.blocked_by
-    if each.view.config.each_output_of and not each.position.behind:
+    # If the file is to run again, its plan is about what it held before.
+    is_outworn = each.position.behind or each.state in (State.WAITING, State.PENDING)
+    if each.view.config.each_output_of and not (is_outworn and each.row.ended):
         return parts.progress_of(each.consumer.ledger, each.row)
     return None, ()
 

@@ -309,7 +309,7 @@ def test_only_a_command_starts_a_backfill_and_it_sees_a_later_undelete():
     stage.delete("claims/twice", stage._s3._history["payloads", "claims/twice"][1].version_id)
     stage.settle(seconds=MINUTE)
     assert index.calls == []
-    assert [each.key for each in stage.reconcile()] == [KEY, "claims/twice"]
+    assert [(x.key, x.backfill) for x in stage.reconcile()] == [(KEY, True), ("claims/twice", True)]
     stage.reconcile(fix=True)
     stage.settle()
     stage.delete("claims/gone", marker)

@@ -376,3 +376,10 @@ def test_no_row_of_a_large_file_is_kept_once_its_payload_has_gone():
     items = [item for name in ("split", "embed") for item in stage._tables.tables[name].values()]
     rows = [item for item in items if item["key"]["S"] == KEY]
     assert [row for row in rows if float(row.get("expires_at", {"N": "inf"})["N"]) > latest] == []
+
+
+def test_an_edit_does_not_show_the_last_runs_progress():
+    stage, _ = pipeline("mirror")
+    put(stage, numbered(3))
+    stage.upload(json.dumps(numbered(4)).encode(), key=KEY)
+    assert (line(stage).state, line(stage).progress) == ("waiting", None)
