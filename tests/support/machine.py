@@ -83,7 +83,6 @@ USED_RUN = Run(
 def rows():
     """Each phase as a first run finds it, with a history, at its last attempt, and sealed."""
     yield Row("key", "v1")
-    yield Row("key", "~plan v1 plan 0")
     for phase in PHASES:
         commit = Commit(1, PAST, INPUTS) if isinstance(phase, Done) else None
         plain = Row("key", "v1", phase, commit=commit, updated_at=PAST)
@@ -104,6 +103,7 @@ def rows():
             failing_since=PAST,
             reopened_at=PAST,
         )
+    yield Row("key", "~plan v1 plan 0")
 
 
 def events_for(row):
