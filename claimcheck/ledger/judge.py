@@ -490,7 +490,7 @@ def _under_latest(view: View, own: Runnable, older: Iterable[View], newer: Itera
         """A version of a type that the consumer does not take has no rivals."""
         return takewhile(lambda other: view.has_taken_type(), others)
 
-    newest = next(filter(_may_replace, rivals(newer)), None)
+    newest = next(filter(may_replace, rivals(newer)), None)
     if newest and (is_ready(newest) or newest.row.commit):
         return replace(own, skip=Reason.SUPERSEDED)
     if view.deleted and not view.row.run.even_if_deleted:
@@ -501,7 +501,7 @@ def _under_latest(view: View, own: Runnable, older: Iterable[View], newer: Itera
     return Held(Hold.CORRECTION, by=newest) if newest else own
 
 
-def _may_replace(newer: View) -> bool:
+def may_replace(newer: View) -> bool:
     """Whether it is the consumer's to run, or will be if its upstreams commit."""
     if is_ready(newer) or newer.row.commit:
         return is_owed(newer) and newer.has_taken_type()

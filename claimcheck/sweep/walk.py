@@ -194,8 +194,11 @@ class Walk:
 
 
 def _to_carry(key: _Key) -> list[Version]:
-    """Of a large key's versions so far, those that its older ones are judged by: the newest, each
-    consumer's newest that has run and that is done, and the last, where the listing goes on."""
+    """Returns those of a large key's versions so far that its older ones are judged by.
+
+    They are the newest, and the last, where the listing goes on. For each consumer they are also
+    the newest that has run, the newest that is done, and the newest that "latest" would prefer.
+    """
     if not key.listed:  # this piece was not read
         return [*key.newer[:-1], key.own[-1]] if len(key.newer) > 1 else [*key.newer, key.own[-1]]
     seen, wanted = key.listed[: len(key.newer) + len(key.own)], dict[tuple[str, str], Version]()
@@ -205,6 +208,8 @@ def _to_carry(key: _Key) -> list[Version]:
                 wanted.setdefault((standing.consumer.name, "run"), each.version)
             if standing.row.state == State.DONE:
                 wanted.setdefault((standing.consumer.name, "done"), each.version)
+            if standing.consumer.config.versions == "latest" and judge.may_replace(standing.view):
+                wanted.setdefault((standing.consumer.name, "preferred"), each.version)
     kept = {seen[0].version, *wanted.values(), seen[-1].version}
     return [each.version for each in seen if each.version in kept]
 
