@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from claimcheck import Later, consumer
+from claimcheck import Later, Skip, consumer
 from claimcheck.s3 import versions
 from claimcheck.sweep import rounds
 from claimcheck.sweep.ranges import cut_up
@@ -352,3 +352,22 @@ def test_what_a_large_keys_oldest_version_needs_is_not_deleted_before_it_is_seen
     daily(stage, time_limit=0)
     assert {sent[0].version_id, sent[-1].version_id} <= set(stored(stage))
     assert len(stored(stage)) < 12
+
+
+@pytest.mark.slow
+def test_a_step_still_holds_back_for_a_correction_that_lay_in_an_earlier_piece(monkeypatch):
+    monkeypatch.setattr(versions, "_KEY_PIECE", 25)
+    stage, upstream, step = Stage(), recorder(), recorder()
+    upstream.faults["draft"] = Skip("a draft")
+    stage.add_consumer("a", upstream, versions="unordered")
+    stage.add_consumer("b", step, after=["a"], versions="latest")
+    stage._s3._page = 20
+    for text in ["first", *["draft"] * 60]:
+        stage.upload(text.encode(), key=KEY)
+    stage.upload(b"correction", key=KEY, event="never")
+    stage.upload(b"draft", key=KEY)
+    stage.settle(seconds=MINUTE)
+    stage._sqs.queues["b/queue"].clear()
+    later(stage, 1)
+    found, _ = daily(stage, time_limit=0)
+    assert (step.calls, found.repaired, found.unfinished) == ([], {"a": 1}, {})
