@@ -19,6 +19,8 @@ from claimcheck.stage.standings import all_standings
 from tests.support.large_photos import measured
 
 WORKER = ['"worker", code="functions/worker", max_concurrency=3']
+# An ordered delivery lists its key. The emulator walks the whole bucket for that, and S3 does not.
+UNORDERED_WORKER = [f'{WORKER[0]}, versions="unordered"']
 SERVER = "benchmarks.seeding_server"
 FLAT_MIB = 10
 RECONCILE = """
@@ -105,7 +107,7 @@ def compare(what: str, small: dict[str, float], large: dict[str, float]) -> Iter
 
 
 def rows() -> Iterator[Row]:
-    with staged(WORKER, {}, SERVER) as stage:
+    with staged(UNORDERED_WORKER, {}, SERVER) as stage:
         drain(*stage, 50)  # starts the workers
         yield from compare("Draining 5,000 claims", drain(*stage, 500), drain(*stage, 5000))
     with staged(WORKER, {}, SERVER) as stage:
