@@ -102,7 +102,8 @@ def _side_by_side(
 
     def invoke(place: int, event: str, attempt: int) -> None:
         try:
-            with suppress(BotoCoreError, ClientError):
+            # A queue that refuses one entry of a batch gives a ClaimCheckError.
+            with suppress(BotoCoreError, ClientError, ClaimCheckError):
                 reply = json.dumps(function(json.loads(event)))
                 # Lambda may do all the work, and fail to say so.
                 if not (world.faults.active and world.rng.random() < 0.03):
