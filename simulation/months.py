@@ -115,7 +115,7 @@ class Months:
         self._messages: dict[str, float] = {}  # each body that was sent to the intake, and when
         self._unswept_at = 0.0  # the last day on which no sweep ran
         self._lost: set[Pair] = set()  # what the last sweep should have sent again
-        self._overdue: set[str] = set()  # what it should have deleted
+        self._overdue: dict[str, int] = {}  # what is due, and how many sweeps in a row have left it
         self._slow_uploads: list[tuple[float, Callable[[], None]]] = []  # when each ends, and how
         self._alarms: dict[Pair, object] = {}  # what the last sweep reported, and how each stood
 
@@ -306,9 +306,12 @@ class Months:
             if left and has_shrunk and len(left) <= pieces + 1 + len(world.configs):
                 world.counts["days that a piece kept a payload"] += 1
                 overdue -= left
-        for version in sorted(overdue & self._overdue):
-            world.fail("a payload that nothing holds outlasted two sweeps", version)
-        self._overdue = overdue
+        self._overdue = {each: self._overdue.get(each, 0) + 1 for each in sorted(overdue)}
+        for version, sweeps in self._overdue.items():
+            # The first sweep may itself have freed it, and the second have ended a piece on it.
+            allowed = 2 if sizes[world.key_of(version)] > world.key_piece else 1
+            if sweeps > allowed:
+                world.fail(f"a payload that nothing holds outlasted {sweeps} sweeps", version)
 
     def _audit_the_intake(self) -> None:
         """Each message was stored, or has a letter. Only a spell with no sweep may lose one."""
