@@ -151,9 +151,13 @@ class AgingWorld(World):
             self.s3.delete_object(BUCKET, key, left[0].version_id)
 
     def note_replacements(self, key: str) -> None:
-        """S3 counts a noncurrent version's days from when its successor was made."""
+        """S3 counts a noncurrent version's days from when its successor was made.
+
+        A slow upload is dated by its start, so it can become an earlier successor.
+        """
         successor: datetime | None = None
         for each in self.history(key):
             if successor:
-                self.replaced_at.setdefault(each.version_id, successor.timestamp())
+                known = self.replaced_at.get(each.version_id, successor.timestamp())
+                self.replaced_at[each.version_id] = min(known, successor.timestamp())
             successor = each.time
