@@ -172,5 +172,7 @@ class Onlooker:
         announces = config.announce and world.state(name, version) == "done"
         if record.is_due(name, version) or (announces and history.announced < len(history.commits)):
             return False
+        if world.state(name, version) == "running":  # its worker may die, and leave the row open
+            return None
         # Nothing shows whether an announcement was made, so its letter may rightly be kept.
         return True if record.is_finished(name, version) and not announces else None

@@ -92,6 +92,10 @@ class SetRecord(Listener):
         actor.wrote += ((consumer, key, after),)
         # Discarding a mirror's erasure wipes its parts too.
         is_erasing = id.startswith("~") and actor.role in ("erase", "leftovers", "discard")
+        if id.startswith("~part") and "part_name" not in new:
+            # A part's own delivery wipes it, if it finds that its file has been erased.
+            file = world.dynamodb.tables[consumer].get((key, id.split()[1]), {})
+            is_erasing = is_erasing or text_of(file, "state") == "erased"
         result = json.loads(text_of(new, "result") or "null")
         if after == "running" and old.get("lease_token") != new.get("lease_token"):
             row.holder, actor.facts.leased_at = actor.facts, now
