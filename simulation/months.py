@@ -250,12 +250,21 @@ class Months:
         for (name, version), before in sorted(self._alarms.items()):
             if before == stood.get((name, version)) == self._standing(version):
                 world.counts["alarms that had to stand"] += 1
-                if (name, version) not in told:
+                if (name, version) not in told and not self._is_told_of_ahead(name, version, told):
                     world.fail(f"an alarm of {name} cleared, though nothing had changed", version)
         for name, version in sorted(told):
             if not self._report.found["unfinished"].get(name):
                 world.fail(f"a sweep warned of {name}, and counted nothing for its alarm", version)
         self._alarms = {pair: stood[pair] for pair in told if pair in stood}
+
+    def _is_told_of_ahead(self, name: str, version: str, told: set[Pair]) -> bool:
+        """A piece sees only a few older versions. So a version that waits for a far older one is
+        reported beside that one on some days, and left to it on others."""
+        world = self._world
+        if not world.is_stored(version):
+            return False
+        size = sum(map(world.is_stored, world.versions_of(world.key_of(version))))
+        return size > world.key_piece and any((name, x) in told for x in world.around(version)[0])
 
     def _audit_the_unfinished(self, owed: set[Pair]) -> None:
         world, keeper, lost = self._world, self._keeper, set[Pair]()
