@@ -179,9 +179,16 @@ class PartReferee(SetRecord):
                 world.counts["parts found stored"] += 1
             elif effect and effect.is_late and (world.mode != "mirror" or not effect.writer.ending):
                 world.counts["parts excused: the last writer had lost its lease"] += 1
+            elif effect and world.mode != "mirror" and self._was_rolled_back(key, effect.run.id):
+                world.counts["parts excused: a rollback undoes no effect"] += 1
             else:
                 return f"the store has {effect and effect.text} for {name}, in place of {text}"
         return None
+
+    def _was_rolled_back(self, key: str, version: str) -> bool:
+        """Whether the version has gone, and has left an older one current."""
+        world = self._world
+        return world.uploaded_at[version] > world.uploaded_at[world.current_ids[key].last]
 
     def _audit_the_erasure(self, key: str) -> str | None:
         """A mirror's rows are judged only while no later upload can have filled them again."""
