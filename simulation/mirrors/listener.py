@@ -31,7 +31,9 @@ class Listener:
         world, actor = self._world, current()
         if actor.killed:
             return
-        actor.facts.ending = outcome.ending
+        # One that could reach neither the ledger nor the queue leaves as little trace as a death.
+        if not (outcome.ending == "error" and outcome.retry_after):
+            actor.facts.ending = outcome.ending
         world.counts[f"ended {outcome.ending}"] += 1
         world.trace(f"ends as {outcome.ending} {outcome.reason or ''} {outcome.detail or ''}")
         if outcome.ending == "error" and not outcome.detail.startswith(("Client", "ReadTimeout")):
