@@ -14,7 +14,7 @@ from claimcheck.model.errors import KeyChanged, Unprocessable, aws_code
 from claimcheck.model.names import declared_types, listed_type
 from claimcheck.model.states import Reason
 from claimcheck.s3.downloads import ALGORITHMS, Payload
-from claimcheck.s3.versions import current_of, history
+from claimcheck.s3.versions import listed_current
 
 _HEADERS = (
     *("Metadata", "ContentType", "ContentEncoding", "ContentLanguage"),
@@ -71,7 +71,7 @@ def _after_a_refusal(s3: Client, bucket: str, key: str, error: ClientError) -> C
         raise error
     if (headers or {}).get("x-amz-delete-marker") == "true":
         return NOTHING
-    content = Content.of(current_of(next(history(s3, bucket, key), None)))
+    content = Content.of(listed_current(s3, bucket, key))
     if content.deleted:
         return NOTHING
     if code == "404":

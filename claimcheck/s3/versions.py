@@ -61,6 +61,11 @@ def history(s3: Client, bucket: str, key: str, older_than: str = "") -> Iterator
     return _versions(s3, {"Bucket": bucket, "Prefix": key, "MaxKeys": FIRST_PAGE} | start, key)
 
 
+def listed_current(s3: Client, bucket: str, key: str) -> Check | None:
+    """The version that the key holds now, by one short listing."""
+    return current_of(next(history(s3, bucket, key), None))
+
+
 def versions_of(s3: Client, bucket: str, key: str) -> list[Version]:
     return list(_versions(s3, {"Bucket": bucket, "Prefix": key}, key))
 

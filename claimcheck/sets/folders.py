@@ -17,7 +17,7 @@ from claimcheck.model.checks import Check, Identity
 from claimcheck.model.config import Client, ConsumerConfig
 from claimcheck.model.progress import MAX_BLOCKERS, MAX_MEMBERS, Tally
 from claimcheck.model.states import State
-from claimcheck.s3.versions import Version, current_of, history, versions
+from claimcheck.s3.versions import Version, current_of, listed_current, versions
 
 _FIRST_BATCH = 16  # a look that stops at the first unfinished members should not read far past them
 _COUNTED_FROM = 1000
@@ -107,7 +107,7 @@ class Folder:
         return None
 
     def _is_current(self, identity: Identity) -> bool:
-        current = current_of(next(history(self._s3, self._config.bucket, identity[0]), None))
+        current = listed_current(self._s3, self._config.bucket, identity[0])
         return current is not None and current.identity == identity
 
     def _members(self, count: _Count, after: str) -> Iterator[Check]:

@@ -183,7 +183,7 @@ class Stage(client.Stage):
         """Deletes as S3 does, and returns the id of the new delete marker, if there is one.
 
         With `version_id`, that version or marker goes for good. Otherwise the key gets a delete
-        marker. Only a mirror receives S3's `event` about a deletion.
+        marker. Only a mirror or a folder receives S3's `event` about a deletion.
         """
         with self._sending(event), self._lock:
             version = {"VersionId": version_id} if version_id else {}

@@ -214,6 +214,38 @@ def test_the_same_marker_again_and_a_removal_run_nothing():
     assert (load.loads, line(stage).state, stage.letters()) == ([["1", "2"]], "done", [])
 
 
+@pytest.mark.variations
+@pytest.mark.parametrize("versions", ["latest", "ordered", "mirror"])
+@pytest.mark.parametrize("how", ["undelete", "rollback"])
+def test_a_file_that_comes_back_reopens_it_with_no_sweep(how, versions):
+    stage, load = drop(versions=versions, settings={"retention_days": None})
+    put(stage, a="1", b="2")
+    if how == "undelete":
+        on_top = stage.delete(f"{FOLDER}b.csv")
+    else:
+        on_top = stage.upload(b"3", key=f"{FOLDER}b.csv").version_id
+    put(stage, True)
+    stage.delete(f"{FOLDER}b.csv", on_top)
+    stage.settle(seconds=MINUTE)
+    assert (len(load.loads), line(stage).state) == (1, "waiting")
+    put(stage, True)
+    assert load.loads[1:] == [["1", "2"]]
+
+
+def test_removing_old_versions_runs_nothing_and_lists_it_only_if_a_file_is_left():
+    stage, load = drop(validated=False)
+    old = stage.upload(b"0", key=f"{FOLDER}a.csv")
+    gone = stage.upload(b"0", key=f"{FOLDER}gone.csv")
+    put(stage, True, a="1", **{f"more{n}": "2" for n in range(10)})
+    before = stage.usage["versions_listed"]
+    stage.delete(gone.key, gone.version_id)
+    stage.settle(seconds=MINUTE)
+    assert stage.usage["versions_listed"] == before
+    stage.delete(old.key, old.version_id)
+    stage.settle(seconds=MINUTE)
+    assert (len(load.loads), line(stage).state) == (1, "done")
+
+
 def test_another_manifest_and_an_upstreams_replay_each_run_it_again():
     stage, load = drop()
     put(stage, b"one", a="1")
