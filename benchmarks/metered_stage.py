@@ -6,7 +6,8 @@ import tracemalloc
 from collections import Counter, defaultdict
 from typing import Unpack
 
-from claimcheck.cdk.settings import ConsumerOptions, SettingKeywords
+from claimcheck.cdk.options import ConsumerOptions
+from claimcheck.cdk.settings import SettingKeywords
 from claimcheck.runtime.attempt import Setup
 from claimcheck.testing import Stage
 

@@ -3,7 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from claimcheck.cdk.settings import ConsumerOptions, StageSettings
+from claimcheck.cdk.options import ConsumerOptions
+from claimcheck.cdk.settings import StageSettings
 from claimcheck.model.errors import SettingsError
 
 if TYPE_CHECKING:

@@ -20,16 +20,11 @@ from claimcheck.cdk.consumer import Consumer, Intake, upstreams_of
 from claimcheck.cdk.function import LambdaOptions
 from claimcheck.cdk.loops import warn_of_loops
 from claimcheck.cdk.monitoring import Alarms, Dashboard
+from claimcheck.cdk.options import ConsumerOptions, LimitKeywords, OptionKeywords
 from claimcheck.cdk.parameters import describe
 from claimcheck.cdk.permissions import at_synthesis, handed_over, once_at_synthesis
 from claimcheck.cdk.pipeline import Pipeline
-from claimcheck.cdk.settings import (
-    ConsumerOptions,
-    LimitKeywords,
-    OptionKeywords,
-    SettingKeywords,
-    StageSettings,
-)
+from claimcheck.cdk.settings import SettingKeywords, StageSettings
 from claimcheck.cdk.staff import (
     Staff,
     StatusReaders,

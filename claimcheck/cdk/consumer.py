@@ -17,6 +17,7 @@ from claimcheck.cdk.function import LambdaOptions, log_group
 from claimcheck.cdk.grantees import NEEDS_PARAMETERS, Account, Grantee, RoleWithOwner
 from claimcheck.cdk.grants import add_copies, holder_for, reading_only, waking, writing_log
 from claimcheck.cdk.intakes import GENERATED_NAME, ledger_arn, may_cover
+from claimcheck.cdk.options import USUAL_STARTS_PER_INVOCATION, ConsumerOptions, require_variable
 from claimcheck.cdk.parameters import describe
 from claimcheck.cdk.permissions import (
     ANY_PARAMETER,
@@ -34,12 +35,7 @@ from claimcheck.cdk.permissions import (
     use_key,
 )
 from claimcheck.cdk.pipeline import Pipeline
-from claimcheck.cdk.settings import (
-    EVENTBRIDGE_RETRY_DAYS,
-    USUAL_STARTS_PER_INVOCATION,
-    ConsumerOptions,
-    require_variable,
-)
+from claimcheck.cdk.settings import EVENTBRIDGE_RETRY_DAYS
 from claimcheck.cdk.storage import StageResources, private_bucket
 from claimcheck.cdk.validation import one_of, require
 from claimcheck.ledger.codec import small_attributes

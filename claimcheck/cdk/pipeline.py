@@ -16,6 +16,7 @@ from constructs import Construct
 
 from claimcheck.bundling.bundles import Bundle
 from claimcheck.cdk.function import ENTRY, Function, LambdaOptions
+from claimcheck.cdk.options import ConsumerOptions
 from claimcheck.cdk.parameters import describe, late_json, warn_of_size
 from claimcheck.cdk.permissions import (
     ANY_KEY,
@@ -25,7 +26,7 @@ from claimcheck.cdk.permissions import (
     is_immutable,
     once_at_synthesis,
 )
-from claimcheck.cdk.settings import ConsumerOptions, StageSettings
+from claimcheck.cdk.settings import StageSettings
 from claimcheck.cdk.storage import StageResources
 from claimcheck.model.config import CONFIG_VARIABLE, HANDLER_VARIABLE, TROUBLE_INDEX
 from claimcheck.model.letters import OTHER_CONSOLES, USUAL_CONSOLE, console_host

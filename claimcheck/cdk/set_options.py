@@ -9,7 +9,8 @@ from claimcheck.model.config import FOLDER_MARKS
 from claimcheck.model.errors import SettingsError
 
 if TYPE_CHECKING:
-    from claimcheck.cdk.settings import ConsumerOptions, StageSettings
+    from claimcheck.cdk.options import ConsumerOptions
+    from claimcheck.cdk.settings import StageSettings
 
 _PATTERN = "a pattern of whole folders, such as 'drops/*/'"
 _NOT_WITH_A_FOLDER = {

@@ -21,7 +21,8 @@ from typing import Any, Literal, Unpack, cast
 from unittest import mock
 
 from claimcheck import client
-from claimcheck.cdk.settings import ConsumerOptions, OptionKeywords, SettingKeywords, StageSettings
+from claimcheck.cdk.options import ConsumerOptions, OptionKeywords
+from claimcheck.cdk.settings import SettingKeywords, StageSettings
 from claimcheck.cdk.validation import build, one_of, require
 from claimcheck.model.checks import Check, record_of
 from claimcheck.model.config import (

@@ -64,11 +64,11 @@ def test_the_library_knows_nothing_of_insurance():
 
 @pytest.mark.slow
 def test_the_typed_keywords_are_the_settings_and_options_themselves():
-    from claimcheck.cdk import settings
+    from claimcheck.cdk import options, settings
 
     for keywords, kind, apart in (
         (settings.SettingKeywords, settings.StageSettings, ()),
-        (settings.OptionKeywords, settings.ConsumerOptions, ("name",)),
+        (options.OptionKeywords, options.ConsumerOptions, ("name",)),
     ):
         declared = {each.name: each.type for each in fields(kind) if each.name not in apart}
         assert keywords.__annotations__ == declared

@@ -3,7 +3,8 @@
 import pytest
 
 from claimcheck import consumer, testing
-from claimcheck.cdk.settings import ConsumerOptions, StageSettings
+from claimcheck.cdk.options import ConsumerOptions
+from claimcheck.cdk.settings import StageSettings
 from claimcheck.model.errors import SettingsError
 from tests.support.scenes import DAY
 

@@ -5,7 +5,8 @@ from itertools import product
 import pytest
 
 from claimcheck import Later, consumer
-from claimcheck.cdk.settings import ConsumerOptions, StageSettings
+from claimcheck.cdk.options import ConsumerOptions
+from claimcheck.cdk.settings import StageSettings
 from claimcheck.model.errors import SettingsError
 from claimcheck.testing import Stage
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from claimcheck.cdk.settings import ConsumerOptions
+from claimcheck.cdk.options import ConsumerOptions
 from tests.stacks.conftest import Template
 from tests.stacks.test_construct import CODE, warnings_of
 from tests.stacks.test_templates import actions
