@@ -100,6 +100,7 @@ def test_another_claim_of_that_name_is_named_on_every_run(rig, claim, first, twi
     assert not rig.s3.list_object_versions(Bucket="payloads").get("Versions")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("claim", "key"), [("a", "claims/a.pdf"), (WHOLE, APART)])
 def test_a_ticket_of_that_name_is_named_or_aborted(rig, claim, key):
     rig.publish()

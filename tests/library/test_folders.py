@@ -203,6 +203,7 @@ def test_a_rewritten_folder_needs_a_new_marker(then, marker_is_removed):
     assert [each.reason for each in stage.letters()] == ["incomplete"] * (not runs)
 
 
+@pytest.mark.slow
 def test_the_same_marker_again_and_a_removal_run_nothing():
     stage, load = drop()
     put(stage, True, a="1", b="2")

@@ -136,6 +136,7 @@ def test_a_sweep_reports_only_once_its_last_round_has_ended(rig, deployment, cap
     assert capsys.readouterr().out.count('"Unfinished":') == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("summaries", "passed"),
     [(["Successfully executed action"], True), (["Failed to execute action"], False), ([], False)],

@@ -71,7 +71,7 @@ def site(monkeypatch):
     return Site(monkeypatch)
 
 
-@pytest.mark.variations
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "first_key"),
     [

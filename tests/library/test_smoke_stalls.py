@@ -36,6 +36,7 @@ def probe(rig, deployment, monkeypatch):
     return probe
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "said", "seconds"),
     [

@@ -28,7 +28,7 @@ def item_of(stage, upload, name="ask"):
     return stage._tables.tables[name][upload.key, upload.version_id]
 
 
-@pytest.mark.variations
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "value"), SPOILT)
 def test_a_row_that_cannot_be_read_is_kept_and_reported_and_the_sweep_goes_on(name, value):
     stage, handler = Stage(), recorder()

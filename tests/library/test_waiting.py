@@ -281,6 +281,7 @@ def test_starts_keep_to_the_rate_and_its_row_is_nobodys_claim():
     assert stage.sweep() == {}
 
 
+@pytest.mark.slow
 def test_each_tenant_has_a_rate_of_its_own():
     stage, starts = rated(rate_by="suppliers/*/")
     for number in range(100):
