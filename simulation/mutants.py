@@ -1182,11 +1182,6 @@ _FOLDERS = {
     "event-sets-a-reminder": Mutant(
         "folder-runs-once", FOLDER_LOOKS, "self._reminders.come_back(row, QUIET_SECONDS)", "pass"
     ),
-    # A finished folder looks again if a permanent delete leaves the key with a version. Otherwise
-    # an undeleted file would go unnoticed until the sweep.
-    "undelete-reopens": Mutant(
-        "folder-regains-a-file", FOLDER_LOOKS, "key = self._check.purged_key", "key = None"
-    ),
     # It runs only if the look under its lease finds it complete. Otherwise it would run without a
     # file that had just come.
     "complete-under-the-lease": Mutant(

@@ -70,8 +70,6 @@ class Check:
     news: News = field(default=News.REQUEST, compare=False)  # only a mirror's check has other news
     # A part's plan, and its place in that plan.
     slot: tuple[str, int] | None = field(default=None, compare=False)
-    # The key that has lost a version or a marker for good, which may have uncovered an older one.
-    purged_key: str | None = field(default=None, compare=False)
 
     @classmethod
     def read(cls, body: str, config: ConsumerConfig) -> Self:
@@ -116,8 +114,7 @@ class Check:
             news = News.REQUEST if version_id == CURRENT else S3_EVENTS[kind]
         else:
             raise _malformed("the body is not an S3 event about an object")
-        check = cls(bucket, key, CURRENT, 0, _time(event), _sequencer(event), news=news)
-        return replace(check, purged_key=key) if _may_uncover(event) else check
+        return cls(bucket, key, CURRENT, 0, _time(event), _sequencer(event), news=news)
 
     def for_consumer(self, config: ConsumerConfig) -> Self:
         """Returns the check for this version's row with that consumer. A mirror's is the key's."""
@@ -268,12 +265,6 @@ def _slot(event: Any) -> tuple[str, int] | None:
         case [str(plan), int(index)] if index >= 0:
             return plan, index
     return None
-
-
-def _may_uncover(event: Any) -> bool:
-    """S3 reports an undelete or a rollback as a permanent delete. A lifecycle rule does neither."""
-    is_permanent = event["detail"].get("deletion-type") == "Permanently Deleted"
-    return bool(is_permanent and event["detail"].get("reason") != "Lifecycle Expiration")
 
 
 def _sequencer(event: Any) -> str:

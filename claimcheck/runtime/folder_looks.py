@@ -17,7 +17,6 @@ from claimcheck.runtime.looks import KeyLooks
 from claimcheck.runtime.mirror import look_at
 from claimcheck.runtime.outcomes import Ending, Outcome, dead
 from claimcheck.runtime.upstreams import Upstreams
-from claimcheck.s3.versions import listed_current
 from claimcheck.sets.folders import Folder
 
 _STIR_SECONDS = 2  # between notes of the last event, so that a burst of them costs few writes
@@ -45,26 +44,13 @@ class FolderLooks(KeyLooks):
             return Outcome(Ending.RELAYED)
         if self._check.news == News.REQUEST or envelope.is_of_a_wait or envelope.was_a_letter:
             return None
-        if self._check.news == News.TAGS:
-            return Outcome(Ending.IGNORED)
-        if self._check.news == News.REMOVAL and not self._can_a_removal_matter(row):
+        reopens_nothing = not row.exists or (row.final and not row.gathering)
+        if self._check.news == News.TAGS or (self._check.news == News.REMOVAL and reopens_nothing):
             return Outcome(Ending.IGNORED)
         if now >= row.stirred_at + _STIR_SECONDS:
             row = self._ledger.apply(row, events.Stir(round(now, 3))).row
         self._reminders.come_back(row, QUIET_SECONDS)
         return Outcome(Ending.RELAYED)
-
-    def _can_a_removal_matter(self, row: Row) -> bool:
-        """To a finished folder, only if it has brought an older version back.
-
-        One short listing spares a look at the whole folder for each file that retention deletes.
-        """
-        if not row.exists:
-            return False
-        if row.gathering or not row.final:
-            return True
-        key = self._check.purged_key
-        return bool(key and listed_current(self._setup.clients.s3, self._config.bucket, key))
 
     def view(self, row: Row) -> View | Outcome:
         view = super().view(row)

@@ -48,24 +48,6 @@ def folder_runs_once(stage):
 
 
 @scenario
-def folder_regains_a_file(stage):
-    """S3 reports the undelete as a removal. With no sweep, the folder asks for a new marker."""
-    stage.deploy_folder("load", max_wait_days=0.01)
-    drop(stage, a="A", b="B")
-    deletion = stage.remove(key=f"{FOLDER}b.csv")
-    mark(stage)
-    stage.settle(60)
-    stage.remove(deletion, f"{FOLDER}b.csv")
-    stage.settle(60)
-    assert loads(stage) == ["A"]
-    stage.settle(DAY // 2)
-    assert stage.state("load", CURRENT) == "dead"
-    mark(stage)
-    stage.settle(60)
-    assert loads(stage) == ["A", "AB"]
-
-
-@scenario
 def folder_is_empty(stage):
     checked_folder(stage)
     mark(stage)

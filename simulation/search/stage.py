@@ -192,8 +192,7 @@ class SmallStage:
     def remove(self, version: str = "", key: str = KEY) -> str:
         """For a mirror or a folder: `delete`, with its event."""
         marker = self.delete(key, version)
-        how = {"deletion-type": "Permanently Deleted" if version else "Delete Marker Created"}
-        self._send_event("Object Deleted", key, version or marker, how)
+        self._send_event("Object Deleted", key, version or marker)
         return marker
 
     def retag(self, version: str, type: str) -> None:
@@ -201,11 +200,8 @@ class SmallStage:
         self.set_tag(version, type)
         self._send_event("Object Tags Added", KEY, version)
 
-    def _send_event(
-        self, kind: str, key: str, version: str, how: dict[str, str] | None = None, **more: int
-    ) -> None:
-        about = {"key": key, "version-id": version} | more
-        detail = {"bucket": {"name": BUCKET}, "object": about} | (how or {})
+    def _send_event(self, kind: str, key: str, version: str, **more: int) -> None:
+        detail = {"bucket": {"name": BUCKET}, "object": {"key": key, "version-id": version} | more}
         entry = {"Source": "aws.s3", "DetailType": kind, "Detail": json.dumps(detail)}
         self._events.put_events([entry])
 

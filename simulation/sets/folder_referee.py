@@ -130,6 +130,13 @@ class FolderReferee(SetRecord):
             return None
         return f"it is {row.state}, has not run on what it holds, and is not reported"
 
+    def has_lost_a_check(self, key: str) -> bool:
+        """S3 tells of an undelete or a rollback as a removal, which a done folder ignores."""
+        world = self._world
+        files = (world.current_ids[each] for each in world.files_of(key))
+        came_back = any(x.last and x.changed_at > world.uploaded_at[x.last] for x in files)
+        return super().has_lost_a_check(key) or (came_back and self._own_row(key).state == "done")
+
     def _is_loaded(self, folder: str, *, exactly: bool) -> bool:
         """A removal reopens nothing, so its last run may have had more."""
         world, load = self._world, self._committed_load(folder)

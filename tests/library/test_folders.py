@@ -215,36 +215,27 @@ def test_the_same_marker_again_and_a_removal_run_nothing():
     assert (load.loads, line(stage).state, stage.letters()) == ([["1", "2"]], "done", [])
 
 
-@pytest.mark.variations
-@pytest.mark.parametrize("versions", ["latest", "ordered", "mirror"])
-@pytest.mark.parametrize("how", ["undelete", "rollback"])
-def test_a_file_that_comes_back_reopens_it_with_no_sweep(how, versions):
-    stage, load = drop(versions=versions, settings={"retention_days": None})
-    put(stage, a="1", b="2")
-    if how == "undelete":
-        on_top = stage.delete(f"{FOLDER}b.csv")
-    else:
-        on_top = stage.upload(b"3", key=f"{FOLDER}b.csv").version_id
-    put(stage, True)
-    stage.delete(f"{FOLDER}b.csv", on_top)
-    stage.settle(seconds=MINUTE)
-    assert (len(load.loads), line(stage).state) == (1, "waiting")
-    put(stage, True)
-    assert load.loads[1:] == [["1", "2"]]
+@pytest.mark.slow
+def test_the_sweeps_own_deletion_does_not_revive_a_discarded_folder():
+    stage, _ = drop(validated=False)
+    put(stage, a="0")
+    put(stage, a="1")
+    stage.settle(seconds=8 * DAY)
+    stage.discard(FOLDER)
+    stage.settle(seconds=21 * DAY)
+    assert (line(stage).state, stage.letters()) == ("discarded", [])
 
 
-def test_removing_old_versions_runs_nothing_and_lists_it_only_if_a_file_is_left():
+def test_rolling_back_a_drop_loads_no_mixture_of_two():
     stage, load = drop(validated=False)
-    old = stage.upload(b"0", key=f"{FOLDER}a.csv")
-    gone = stage.upload(b"0", key=f"{FOLDER}gone.csv")
-    put(stage, True, a="1", **{f"more{n}": "2" for n in range(10)})
-    before = stage.usage["versions_listed"]
-    stage.delete(gone.key, gone.version_id)
+    put(stage, b"one", a="1", b="2")
+    again = {"_SUCCESS": b"two", "a.csv": b"3", "b.csv": b"4"}
+    uploads = [stage.upload(body, key=FOLDER + name) for name, body in again.items()]
+    for each in uploads:
+        stage.settle(seconds=30)
+        stage.delete(each.key, each.version_id)
     stage.settle(seconds=MINUTE)
-    assert stage.usage["versions_listed"] == before
-    stage.delete(old.key, old.version_id)
-    stage.settle(seconds=MINUTE)
-    assert (len(load.loads), line(stage).state) == (1, "done")
+    assert load.loads == [["1", "2"], ["3", "4"]]
 
 
 def test_another_manifest_and_an_upstreams_replay_each_run_it_again():
