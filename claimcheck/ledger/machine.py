@@ -537,7 +537,7 @@ def _erase(row: Row, event: events.Erase, config: ConsumerConfig, now: float) ->
     if row.is_below_a_file:  # the file's row is what absorbs late checks
         return _forgotten(replace(_fenced(row, Done()), run=Run(row.run.number), content=NOTHING))
     if config.folder:
-        return _erase_from_a_folder(row, event)
+        return _erase_from_a_folder(row, event, config)
     if config.follows_content:
         return _erase_from_a_mirror(row, event, now)
     later_uploads = (x for x in row.place.followers if x.version_id not in event.together_with)
@@ -568,8 +568,12 @@ def _erase_from_a_mirror(row: Row, event: events.Erase, now: float) -> Row:
     )
 
 
-def _erase_from_a_folder(row: Row, event: events.Erase) -> Row:
-    """Its result goes, and it is given up until it has a new marker or a new file."""
+def _erase_from_a_folder(row: Row, event: events.Erase, config: ConsumerConfig) -> Row:
+    """Its result goes, and it is given up until it has a new marker or a new file.
+
+    A step forgets what it ran on, so that it follows the folder's next commit, even of a replay.
+    """
+    content = row.content if config.gathers_a_folder else None
     commit = row.commit and Commit(
         row.commits, row.commit.first_at, outputs="{}", content=row.commit.content
     )
@@ -577,7 +581,7 @@ def _erase_from_a_folder(row: Row, event: events.Erase) -> Row:
         _fenced(row, Discarded()),
         run=Run(row.run.number),
         commit=commit,
-        content=row.content or NOTHING,
+        content=content or NOTHING,
         gathering=None,
         erasure=Erasure(event.at, pending=False),
     )

@@ -326,10 +326,11 @@ class Erasure:
     def _fence(self, stranded: Stranded) -> float:
         """Marks the rows as erased, and returns the time until which a handler may still run.
 
-        An absent row is created too, since its check may still be on its way.
+        An absent row is created too, since its check may still be on its way. Upstreams go first,
+        or an erased step could run again on a result that was still there.
         """
         until, everything, contents = 0.0, frozenset(self._versions), self._contents()
-        for consumer in self._consumers:
+        for consumer in sorted(self._consumers, key=lambda each: len(each.config.ancestors)):
             own = [each for each in self.found if each.consumer == consumer.name]
             found = consumer.ledger.rows([(self.key, each) for each in self._rows_of(consumer)])
             for (_, version_id), row in found.items():

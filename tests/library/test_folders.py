@@ -4,6 +4,7 @@ import pytest
 
 from claimcheck import Later, Reject, Skip, consumer
 from claimcheck.model.progress import Progress
+from claimcheck.ops.erasure import Erasure
 from claimcheck.testing import Stage
 from tests.support.scenes import DAY, HOUR, MINUTE
 
@@ -493,3 +494,33 @@ def test_a_members_parts_can_be_read():
     stage.add_consumer("load", load, after=["embed"], folder="drops/*/", complete_when="_SUCCESS")
     put(stage, True, a="x")
     assert line(stage).result == [{"part": "X"}]
+
+
+@pytest.mark.parametrize("step", ["announce", "tell"])  # which sort before and after "load"
+def test_a_replay_after_its_erasure_runs_its_step_too(step):
+    stage, _ = drop(validated=False)
+    stage.add_consumer(step, consumer(lambda c: c.upstream["load"].result), after=["load"])
+    put(stage, True, a="1", b="2")
+    stage.erase(FOLDER)
+    stage.settle(seconds=HOUR)
+    assert (line(stage, step).state, line(stage, step).result) == ("discarded", None)
+    stage.replay(FOLDER, consumer="load")
+    stage.settle(seconds=MINUTE)
+    assert [line(stage, name).result for name in ("load", step)] == [2, 2]
+
+
+def test_an_interrupted_erasure_runs_no_step_on_what_it_has_yet_to_erase(monkeypatch):
+    stage, _ = drop(validated=False)
+    told = []
+    stage.add_consumer("announce", consumer(lambda c: told.append(c.folder)), after=["load"])
+    put(stage, True, a="1")
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Erasure, "_erase_parts", interrupt)  # which follows each consumer's rows
+    with pytest.raises(KeyboardInterrupt):
+        stage.erase(FOLDER)
+    stage.sweep()
+    stage.settle(seconds=2 * DAY)
+    assert told == [FOLDER]
