@@ -130,6 +130,16 @@ class PartReferee(SetRecord):
                 return wrong
         return self._audit_the_store(key) or self._audit_the_erasure(key)
 
+    def has_lost_a_check(self, key: str) -> bool:
+        """Outside a mirror, no event tells of a rollback to a version that was passed over."""
+        stored = self._world.current(key)
+        is_passed_over = (
+            stored and self.rows["split", key, stored.version_id].reason == "superseded"
+        )
+        return super().has_lost_a_check(key) or bool(
+            self._world.mode == "latest" and is_passed_over
+        )
+
     def _audit_the_chain(self, key: str, row_id: str, must_be_done: bool) -> str | None:
         world = self._world
         for name in world.configs:
