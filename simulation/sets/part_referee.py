@@ -183,6 +183,7 @@ class PartReferee(SetRecord):
         else:
             texts = self.rows["split", key, row_id].last_commit["texts"]
             wanted = {name: text for name, text in texts.items() if text not in self.skipped}
+        gave_up_at = self.rows["embed", key, row_id].gave_up_erasure_at
         for name, text in wanted.items():
             effect = last.get(name)
             if effect and effect.text == text:
@@ -191,6 +192,8 @@ class PartReferee(SetRecord):
                 world.counts["parts excused: the last writer had lost its lease"] += 1
             elif effect and world.mode != "mirror" and self._was_rolled_back(key, effect.run.id):
                 world.counts["parts excused: a rollback undoes no effect"] += 1
+            elif effect and text is None and effect.writer.leased_at < gave_up_at:
+                world.counts["parts excused: an erasure's deletion was discarded"] += 1
             else:
                 return f"the store has {effect and effect.text} for {name}, in place of {text}"
         return None

@@ -28,6 +28,7 @@ class RowRecord:
     run: int = 0
     holder: Facts | None = None  # of the lease, until anyone ends it
     replayed_at: float = 0
+    gave_up_erasure_at: float = 0  # when an operator discarded the deletion that an erasure began
 
     @property
     def state(self) -> str | None:
@@ -111,6 +112,8 @@ class SetRecord(Listener):
         row.states.set(now, after)
         row.declined.set(now, after == "skipped" and row.reason not in PASSED_OVER)
         row.results.set(now, result if after == "done" else None)
+        if after == "discarded" and "erasure" in changed and actor.role != "erase":
+            row.gave_up_erasure_at = now
         if actor.role == "replay":
             row.replayed_at = now
         elif actor.role == "erase":
