@@ -496,7 +496,7 @@ def test_a_members_parts_can_be_read():
     assert line(stage).result == [{"part": "X"}]
 
 
-@pytest.mark.parametrize("step", ["announce", "tell"])  # which sort before and after "load"
+@pytest.mark.parametrize("step", ["announce", "tell"])  # names before and after "load"
 def test_a_replay_after_its_erasure_runs_its_step_too(step):
     stage, _ = drop(validated=False)
     stage.add_consumer(step, consumer(lambda c: c.upstream["load"].result), after=["load"])
@@ -518,7 +518,8 @@ def test_an_interrupted_erasure_runs_no_step_on_what_it_has_yet_to_erase(monkeyp
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Erasure, "_erase_parts", interrupt)  # which follows each consumer's rows
+    # `_erase_parts` runs after each consumer's rows, so only the first consumer is erased.
+    monkeypatch.setattr(Erasure, "_erase_parts", interrupt)
     with pytest.raises(KeyboardInterrupt):
         stage.erase(FOLDER)
     stage.sweep()
